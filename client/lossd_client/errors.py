@@ -1,0 +1,88 @@
+"""What can go wrong. The engine raises these, and the client raises them again on its side of the wire."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class LossdError(Exception):
+    """The root of every error. `code` is for programs; `field` is the dotted path of the part at fault."""
+
+    code = "internal"
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code or self.code
+
+    def document(self) -> dict[str, Any]:
+        return {"error": str(self), "code": self.code, "field": self.field and clip(self.field, 200)}
+
+
+class DTypeError(LossdError, TypeError):
+    """A value is not a tensor, or its element type is refused."""
+
+    code = "dtype"
+
+
+class InvalidError(LossdError, ValueError):
+    """The call makes no sense as it stands; `code` says how (`shape`, `out_of_range`, `param`, `device`, ...)."""
+
+    code = "invalid"
+
+
+class UnreadableError(InvalidError):
+    """The bytes are not in the format they claim."""
+
+    code = "unreadable"
+
+
+class NotFoundError(InvalidError):
+    """No loss, network or version has that name."""
+
+    code = "not_found"
+
+
+class LimitError(InvalidError):
+    """The call is over a limit of size, memory or work."""
+
+    code = "limit"
+
+
+class ConflictError(InvalidError):
+    """The write was based on a version that is no longer the newest."""
+
+    code = "conflict"
+
+
+class AccessError(LossdError):
+    """The token is missing or wrong (`unauthorized`), or the host or origin is foreign (`forbidden`)."""
+
+    code = "unauthorized"
+
+
+class UnavailableError(LossdError):
+    """The call may succeed later: the server is `overloaded` or `unreachable`, or the upload `stalled`."""
+
+    code = "overloaded"
+
+
+class StorageError(LossdError):
+    """The store failed (`storage`), is full (`storage_full`) or holds a damaged file (`damaged`)."""
+
+    code = "storage"
+
+
+def clip(text: object, length: int = 60) -> str:
+    """A caller's text, short and printable enough to stand in a message."""
+    shown = str(text)[: length + 1].encode(errors="replace").decode()
+    return shown if len(shown) <= length else shown[:length] + "..."
+
+
+def suggest(wrong: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known names, or else the first few."""
+    names = {name.lower(): name for name in known}
+    if near := get_close_matches(clip(wrong).lower(), names, n=3):
+        return f"did you mean {' or '.join(names[name] for name in near)}?"
+    listed = ", ".join(list(names.values())[:10]) + (", ..." if len(names) > 10 else "")
+    return f"choose from {listed}" if names else "there are none"

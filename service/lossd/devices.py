@@ -1,0 +1,71 @@
+"""Choosing a device, and moving arrays to it and back."""
+
+import re
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lossd_client.errors import InvalidError, clip
+from lossd_client.wire.dtypes import DTYPES, Array
+
+CPU = torch.device("cpu")
+TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
+NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
+
+# Estimates on the scale of `Cost.work`: a GPU answers sooner once the work outweighs its launches and the copies.
+_LAUNCH_WORK = 2e7
+_COPY_WORK_PER_BYTE = 5
+_PINNED_FROM_BYTES = 1 << 20
+
+# Inputs are only ever read, so an array that numpy calls read-only is safe to wrap.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserWarning, __name__)
+
+
+@cache
+def present() -> dict[str, torch.device]:
+    """The devices of this machine by name, with `cuda` for the first GPU."""
+    gpus = {f"cuda:{index}": torch.device("cuda", index) for index in range(torch.cuda.device_count())}
+    if not gpus:
+        return {"cpu": CPU}
+    # TF32 keeps only 10 bits of a float32. cuDNN's convolutions default to it, and miss the global switch.
+    backends: Any = torch.backends
+    backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = "ieee"
+    return {"cpu": CPU, "cuda": gpus["cuda:0"], **gpus}
+
+
+def choose(name: str, work: float = 0, copied_bytes: float = 0) -> torch.device:
+    devices = present()
+    if name == "auto":
+        return devices.get("cuda", CPU) if work > _LAUNCH_WORK + _COPY_WORK_PER_BYTE * copied_bytes else CPU
+    if name in devices:
+        return devices[name]
+    problem = "is not on this machine" if re.fullmatch(r"cuda(:\d+)?", name) else "is unknown"
+    raise InvalidError(f"the device {clip(name)} {problem}; choose from auto, {', '.join(devices)}", "device", "device")
+
+
+def to_torch(array: Array, device: torch.device = CPU) -> Tensor:
+    """On the CPU the tensor shares the array's memory where it can, and must not be written to."""
+    if not (array.flags.c_contiguous and array.flags.aligned) or min(array.strides, default=0) < 0:
+        array = array.copy()
+    if array.dtype == DTYPES["bfloat16"]:
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    if device == CPU:
+        return tensor
+    return (tensor.pin_memory() if array.nbytes >= _PINNED_FROM_BYTES else tensor).to(device, non_blocking=True)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not tensor.is_cpu:
+        pinned = tensor.nbytes >= _PINNED_FROM_BYTES
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned).copy_(tensor)
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+    return tensor.numpy()
