@@ -1,0 +1,94 @@
+"""Holding each input to its role: element type, domain, class range and suspicions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lossd.losses.registry import Loss, Params
+from lossd.losses.roles import Kind, Role
+from lossd.losses.shapes import Layout
+from lossd.losses.suspicions import Notice, labels_from_one
+from lossd_client.errors import DTypeError, InvalidError
+from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
+from lossd_client.wire.tensors import Bare, WireTensor, convert, first, values
+
+FLOAT_KINDS = (Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
+_BOOL, _INT64, _FLOAT32, _FLOAT64 = (DTYPES[name] for name in ("bool", "int64", "float32", "float64"))
+
+
+def float_type(loss: Loss, given: dict[str, WireTensor], roles: dict[str, Role]) -> np.dtype[Any]:
+    """The widest declared among the float inputs. Labels that happen to be floats have no say."""
+    declared = {
+        tensor.dtype
+        for name, tensor in given.items()
+        if not isinstance(tensor, Bare) and tensor.dtype in FLOATS and roles[name].kind in FLOAT_KINDS
+    }
+    if len(declared) == 1:
+        return declared.pop()
+    if declared:
+        return _FLOAT64 if _FLOAT64 in declared else _FLOAT32  # also for float16 beside bfloat16
+    return _FLOAT64 if loss.plain else _FLOAT32
+
+
+def as_role(tensor: WireTensor, role: Role, dtype: np.dtype[Any], name: str) -> Array:
+    array, field, kind = values(tensor), f"inputs.{name}", role.kind
+    if kind is Kind.PREDICTION and array.dtype not in FLOATS:
+        raise DTypeError(f"{name} is {NAMES[array.dtype]}, but must be of a float type", field)
+    if kind is Kind.INTEGER:
+        if array.dtype == _BOOL:
+            raise DTypeError(f"{name} is bool, but must hold whole numbers", field)
+        return convert(array, _INT64, field)
+    if kind is Kind.KEY:
+        return array
+    return convert(array, _BOOL if kind is Kind.MASK else dtype, field)
+
+
+def check_values(
+    loss: Loss, inputs: dict[str, Array], roles: dict[str, Role], params: Params, layout: Layout
+) -> list[Notice]:
+    """Refuse what is illegal, and return warnings about the rest."""
+    warnings: list[Notice] = []
+    for name, array in inputs.items():
+        role = roles[name]
+        if role.domain:
+            with np.errstate(invalid="ignore"):
+                outside = role.domain.outside(array)
+            if outside.any():
+                place, value = first(outside, array, name)
+                warnings.append(_object(loss, role, name, f"{place} is {value}, but must be {role.domain.description}"))
+        if role.classes and array.size:
+            warnings += _check_class_ids(loss, role, name, array, params, layout)
+        if role.suspicion:
+            axes = layout.axes[name]
+            if notice := role.suspicion(name, array, axes.index("C") if "C" in axes else None):
+                warnings.append(notice)
+    if layout.broadcast:
+        shapes = " against ".join(f"{name} {list(inputs[name].shape)}" for name in layout.broadcast)
+        warnings.append(
+            Notice("broadcast", f"{shapes}: the shapes differ, so they were broadcast as the framework does")
+        )
+    return warnings
+
+
+def _check_class_ids(loss: Loss, role: Role, name: str, ids: Array, params: Params, layout: Layout) -> Iterator[Notice]:
+    size = role.classes or ""
+    classes, ignored = layout[size], params.get(role.ignore or "")
+    lowest, highest = int(np.minimum.reduce(ids, None)), int(np.maximum.reduce(ids, None))
+    if lowest >= 0 and highest < classes:
+        if ignored != 0 and (notice := labels_from_one(name, ids.size, lowest, classes)):
+            yield notice
+        return
+    outside = ((ids < 0) | (ids >= classes)) & (ids != ignored)
+    if outside.any():
+        place, value = first(outside, ids, name)
+        owner = next((other for other, axes in layout.axes.items() if size in axes), "the prediction")
+        span = f" (0 to {classes - 1})" if classes else ""
+        hint = "; class ids start at 0" if value == highest == classes and not (ids == 0).any() else ""
+        yield _object(loss, role, name, f"{place} is {value}, but {owner} has {classes} classes{span}{hint}")
+
+
+def _object(loss: Loss, role: Role, name: str, complaint: str) -> Notice:
+    if loss.plain or role.enforced:
+        raise InvalidError(complaint, f"inputs.{name}", "out_of_range")
+    return Notice("out_of_range", f"{complaint}; this is what the framework answers all the same")

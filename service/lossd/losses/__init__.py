@@ -1,0 +1,1 @@
+"""The plain losses, one family a module, and the means to declare one."""

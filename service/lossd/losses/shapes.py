@@ -1,0 +1,150 @@
+"""Shape signatures, such as `"input: N C *D, target: N *D, weight: C"`.
+
+    N      one axis; a name has one size throughout. N is the rows and C the classes.
+    1      an axis of that size
+    *D     any number of axes. In `*A C *B` the loss's axis parameter says where C is.
+    ~ ...  broadcasts to the pattern, as weights do
+    & ...  broadcasts together with the other `&` inputs, as frameworks do; the pattern describes the result
+
+An input that a signature does not list may not be given with it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import zip_longest
+from typing import TypeAlias
+
+from lossd_client.errors import InvalidError
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the shapes of one call fit a signature."""
+
+    sizes: dict[str, Shape]  # by name: one size for `N`, any number for `*D`
+    axes: dict[str, tuple[str | None, ...]]  # by input: the name of each axis, None where it is broadcast
+    row_axes: dict[str, int]  # the inputs that have a row axis, and where
+    rows: int
+    elements: int  # of the largest input, after broadcasting
+    broadcast: tuple[str, ...]  # `&` inputs, if their shapes differ
+
+    def __getitem__(self, name: str) -> int:
+        """The size of an axis, or the product of a group's sizes; 1 for a name that the signature lacks."""
+        return math.prod(self.sizes.get(name, ()))
+
+
+class _MismatchError(Exception):
+    def __init__(self, name: str, wanted: str) -> None:
+        self.name, self.wanted = name, wanted
+
+
+@lru_cache(maxsize=1024)
+def fit(signatures: tuple[str, ...], shapes: tuple[tuple[str, Shape], ...], axis: tuple[str, int] | None) -> Layout:
+    """Fit the first signature that will. `axis` is the name and value of the parameter that places C."""
+    given, misses = dict(shapes), []
+    for signature in signatures:
+        try:
+            return _fit(_parse(signature), given, axis)
+        except _MismatchError as miss:
+            misses.append(miss)
+    name = max((miss.name for miss in misses), key=list(given).index)
+    wanted = " or ".join(dict.fromkeys(miss.wanted for miss in misses if miss.name == name))
+    lead = next(iter(given))
+    beside = "" if name == lead else f" beside {lead} of shape {list(given[lead])}"
+    raise InvalidError(
+        f"{name} has shape {list(given[name])}, but{beside} it must be {wanted}", f"inputs.{name}", "shape"
+    )
+
+
+def check_axis(name: str, axis: int, rank: int) -> int:
+    """The axis, counted from the front."""
+    if not -rank <= axis < rank:
+        raise InvalidError(f"{name} is {axis}, but the tensor has {rank} axes", f"params.{name}", "param")
+    return axis % rank
+
+
+def broadcast_shape(shapes: Mapping[str, Shape]) -> Shape:
+    common: Shape = ()
+    for name, shape in shapes.items():
+        pairs = list(zip_longest(reversed(common), reversed(shape), fillvalue=1))
+        if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+            message = f"{name} has shape {list(shape)}, which does not broadcast with {list(common)}"
+            raise InvalidError(message, f"inputs.{name}", "shape")
+        common = tuple(left if right == 1 else right for left, right in reversed(pairs))
+    return common
+
+
+@cache
+def _parse(signature: str) -> dict[str, tuple[str, list[str]]]:
+    patterns = {}
+    for part in signature.split(","):
+        name, pattern = map(str.strip, part.split(":"))
+        patterns[name] = (pattern[:1] if pattern[:1] in "~&" else "", pattern.lstrip("~&").split())
+    return patterns
+
+
+def _fit(patterns: dict[str, tuple[str, list[str]]], given: dict[str, Shape], axis: tuple[str, int] | None) -> Layout:
+    if unlisted := next((name for name in given if name not in patterns), None):
+        raise _MismatchError(unlisted, "left out")
+    joined = {name: shape for name, shape in given.items() if patterns[name][0] == "&"}
+    common = broadcast_shape(joined)
+    sizes: dict[str, Shape] = {}
+    axes: dict[str, tuple[str | None, ...]] = {}
+    full: dict[str, Shape] = {}
+    for name, (mode, tokens) in patterns.items():
+        if name not in given:
+            continue
+        if mode != "~" and not _bind(tokens, common if mode == "&" else given[name], sizes, axis):
+            raise _MismatchError(name, _show(tokens, sizes))
+        labelled = [(_label(token, index), size) for token in tokens for index, size in enumerate(_sizes(token, sizes))]
+        shape, full[name] = given[name], tuple(size for _, size in labelled)
+        aligned = labelled[max(len(labelled) - len(shape), 0) :]
+        if len(aligned) < len(shape) or any(
+            own not in (1, size) for own, (_, size) in zip(shape, aligned, strict=True)
+        ):
+            raise _MismatchError(name, f"broadcastable to {_show(tokens, sizes)}")
+        axes[name] = tuple(label if own == size else None for own, (label, size) in zip(shape, aligned, strict=True))
+
+    lead = next(iter(axes))
+    row = "N" if "N" in sizes else next(iter(axes[lead]), None)
+    if row == "C" or len(given[lead]) < len(full[lead]):
+        row = None
+    row_axes = {name: labels.index(row) for name, labels in axes.items() if row and row in labels}
+    rows = next((given[name][index] for name, index in row_axes.items()), 1)
+    elements = max(math.prod(size or 1 for size in shape) for shape in full.values())
+    return Layout(sizes, axes, row_axes, rows, elements, tuple(joined) if len(set(joined.values())) > 1 else ())
+
+
+def _bind(tokens: list[str], shape: Shape, sizes: dict[str, Shape], axis: tuple[str, int] | None) -> bool:
+    lengths = {token: len(known) for token in tokens if (known := sizes.get(token.lstrip("*"))) is not None}
+    free = [token for token in tokens if token.startswith("*") and token not in lengths]
+    if len(free) == 2 and axis and shape:
+        lengths[free.pop(0)] = check_axis(*axis, len(shape))
+    if free:
+        lengths[free[0]] = max(len(shape) - sum(lengths.get(token, 1) for token in tokens if token != free[0]), 0)
+    if sum(lengths.get(token, 1) for token in tokens) != len(shape):
+        return False
+    found, start = dict(sizes), 0
+    for token in tokens:
+        part = shape[start : (start := start + lengths.get(token, 1))]
+        if part != ((int(token),) if token.isdigit() else found.setdefault(token.lstrip("*"), part)):
+            return False
+    sizes.update(found)
+    return True
+
+
+def _sizes(token: str, sizes: dict[str, Shape]) -> Shape:
+    return (int(token),) if token.isdigit() else sizes[token.lstrip("*")]
+
+
+def _label(token: str, index: int) -> str | None:
+    return None if token.isdigit() else f"{token[1:]}{index}" if token.startswith("*") else token
+
+
+def _show(tokens: list[str], sizes: dict[str, Shape]) -> str:
+    parts = (sizes.get(token.lstrip("*"), ["..." if token.startswith("*") else token]) for token in tokens)
+    return f"[{', '.join(str(size) for part in parts for size in part)}]"

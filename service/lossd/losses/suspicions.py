@@ -1,0 +1,68 @@
+"""Inputs that are legal, but usually a mistake. Each test reads a bounded sample, so it costs the same at any size."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from lossd_client.wire.dtypes import Array
+
+_SAMPLE_ROWS = 4
+_TOLERANCE = 0.02  # loose enough for bfloat16, and for probabilities printed to two places
+
+
+class Notice(NamedTuple):
+    """One entry of a reply's `warnings`."""
+
+    code: str
+    message: str
+
+
+# Takes an input's name, its values and the index of its class axis, if it has one.
+Suspicion: TypeAlias = Callable[[str, Array, int | None], Notice | None]
+
+
+def probabilities_as_logits(name: str, values: Array, class_axis: int | None) -> Notice | None:
+    if class_axis is None or not values.size or min(values.flat[:8].tolist()) < 0 or values.shape[class_axis] < 2:
+        return None
+    rows = _sample(values, class_axis)
+    if (rows >= 0).all() and _sum_to_one(rows).all():
+        return Notice("logits_sum_to_one", f"{name} sums to 1 over the classes, like probabilities, but logits are due")
+    return None
+
+
+def unnormalised_log_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
+    if not values.size:
+        return None
+    # With no class axis declared, any axis may be the one.
+    axes = range(values.ndim) if class_axis is None else [class_axis]
+    with np.errstate(all="ignore"):
+        if not axes or any(_sum_to_one(np.exp(_sample(values, axis))).all() for axis in axes):
+            return None
+    message = f"exp({name}) does not sum to 1 over the classes, but log-probabilities are due; apply log_softmax"
+    return Notice("not_normalised", message)
+
+
+def unnormalised_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
+    if class_axis is None or not values.size or _sum_to_one(_sample(values, class_axis)).all():
+        return None
+    return Notice("not_normalised", f"{name} does not sum to 1 over the classes")
+
+
+def labels_from_one(name: str, count: int, lowest: int, classes: int) -> Notice | None:
+    """Speaks when `count` evenly drawn labels would miss class 0 less than once in a hundred times."""
+    if lowest == 1 and classes > 2 and (1 - 1 / classes) ** count < 0.01:
+        return Notice("labels_start_at_one", f"{name} has no 0 among {count} labels; class ids start at 0, not at 1")
+    return None
+
+
+def _sample(values: Array, class_axis: int) -> Array:
+    rows = np.moveaxis(values, class_axis, -1)
+    while rows.ndim > 2:
+        rows = rows[0]
+    return np.atleast_2d(rows)[:_SAMPLE_ROWS].astype(np.float64)
+
+
+def _sum_to_one(rows: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(np.abs(rows.sum(-1) - 1) <= _TOLERANCE)
