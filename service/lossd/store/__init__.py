@@ -1,0 +1,29 @@
+"""Named, numbered, immutable versions in a local folder or on S3. docs/store.md gives the rules and the format."""
+
+from pathlib import Path
+
+from lossd.limits import Limits
+from lossd.store.backend import Parts
+from lossd.store.local import LocalBackend
+from lossd.store.records import Blob, Version, check_name
+from lossd.store.store import Store
+from lossd_client.errors import InvalidError
+
+__all__ = ["DEFAULT_LOCATION", "Blob", "Parts", "Store", "Version", "check_name", "open_store"]
+
+DEFAULT_LOCATION = "~/.local/share/lossd"
+
+
+def open_store(location: str, limits: Limits) -> Store:
+    """The store in a folder or at `s3://BUCKET/PREFIX`. Nothing is read or created until it is used."""
+    scheme, is_url, path = location.partition("://")
+    if not is_url:
+        return Store(LocalBackend(Path(location).expanduser().absolute()), limits)
+    bucket, _, prefix = path.partition("/")
+    if scheme.lower() != "s3" or not bucket:
+        raise InvalidError("the store should be a folder or s3://BUCKET/PREFIX", "store")
+    try:
+        from lossd.store.s3 import S3Backend
+    except ModuleNotFoundError:
+        raise InvalidError("a store on S3 needs obstore; install lossd with its `s3` extra", "store") from None
+    return Store(S3Backend(bucket, prefix.strip("/")), limits)

@@ -1,0 +1,130 @@
+"""Keys as files in a folder, synced so that they outlast a power cut."""
+
+import errno
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lossd.store.backend import ABANDONED_AFTER, Entry, Parts
+from lossd_client.errors import StorageError
+
+log = logging.getLogger(__name__)
+
+_SCRATCH = "scratch"
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """The log gets the path; the caller gets only the cause."""
+    try:
+        yield
+    except OSError as error:
+        log.error("the store failed: %s", error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StorageError("the store's disk is full; free some space on it", code="storage_full") from None
+        raise StorageError(f"the store's folder cannot be used: {error.strerror} (LOSSD_STORE)") from None
+
+
+class LocalBackend:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @_explained()
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self._root / key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    @_explained()
+    def put(self, key: str, parts: Parts) -> None:
+        path = self._root / key
+        _write(path, parts)
+        _sync(path.parent)
+
+    @_explained()
+    def create(self, key: str, data: bytes) -> bool:
+        path = self._root / key
+        _make_folder(path.parent)
+        with self._staged(data) as staged:
+            try:
+                path.hardlink_to(staged)  # unlike a rename, a link never overwrites
+            except FileExistsError:
+                return False
+        # The folders above may be the work of another writer that has not synced them yet.
+        for folder in Path(key).parents:
+            _sync(self._root / folder)
+        return True
+
+    @_explained()
+    def replace(self, key: str, data: bytes) -> None:
+        path = self._root / key
+        with self._staged(data) as staged:
+            staged.replace(path)
+        _sync(path.parent)
+
+    @_explained()
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            (self._root / key).unlink(missing_ok=True)
+
+    @_explained()
+    def entries(self, folder: str, after: str = "") -> list[Entry]:
+        found = []
+        for child in self._children(folder):
+            key = f"{folder}/{child.name}"
+            if child.is_dir():
+                found += self.entries(key, after)
+            elif key > after:
+                with suppress(FileNotFoundError):  # removed since it was listed
+                    status = child.stat()
+                    found.append(Entry(key, status.st_size, status.st_mtime))
+        return found
+
+    @_explained()
+    def folders(self, folder: str) -> list[str]:
+        return [child.name for child in self._children(folder) if child.is_dir()]
+
+    def _children(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(self._root / folder))
+        except FileNotFoundError:
+            return []
+
+    @contextmanager
+    def _staged(self, data: bytes) -> Iterator[Path]:
+        """A complete, synced file, ready to be given its real name."""
+        self.delete([entry.key for entry in self.entries(_SCRATCH) if time.time() - entry.modified > ABANDONED_AFTER])
+        path = self._root / _SCRATCH / secrets.token_hex(16)
+        try:
+            _write(path, [data])
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _write(path: Path, parts: Parts) -> None:
+    _make_folder(path.parent)
+    with path.open("xb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
