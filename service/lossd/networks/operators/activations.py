@@ -1,0 +1,141 @@
+"""Functions of one float tensor that keep its shape."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lossd.networks.operators.registry import Call, Floats, Job, KnownNumber, Numbers, operator
+from lossd.networks.operators.spec import require, require_broadcast_to, same_type
+
+_TRANSCENDENTAL_WORK = 60  # for each element
+
+
+def _each(function: Callable[[Tensor], Tensor], x: Floats) -> Call:
+    return Call(function, x, work=_TRANSCENDENTAL_WORK * x.extent)
+
+
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "Acos": torch.acos,
+    "Acosh": torch.acosh,
+    "Asin": torch.asin,
+    "Asinh": torch.asinh,
+    "Atan": torch.atan,
+    "Atanh": torch.atanh,
+    "Ceil": torch.ceil,
+    "Cos": torch.cos,
+    "Cosh": torch.cosh,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Floor": torch.floor,
+    "HardSwish": F.hardswish,
+    "Log": torch.log,
+    "Mish": F.mish,
+    "Reciprocal": torch.reciprocal,
+    "Round": torch.round,
+    "Sigmoid": torch.sigmoid,
+    "Sin": torch.sin,
+    "Sinh": torch.sinh,
+    # Past 40, and not before, log(1 + e^x) equals x in float64.
+    "Softplus": partial(F.softplus, threshold=40),
+    "Softsign": F.softsign,
+    "Sqrt": torch.sqrt,
+    "Tan": torch.tan,
+    "Tanh": torch.tanh,
+}
+for _name, _function in _PLAIN.items():
+    operator(_name)(partial(_each, _function))
+
+
+@operator("Relu")
+def relu(x: Numbers) -> Call:
+    return Call(torch.relu, x)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Floats, *, alpha: float = 0.01) -> Call:
+    return Call(lambda x: F.leaky_relu(x, alpha), x)
+
+
+@operator("PRelu")
+def prelu(x: Numbers, slope: Numbers) -> Call:
+    same_type(x, slope)
+    require_broadcast_to(slope, x.shape, "slope")
+    return Call(lambda x, slope: torch.where(x > 0, x, x * slope), x, scratch=2 * x.nbytes)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Floats, *, alpha: float = 1.0) -> Call:
+    return Call(lambda x: torch.where(x > alpha, x, 0), x, scratch=x.extent)
+
+
+@operator("Elu")
+def elu(x: Floats, *, alpha: float = 1.0) -> Call:
+    return _each(lambda x: F.elu(x, alpha), x)
+
+
+@operator("Celu")
+def celu(x: Floats, *, alpha: float = 1.0) -> Call:
+    require(alpha != 0, "its attribute alpha cannot be 0", "param")
+    return _each(lambda x: F.celu(x, alpha), x)
+
+
+@operator("Selu")
+def selu(x: Floats, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Call:
+    return _each(lambda x: torch.ops.aten.elu(x, alpha, gamma), x)
+
+
+@operator("Gelu")
+def gelu(x: Floats, *, approximate: Literal["none", "tanh"] = "none") -> Call:
+    return _each(lambda x: F.gelu(x, approximate=approximate), x)
+
+
+@operator("Swish")
+def swish(x: Floats, *, alpha: float = 1.0) -> Call:
+    if alpha == 1:
+        return _each(F.silu, x)
+    return Call(lambda x: x * torch.sigmoid(alpha * x), x, _TRANSCENDENTAL_WORK * x.extent, scratch=2 * x.nbytes)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Floats, *, alpha: float = 0.2, beta: float = 0.5) -> Call:
+    return Call(lambda x: F.hardtanh(alpha * x + beta, 0, 1), x, scratch=2 * x.nbytes)
+
+
+@operator("Softmax")
+def softmax(x: Floats, *, axis: int = -1) -> Call:
+    return _each(partial(torch.softmax, dim=x.axis(axis)), x)
+
+
+@operator("LogSoftmax")
+def log_softmax(x: Floats, *, axis: int = -1) -> Call:
+    return _each(partial(torch.log_softmax, dim=x.axis(axis)), x)
+
+
+@operator("Dropout", outputs=2)
+def dropout(
+    x: Floats,
+    ratio: KnownNumber | None = None,
+    training_mode: KnownNumber | None = None,
+    *,
+    seed: int = 0,  # unused: the seed of the request decides
+    training: bool,
+    output_count: int,
+) -> Call:
+    outputs = [x, x.typed(torch.bool)][:output_count]
+    rate = 0.5 if ratio is None else ratio
+    require(0 <= rate <= 1, f"its ratio is {rate}, but must be from 0 to 1", "param")
+    if not (training or training_mode) or rate == 0:
+        if output_count == 1:
+            return Call(lambda x: x, x, view=True)
+        return Call(lambda x: (x, torch.ones_like(x, dtype=torch.bool)), outputs)
+
+    def kernel(job: Job, x: Tensor) -> tuple[Tensor, ...]:
+        kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate, generator=job.generator)
+        return (x * kept * (1 / (1 - rate) if rate < 1 else 0), kept)[:output_count]
+
+    work = _TRANSCENDENTAL_WORK * x.extent
+    return Call(kernel, outputs, work, scratch=x.nbytes + x.extent, takes_job=True, random=True)

@@ -1,0 +1,127 @@
+"""A graph made ready for one set of input shapes: its kernels in order, and what they cost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lossd.limits import STEP_WORK, Cost, checkpoint
+from lossd.networks.graph import Node
+from lossd.networks.operators import Call, Job, Spec
+from lossd_client.errors import InvalidError
+
+_WORK_PER_ELEMENT = 15  # reading or writing one element, on the scale of `Cost.work`
+_BACKWARD_FACTOR = 3  # a backward pass takes about twice the forward one
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    position: int
+    node: Node
+    call: Call
+    inputs: tuple[str, ...]
+    outputs: dict[str, Spec]
+    work: float
+    frees: tuple[str, ...] = ()  # values that no later step reads
+
+    @classmethod
+    def of(cls, position: int, node: Node, call: Call, inputs: tuple[str, ...], specs: Mapping[str, Spec]) -> "Step":
+        touched = [*call.specs, *(call.specs if call.sparse else (specs[name] for name in inputs if name))]
+        work = STEP_WORK + call.work + (0 if call.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched))
+        outputs = {name: spec for name, spec in zip(node.outputs, call.specs, strict=False) if name}
+        return cls(position, node, call, inputs, outputs, work)
+
+    def run(self, values: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
+        """Add this step's outputs to `values`, and give the new values of the buffers that it updates."""
+        call = self.call
+        arguments = [values[name] if name else None for name in self.inputs]
+        results = call.kernel(job, *arguments) if call.takes_job else call.kernel(*arguments)
+        if isinstance(results, Tensor):
+            values[self.node.outputs[0]] = results
+            return {}
+        values.update((name, result) for name, result in zip(self.node.outputs, results, strict=False) if name)
+        updated = (self.node.inputs[index] for index in call.updates)
+        return dict(zip(updated, results[len(call.specs) :], strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    outputs: dict[str, Tensor]
+    buffers: dict[str, Tensor]  # the new values of those that training changed
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: Sequence[Step]
+    sources: dict[str, Spec]  # the inputs and weights that the steps read
+    constants: dict[str, tuple[Tensor, Spec]]
+    outputs: dict[str, Spec]
+    cost: Cost
+    buffers: frozenset[str] = frozenset()
+
+    def run(
+        self, tensors: Mapping[str, Tensor], device: torch.device, generator: torch.Generator | None = None
+    ) -> Result:
+        """Run on the inputs and weights in `tensors`, under the caller's grad mode. No tensor is ever written to."""
+        values = {name: tensor.to(device, spec.dtype) for name, (tensor, spec) in self.constants.items()}
+        values |= {name: tensors[name].to(device, spec.dtype) for name, spec in self.sources.items()}
+        job = Job(device, generator)
+        buffers: dict[str, Tensor] = {}
+        for step in self.steps:
+            checkpoint()
+            try:
+                updates = step.run(values, job)
+            except InvalidError as error:
+                with step.node.blamed():
+                    raise error from None
+            for name in self.buffers.intersection(updates):
+                values[name] = updates[name]
+                buffers[name] = updates[name].to(tensors[name].dtype)
+            for name in step.frees:
+                del values[name]
+        return Result({name: values[name] for name in self.outputs}, buffers)
+
+
+def schedule(producers: Mapping[str, Step], outputs: Sequence[str]) -> tuple[list[Step], list[str]]:
+    """The steps that the outputs need, in order, each told what to free; and the values that no step gives."""
+    needed: dict[int, Step] = {}
+    leaves: dict[str, None] = {}
+    pending = list(outputs)
+    while pending:
+        name = pending.pop()
+        if (step := producers.get(name)) is None:
+            leaves[name] = None
+        elif step.position not in needed:
+            needed[step.position] = step
+            pending.extend(filter(None, step.inputs))
+    steps = []
+    read_later = {"", *outputs}
+    for _, step in sorted(needed.items(), reverse=True):
+        dead = {*step.inputs, *step.outputs} - read_later
+        read_later |= dead
+        steps.append(replace(step, frees=tuple(dead)))
+    return steps[::-1], list(leaves)
+
+
+def price(steps: Sequence[Step], leaves: Iterable[Spec], gradients: bool, converted: bool) -> Cost:
+    """The peak of memory and the sum of work. With gradients, autograd may keep every value until the end."""
+    held: dict[str, float] = {}
+    live = peak = allocated = work = 0.0
+    for step in steps:
+        call = step.call
+        fresh = 0 if call.view else sum(spec.nbytes for spec in call.specs)
+        peak = max(peak, live + fresh + call.scratch)
+        allocated += fresh + call.scratch * call.keeps_scratch
+        work += step.work
+        # A view keeps the whole of what it looks at alive, however small it is.
+        viewed = held.get(step.inputs[0], 0) if call.view else 0
+        for name, spec in step.outputs.items():
+            held[name] = max(spec.nbytes, viewed)
+            live += held[name]
+        live -= sum(held.pop(name, 0) for name in step.frees)
+    leaf_bytes = sum(spec.nbytes for spec in leaves if spec.dtype.is_floating_point)
+    copies = leaf_bytes if converted else 0
+    if gradients:
+        return Cost(copies + allocated + 2 * peak + leaf_bytes, _BACKWARD_FACTOR * work)
+    return Cost(copies + peak, work)

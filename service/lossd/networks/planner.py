@@ -1,0 +1,155 @@
+"""Turning a graph and the shapes of its inputs into a plan: every shape checked and priced before anything runs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lossd.devices import CPU
+from lossd.limits import MIB, STEP_WORK, Cost, Limits, checkpoint
+from lossd.networks.graph import Node
+from lossd.networks.operators import OPERATORS, Call, Job, Spec
+from lossd.networks.operators.spec import require
+from lossd.networks.plan import Plan, Step, price, schedule
+from lossd_client.errors import InvalidError, LimitError, clip
+
+# Nodes this small are computed while planning, once their inputs are known: shape arithmetic, mostly.
+_FOLDED_BYTES = 2048
+_FOLDED_WORK = 2 * STEP_WORK
+# Planning comes before admission, so all that it computes in order to learn shapes has to be brief.
+_LOOKAHEAD = Cost(memory=256 * MIB, work=5e9)
+
+
+class InputsNeededError(InvalidError):
+    """A shape depends on the values of an input, and the planner has only its shape."""
+
+
+def infer(node: Node, inputs: Sequence[Spec | None]) -> tuple[Spec, ...]:
+    """The outputs of one node, whose shapes must not depend on the values of its inputs."""
+    specs = {name: spec for name, spec in zip(node.inputs, inputs, strict=True) if spec}
+    with node.blamed():
+        OPERATORS[node.op].check(node.inputs, node.outputs, node.attributes)
+        return _bind(node, specs, lambda _: None, training=False)[0].specs
+
+
+def _bind(
+    node: Node, specs: Mapping[str, Spec], value: Callable[[str], Tensor | None], training: bool
+) -> tuple[Call, tuple[str, ...]]:
+    """Apply a node's operator to its inputs' shapes. Also gives the names of the tensors that its kernel takes."""
+    operator = OPERATORS[node.op]
+    slots = operator.slots(len(node.inputs))
+    arguments: list[Any] = []
+    tensors = []
+    for (argument, role), name in zip(slots, node.inputs + ("",) * (len(slots) - len(node.inputs)), strict=True):
+        if name:
+            role.check(specs[name], argument.name)
+        if role.read is None:
+            arguments.append(specs[name] if name else None)
+            tensors.append(name)
+        else:
+            known = value(name) if name else None
+            arguments.append(None if known is None else role.read(known))
+    call = operator.apply(arguments, node.attributes, training, len(node.outputs))
+    require(len(call.specs) >= len(node.outputs), f"it gives {len(call.specs)} outputs, not {len(node.outputs)}")
+    return call, tuple(tensors[: call.reads])
+
+
+class Planner:
+    """Makes one plan. `given` are the tensors that a run brings, and `inputs` the values of those already at hand."""
+
+    def __init__(
+        self,
+        given: Mapping[str, Spec],
+        inputs: Mapping[str, Tensor],
+        constants: Mapping[str, Tensor],
+        limits: Limits,
+        training: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.reusable = True  # until a shape turns out to depend on an input's values
+        self._given, self._inputs, self._limits, self._training, self._dtype = given, inputs, limits, training, dtype
+        self._known = dict(constants)
+        self._specs = {name: Spec.of(tensor) for name, tensor in constants.items()} | dict(given)
+        self._producers: dict[str, Step] = {}
+        self._lookahead = Cost()
+        if dtype:
+            self._specs = {name: _retyped(spec, dtype) for name, spec in self._specs.items()}
+
+    def plan(self, nodes: Sequence[Node], outputs: Sequence[str], gradients: bool = False) -> Plan:
+        for position, node in enumerate(_needed(nodes, outputs)):
+            checkpoint()
+            with node.blamed():
+                self._add(position, node)
+        return self._plan_for(outputs, gradients)
+
+    def _add(self, position: int, node: Node) -> None:
+        call, inputs = _bind(node, self._specs, self._value, self._training)
+        if self._dtype and any(_retyped(spec, self._dtype) != spec for spec in call.specs):
+            call = _computed_in(call, self._dtype)
+        for spec in call.specs:
+            self._limits.check("max_rank", spec.rank, "the rank of its output")
+            self._limits.check("max_memory", spec.nbytes + call.scratch, "its memory")
+        step = Step.of(position, node, call, inputs, self._specs)
+        self._limits.check("max_work", step.work, "its work")
+        self._specs.update(step.outputs)
+        small = step.work <= _FOLDED_WORK and sum(spec.nbytes for spec in call.specs) <= _FOLDED_BYTES
+        if small and not (call.random or call.updates) and all(name in self._known for name in filter(None, inputs)):
+            values = {name: self._known[name].to(self._specs[name].dtype) for name in filter(None, inputs)}
+            step.run(values, Job(CPU))
+            self._known.update((name, values[name]) for name in step.outputs)
+        else:
+            self._producers.update(dict.fromkeys(step.outputs, step))
+
+    def _value(self, name: str) -> Tensor:
+        """The values of a tensor that decides a shape, computed now if need be."""
+        if name in self._known:
+            return self._known[name]
+        plan = self._plan_for([name], gradients=False)
+        spent = self._lookahead
+        self._lookahead = Cost(spent.memory + plan.cost.memory, spent.work + plan.cost.work)
+        self._limits.admit(self._lookahead)
+        if self._lookahead.memory > _LOOKAHEAD.memory or self._lookahead.work > _LOOKAHEAD.work:
+            raise LimitError(f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead")
+        require(not any(step.call.random for step in plan.steps), "its shape depends on random values", "unsupported")
+        for source in plan.sources:
+            if source not in self._inputs:
+                problem = f"its shape depends on the values of {clip(source)}, which are not known before a run"
+                raise InputsNeededError(problem, code="unsupported")
+            self.reusable = False
+        return plan.run(self._inputs, CPU).outputs[name]
+
+    def _plan_for(self, outputs: Sequence[str], gradients: bool) -> Plan:
+        steps, leaves = schedule(self._producers, outputs)
+        return Plan(
+            steps=steps,
+            sources={name: self._specs[name] for name in leaves if name in self._given},
+            constants={name: (self._known[name], self._specs[name]) for name in leaves if name in self._known},
+            outputs={name: self._specs[name] for name in outputs},
+            cost=price(steps, [self._specs[name] for name in leaves], gradients, converted=self._dtype is not None),
+        )
+
+
+def _needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+    wanted, needed = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(filter(None, node.inputs))
+            needed.append(node)
+    return needed[::-1]
+
+
+def _retyped(spec: Spec, dtype: torch.dtype) -> Spec:
+    return spec.typed(dtype) if spec.dtype.is_floating_point else spec
+
+
+def _computed_in(call: Call, dtype: torch.dtype) -> Call:
+    """A call that names a float type of its own (a cast, a fill), made to give the type that the job asked for."""
+
+    def kernel(*arguments: Any) -> list[Tensor]:
+        results = call.kernel(*arguments)
+        tensors = [results] if isinstance(results, Tensor) else results
+        return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+    return replace(call, kernel=kernel, outputs=[_retyped(spec, dtype) for spec in call.specs], view=False)
