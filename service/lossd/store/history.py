@@ -17,7 +17,8 @@ from datetime import UTC, datetime
 
 from lossd.limits import checkpoint
 from lossd.store.backend import ABANDONED_AFTER, Backend, Entry, Parts
-from lossd.store.records import Blob, Version, damaged, decode, digest_of, encode, folder_of, size_of
+from lossd.store.records import Blob, Version, decode, digest_of, encode, folder_of, size_of
+from lossd_client.errors import StorageError
 
 ROOT = "networks"
 
@@ -57,7 +58,8 @@ class History:
                 self._last_seen = number
                 return Head(number, None if deleted else record, next_key)
             checkpoint()
-            number, listed = max(self._listed(start=0 if record is None else number), default=0), True
+            known = 0 if following is None else number + 1
+            number, listed = max(self._listed(start=known), default=known), True
 
     def newest(self, head: Head) -> Version | None:
         return None if head.record is None else decode(self.name, head.number, head.record)
@@ -97,7 +99,12 @@ class History:
         return None
 
     def close(self, head: Head) -> bool:
-        """Delete the name. False if a writer was first."""
+        """Delete the name, even if it is damaged. False if a writer was first."""
+        try:
+            self.newest(head)
+        except StorageError as error:
+            if error.code != "damaged":
+                raise
         return self._backend.create(head.next_key, _DELETED) or self._backend.get(head.next_key) == _DELETED
 
     def bury(self, last: int) -> None:

@@ -15,6 +15,9 @@ from lossd_client.errors import StorageError
 log = logging.getLogger(__name__)
 
 _SCRATCH = "scratch"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Pruning and deleting write before they free anything. On a full disk this file makes way for them.
+_RESERVE, _RESERVE_SIZE = "reserve", 16 * 1024
 
 
 @contextmanager
@@ -24,8 +27,9 @@ def _explained() -> Iterator[None]:
         yield
     except OSError as error:
         log.error("the store failed: %s", error)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise StorageError("the store's disk is full; free some space on it", code="storage_full") from None
+        if error.errno in _FULL:
+            message = "the store's disk is full; prune or delete networks, or give it more space"
+            raise StorageError(message, code="storage_full") from None
         raise StorageError(f"the store's folder cannot be used: {error.strerror} (LOSSD_STORE)") from None
 
 
@@ -42,6 +46,8 @@ class LocalBackend:
 
     @_explained()
     def put(self, key: str, parts: Parts) -> None:
+        with suppress(FileExistsError):
+            _write(self._root / _RESERVE, [bytes(_RESERVE_SIZE)])
         path = self._root / key
         _write(path, parts)
         _sync(path.parent)
@@ -101,7 +107,13 @@ class LocalBackend:
         self.delete([entry.key for entry in self.entries(_SCRATCH) if time.time() - entry.modified > ABANDONED_AFTER])
         path = self._root / _SCRATCH / secrets.token_hex(16)
         try:
-            _write(path, [data])
+            try:
+                _write(path, [data])
+            except OSError as error:
+                if error.errno not in _FULL:
+                    raise
+                self.delete([_RESERVE])
+                _write(path, [data])
             yield path
         finally:
             path.unlink(missing_ok=True)
@@ -109,10 +121,15 @@ class LocalBackend:
 
 def _write(path: Path, parts: Parts) -> None:
     _make_folder(path.parent)
-    with path.open("xb") as file:
-        file.writelines(parts)
-        file.flush()
-        os.fsync(file.fileno())
+    file = path.open("xb")
+    try:
+        with file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
 
 
 def _make_folder(folder: Path) -> None:

@@ -116,6 +116,7 @@ class Store:
     def _make_room(self, size: int) -> None:
         if self._usage.estimate() + size <= self._limits.max_stored:
             return
+        self._limits.check("max_stored", size, "this version")
         for name in self._names_ever_used():
             checkpoint()
             with suppress(StorageError):  # one damaged network should not stop the others
