@@ -1,0 +1,24 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: lossd
+spec:
+  strategy:
+    # A new pod may have to wait for an old one's GPU.
+    rollingUpdate:
+      maxUnavailable: 1
+      maxSurge: 0
+  template:
+    spec:
+      tolerations:
+        - key: nvidia.com/gpu
+          operator: Exists
+          effect: NoSchedule
+      containers:
+        - name: lossd
+          env:
+            - name: LOSSD_DEVICE
+              value: cuda
+          resources:
+            limits:
+              nvidia.com/gpu: "1"
