@@ -1,6 +1,7 @@
 """Four writing processes, killed with SIGKILL at random moments."""
 
 import multiprocessing
+import os
 import random
 import time
 from contextlib import suppress
@@ -18,8 +19,10 @@ def weights_of(seed):
     return random.Random(seed).randbytes(100_000)
 
 
-def keep_writing(location, writer, acknowledgements):
+def keep_writing(location, environment, writer, acknowledgements):
     """Even writers build on the newest version. All also write and prune a second name, so that kills hit prunes."""
+    os.environ.clear()  # the fork server's is that of whichever test started it
+    os.environ.update(environment)
     store = open_store(location, Limits())
     while True:
         seed = random.SystemRandom().getrandbits(60)
@@ -37,7 +40,9 @@ def kill_round(location, chance):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     receiver, sender = context.Pipe(duplex=False)  # each short message is one atomic write
-    writers = [context.Process(target=keep_writing, args=(location, index, sender)) for index in range(4)]
+    writers = [
+        context.Process(target=keep_writing, args=(location, dict(os.environ), index, sender)) for index in range(4)
+    ]
     try:
         for writer in writers:
             writer.start()

@@ -11,7 +11,9 @@ from lossd_client.errors import InvalidError, StorageError
 from tests.store.programs import BUCKET, s3_environment, use_only
 
 
-@pytest.mark.parametrize("location", ["s3://", "s3:///prefix", "gs://bucket"])
+@pytest.mark.parametrize(
+    "location", ["s3://", "s3:///prefix", "gs://bucket", "s3://my bucket", "s3://b/a//c", "s3://b/.."]
+)
 def test_a_url_that_is_not_a_bucket_is_not_taken_for_a_folder(location):
     with pytest.raises(InvalidError, match="a folder or s3://BUCKET/PREFIX"):
         open_store(location, Limits())
@@ -41,13 +43,22 @@ def test_without_keys_no_client_is_made_that_could_look_for_some(monkeypatch, en
         open_store("s3://bucket", Limits())
 
 
+@pytest.mark.parametrize("endpoint", ["", "127.0.0.1:9000"])
+def test_an_endpoint_without_a_scheme_is_explained(monkeypatch, endpoint):
+    pytest.importorskip("obstore")
+    use_only(monkeypatch, {**s3_environment(0), "AWS_ENDPOINT_URL": endpoint})
+    with pytest.raises(InvalidError, match="AWS_ENDPOINT_URL should be an http"):
+        open_store("s3://bucket", Limits())
+
+
 @pytest.mark.extended
-def test_wrong_keys_are_explained(s3, monkeypatch):
+def test_wrong_keys_are_explained(s3, monkeypatch, caplog):
     use_only(monkeypatch, {**s3, "AWS_SECRET_ACCESS_KEY": "wrong"})
     store = open_store(f"s3://{BUCKET}", Limits())
     for operation in (store.names, lambda: store.read("net")):
-        with pytest.raises(StorageError, match="refused the server's credentials"):
+        with pytest.raises(StorageError, match="refused the server's keys"):
             operation()
+    assert caplog.text.count("403 Forbidden") + caplog.text.count("lacked the necessary privileges") >= 2
 
 
 @pytest.mark.extended

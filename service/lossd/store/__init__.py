@@ -1,5 +1,6 @@
 """Named, numbered, immutable versions in a local folder or on S3. docs/store.md gives the rules and the format."""
 
+import re
 from pathlib import Path
 
 from lossd.limits import Limits
@@ -13,17 +14,19 @@ __all__ = ["DEFAULT_LOCATION", "Blob", "Parts", "Store", "Version", "check_name"
 
 DEFAULT_LOCATION = "~/.local/share/lossd"
 
+_S3_URL = re.compile(r"s3://(?P<bucket>[\w.-]+)(?P<prefix>(/[\w-][\w.=-]*)*)/?", re.ASCII | re.IGNORECASE)
+
 
 def open_store(location: str, limits: Limits) -> Store:
     """The store in a folder or at `s3://BUCKET/PREFIX`. Nothing is read or created until it is used."""
-    scheme, is_url, path = location.partition("://")
-    if not is_url:
+    if "://" not in location:
         return Store(LocalBackend(Path(location).expanduser().absolute()), limits)
-    bucket, _, prefix = path.partition("/")
-    if scheme.lower() != "s3" or not bucket:
-        raise InvalidError("the store should be a folder or s3://BUCKET/PREFIX", "store")
+    if not (url := _S3_URL.fullmatch(location)):
+        raise InvalidError(
+            "the store should be a folder or s3://BUCKET/PREFIX, spelt in letters, digits and .-_=", "store"
+        )
     try:
         from lossd.store.s3 import S3Backend
     except ModuleNotFoundError:
         raise InvalidError("a store on S3 needs obstore; install lossd with its `s3` extra", "store") from None
-    return Store(S3Backend(bucket, prefix.strip("/")), limits)
+    return Store(S3Backend(url["bucket"], url["prefix"].lstrip("/")), limits)

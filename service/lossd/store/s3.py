@@ -1,15 +1,15 @@
 """Keys as objects in an S3 bucket that honours `If-None-Match`."""
 
 import logging
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
-from pydantic import AliasChoices, Field, SecretStr
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from lossd.store.backend import Entry, Parts
 from lossd_client.errors import InvalidError, StorageError
@@ -19,52 +19,51 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
-class S3Settings(BaseSettings):
-    """AWS's usual variables, and one of our own."""
 
-    model_config = SettingsConfigDict(env_ignore_empty=True)
+def _credentials() -> "S3Config":
+    """Given no keys, obstore would ask the cloud's metadata service for some. That needs the operator's consent."""
+    key, secret = os.environ.get("AWS_ACCESS_KEY_ID"), os.environ.get("AWS_SECRET_ACCESS_KEY")
+    if key and secret:
+        return {"access_key_id": key, "secret_access_key": secret}
+    if os.environ.get("LOSSD_S3_CLOUD_IDENTITY", "").lower() in ("true", "1"):
+        return {}
+    raise InvalidError(
+        "a store on S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+        "or LOSSD_S3_CLOUD_IDENTITY=true to use the identity of this instance or pod",
+        "store",
+    )
 
-    aws_access_key_id: str = ""
-    aws_secret_access_key: SecretStr = SecretStr("")
-    endpoint: str = Field("", validation_alias=AliasChoices("aws_endpoint_url_s3", "aws_endpoint_url", "aws_endpoint"))
-    lossd_s3_cloud_identity: bool = False
 
-    def credentials(self) -> "S3Config":
-        """Without keys obstore would ask the cloud's metadata service for some, which needs the operator's consent."""
-        if self.aws_access_key_id and (secret := self.aws_secret_access_key.get_secret_value()):
-            return {"access_key_id": self.aws_access_key_id, "secret_access_key": secret}
-        if self.lossd_s3_cloud_identity:
-            return {}
-        raise InvalidError(
-            "a store on S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-            "or LOSSD_S3_CLOUD_IDENTITY=true to use the identity of this instance or pod",
-            "store",
-        )
+def _endpoint() -> str:
+    """The address that obstore will take from the environment; empty for Amazon's own."""
+    given = {name: os.environ[name] for name in _ENDPOINT_VARIABLES if name in os.environ}
+    for name, url in given.items():
+        if not re.fullmatch(r"https?://\S+", url):
+            raise InvalidError(f"{name} should be an http:// or https:// address, or not be set", "store")
+    return next(iter(given.values()), "")
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    """The log gets the address and the service's answer; the caller gets only the cause."""
+    """The log gets the address and the status. It is spared the service's answer, which can quote a session token."""
     try:
         yield
     except (BaseError, OSError) as error:
-        log.error("the store failed: %s", str(error).partition("\n\nDebug source")[0])
-        if isinstance(error, PermissionDeniedError | UnauthenticatedError | PermissionError):
-            raise StorageError("the S3 store refused the server's credentials") from None
-        raise StorageError("the S3 store failed or cannot be reached; the server's log has the cause") from None
+        log.error("the store failed: %s", re.split("[<\n]", str(error))[0])
+        message = "the S3 store cannot be reached, or refused the server's keys or request; the log has the cause"
+        raise StorageError(message) from None
 
 
 class S3Backend:
-    @_explained()
     def __init__(self, bucket: str, prefix: str) -> None:
-        settings = S3Settings()
         self._bucket = S3Store(
             bucket,
             prefix=prefix or None,
-            config={**settings.credentials(), "conditional_put": "etag"},
+            config={**_credentials(), "conditional_put": "etag"},
             client_options={
-                "allow_http": settings.endpoint.startswith("http://"),
+                "allow_http": _endpoint().startswith("http://"),
                 "timeout": timedelta(minutes=10),  # of a whole download
                 "read_timeout": timedelta(seconds=30),
             },
