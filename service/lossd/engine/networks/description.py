@@ -1,0 +1,45 @@
+"""What a stored network says about itself."""
+
+from collections.abc import Mapping
+
+from lossd.engine.networks.stored import Manifest, Structure, type_of
+from lossd.networks.graph import Port
+from lossd.store import Version
+from lossd_client.wire.json_form import Document
+
+
+def summarize(version: Version) -> Document:
+    manifest = Manifest.of(version)
+    facts = ("source", "parameter_count", "made_by", "optimizer", "steps")
+    heading = {"name": version.name, "version": version.number, "created": version.created}
+    return heading | {fact: getattr(manifest, fact) for fact in facts}
+
+
+def describe(version: Version, structure: Structure) -> Document:
+    """The shapes of a `batched` network's inputs, layers and outputs leave out the batch axis; an ONNX model's don't."""
+    graph, dtype = structure.graph, Manifest.of(version).dtype
+    batched = structure.definition is not None
+
+    def ports(declared: Mapping[str, Port], first_axis: int = 0) -> Document:
+        return {
+            name: {
+                "dtype": type_of(port, dtype),
+                "shape": None if port.shape is None else list(port.shape[first_axis:]),
+            }
+            for name, port in declared.items()
+        }
+
+    nodes = (
+        {"name": node.outputs[0], "type": node.op, "from": list(filter(None, node.inputs)), "shape": None}
+        for node in graph.nodes
+    )
+    return summarize(version) | {
+        "batched": batched,
+        "inputs": ports(graph.inputs, batched),
+        "outputs": ports(graph.outputs, batched),
+        "parameters": ports(graph.parameters),
+        "buffers": ports(graph.buffers),
+        "layers": structure.layers or list(nodes),
+        "loss": structure.loss and structure.loss.model_dump(),
+        "definition": structure.definition,
+    }

@@ -1,0 +1,55 @@
+"""The requests of the network operations."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from lossd.networks.layers import LossChoice, Seed
+from lossd.networks.optimizers import Optimizer
+from lossd.validation import Model, TensorField
+from lossd_client.wire.dtypes import FloatName
+
+_Count = Annotated[int, Field(ge=1, lt=2**53)]
+
+
+class RunRequest(Model):
+    inputs: dict[str, TensorField] = Field(description="By name, each with its batch axis.")
+    training: bool = Field(False, description="Drop out, and normalise by the batch's own statistics.")
+    seed: Seed | None = Field(None, description="Makes dropout repeatable.")
+    grad: bool | list[str] = Field(False, description="Parameters or inputs to differentiate by; true: all parameters.")
+    dtype: FloatName | None = Field(None, description="Compute in this type instead of the weights'.")
+    device: str | None = Field(None, min_length=1, description="auto, cpu, cuda or cuda:N.")
+
+
+class ForwardRequest(RunRequest):
+    outputs: list[str] | None = Field(None, min_length=1, description="Layers to return instead of the outputs.")
+    grad_outputs: dict[str, TensorField] | None = Field(None, description="By output name. Default: ones for all.")
+
+
+class LossRequest(RunRequest):
+    targets: dict[str, TensorField] = Field(default_factory=dict, description="The loss's other inputs, by its names.")
+    loss: LossChoice | None = Field(None, description="Instead of the network's own; without a name, on top of it.")
+
+
+class EvaluateRequest(LossRequest):
+    grad_outputs: dict[str, TensorField] | None = Field(None, description="The loss's upstream gradient. Default: 1.")
+    row_totals: bool = Field(False, description="Add the outputs row_sum and row_weight: each row's part of totals.")
+
+
+class TrainRequest(LossRequest):
+    optimizer: Annotated[Optimizer, Field(discriminator="name")]
+    base_version: int | None = Field(None, ge=0, description="Refuse with 409 unless this is the newest version.")
+    epochs: _Count = 1
+    batch_size: _Count | None = Field(None, description="Rows in each step; by default all of them.")
+    shuffle: bool = Field(False, description="Take the rows in a new order in each epoch.")
+    training: bool = Field(True, description="False turns dropout off and freezes the running statistics.")
+    seed: Seed | None = Field(None, description="For dropout and shuffling; by default the definition's.")
+    grad: bool | list[str] = Field(True, description="The parameters to train; the others stay as they are.")
+
+
+class WeightsRequest(Model):
+    weights: dict[str, TensorField] = Field(description="Every parameter and buffer, by name.")
+
+
+class PruneRequest(Model):
+    keep: _Count = Field(description="How many of the newest versions stay.")
