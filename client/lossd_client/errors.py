@@ -65,6 +65,7 @@ class UnavailableError(LossdError):
     """The call may succeed later: the server is `overloaded` or `unreachable`, or the upload `stalled`."""
 
     code = "overloaded"
+    retry_after: float | None = None
 
 
 class StorageError(LossdError):

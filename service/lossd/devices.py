@@ -69,3 +69,16 @@ def to_numpy(tensor: Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
     return tensor.numpy()
+
+
+def spoiled() -> bool:
+    """After a device-side assertion every CUDA call fails, until the process restarts."""
+    if not torch.cuda.is_initialized():
+        return False
+    try:
+        for index in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(index):  # asking an unused card would start a context on it
+                torch.cuda.default_stream(index).query()
+    except RuntimeError:
+        return True
+    return False

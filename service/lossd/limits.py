@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 
 from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -58,6 +59,11 @@ class Limits(BaseSettings):
             sizes = isinstance(limit, ByteSize)
             asked, allowed = (_bytes(number) if sizes else f"{number:.6g}" for number in (amount, limit))
             raise LimitError(f"{what} comes to {asked}, over the limit of {allowed} (LOSSD_{setting.upper()})", field)
+
+
+@cache
+def default_limits() -> Limits:
+    return Limits()
 
 
 def _bytes(count: float) -> str:

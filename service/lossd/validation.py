@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, 
 from pydantic_core import ErrorDetails, core_schema
 
 from lossd_client.errors import DTypeError, InvalidError, LossdError, clip, suggest
-from lossd_client.wire.dtypes import DTYPES, NAMES
+from lossd_client.wire.dtypes import DTYPES, name_of
 from lossd_client.wire.tensors import WireTensor, read_tensor
 
 _NUMBER = {"anyOf": [{"type": "number"}, {"type": "boolean"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
@@ -108,11 +108,7 @@ def _readings(value: Any) -> list[Any]:
         return [list(value), items, *(_readings(value[0]) if len(value) == 1 and np.isscalar(value[0]) else ())]
     if isinstance(value, str):
         return [value, _SPELT.get(value, value), [value]]
-    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return [NAMES.get(np.dtype(value), value)]
-    if type(value).__name__ == "dtype":  # torch's
-        return [str(value).removeprefix("torch.")]
-    return [value, _whole(value)]
+    return [value, name_of(value) or _whole(value)]
 
 
 def _whole(value: Any) -> Any:

@@ -7,18 +7,21 @@ import numpy as np
 
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import json_form, safetensors
-from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
+from lossd_client.wire.tensors import Bare, WireTensor, values
 
 # The objects of a document whose values are tensors.
 SECTIONS = ("inputs", "targets", "grad_outputs", "outputs", "grads", "candidate.outputs", "candidate.grads")
 _METADATA_KEY = "lossd"
+# An object whose keys are the tensors that stand for bare lists, and so have no declared type.
+_BARE_KEY = "lossd.bare"
 
 
 def decode(buffer: bytes | memoryview, options: Document | None = None) -> Document:
     """Fields in `options` win over those in the file's metadata."""
     tensors, metadata = safetensors.decode(buffer)
     document = json_form.decode(metadata.get(_METADATA_KEY, "{}"), "the lossd metadata") | (options or {})
+    bare = json_form.decode(metadata.get(_BARE_KEY, "{}"), "the lossd.bare metadata")
     for key, tensor in tensors.items():
         section = next((section for section in SECTIONS if key.startswith(section + ".")), "inputs")
         name, parent = key.removeprefix(section + "."), document
@@ -30,21 +33,23 @@ def decode(buffer: bytes | memoryview, options: Document | None = None) -> Docum
                 raise InvalidError(f"{section} must be an object", section)
         if name in parent:
             raise InvalidError(f"{section}.{clip(name)} is given twice", f"{section}.{name}")
-        parent[name] = tensor
+        parent[name] = Bare(tensor) if key in bare and tensor.dtype in (np.float64, np.bool_) else tensor
     return document
 
 
 def encode(document: Mapping[str, Any]) -> safetensors.Parts:
-    tensors: dict[str, Array] = {}
+    tensors: dict[str, WireTensor] = {}
 
     def without_tensors(parent: Mapping[str, Any], path: str) -> Document:
         rest = {}
         for key, value in parent.items():
-            if isinstance(value, np.ndarray) and path[:-1] in SECTIONS:
+            if isinstance(value, np.ndarray | Bare) and path[:-1] in SECTIONS:
                 tensors[path + key] = value
             else:
                 rest[key] = without_tensors(value, f"{path}{key}.") if isinstance(value, dict) else value
         return rest
 
-    rest = json_form.encode(without_tensors(document, ""))
-    return safetensors.encode(tensors, {_METADATA_KEY: rest.decode()})
+    metadata = {_METADATA_KEY: json_form.encode(without_tensors(document, "")).decode()}
+    if bare := {key: True for key, tensor in tensors.items() if isinstance(tensor, Bare)}:
+        metadata[_BARE_KEY] = json_form.encode(bare).decode()
+    return safetensors.encode({key: values(tensor) for key, tensor in tensors.items()}, metadata)

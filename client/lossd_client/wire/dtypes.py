@@ -27,3 +27,10 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 SAFETENSORS_DTYPES = {code: DTYPES[name] for name, code, _ in _TABLE}
 SAFETENSORS_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 FLOATS = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name)
+
+
+def name_of(dtype: object) -> str | None:
+    """The name of a numpy or torch dtype, or of a scalar type such as `np.float64`."""
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | float)):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.") if type(dtype).__name__ == "dtype" else None

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from lossd_client.errors import InvalidError, UnreadableError, clip
-from lossd_client.wire.dtypes import FLOATS, NAMES, Array
+from lossd_client.wire.dtypes import FLOATS, NAMES, Array, name_of
 from lossd_client.wire.tensors import Bare, Overflow
 
 Document: TypeAlias = dict[str, Any]
@@ -37,7 +37,10 @@ def decode(text: bytes | memoryview | str, what: str = "the body") -> Document:
 
 
 def encode(document: Mapping[str, Any]) -> bytes:
-    return orjson.dumps(_prepare(document), option=orjson.OPT_SERIALIZE_NUMPY)
+    try:
+        return orjson.dumps(_prepare(document), _dtype_name, orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError as error:
+        raise InvalidError(f"an option cannot be written as JSON: {error}", code="param") from None
 
 
 def numbers(array: Array) -> orjson.Fragment:
@@ -63,6 +66,12 @@ def _prepare(value: Any) -> Any:
     if isinstance(value, Bare):
         return numbers(value.array) if value.array.ndim else _prepare(value.array.item())
     return value
+
+
+def _dtype_name(value: object) -> str:
+    if name := name_of(value):
+        return name
+    raise TypeError
 
 
 def _spell(value: float) -> str:

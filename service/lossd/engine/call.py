@@ -48,7 +48,7 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
     params = vars(request.params)
     given = _given(loss, vars(request.inputs))
     shapes = {name: values(tensor).shape for name, tensor in given.items()}
-    layout = _layout(loss, params, shapes, limits)
+    layout = layout_of(loss, params, shapes, limits)
     roles = {name: _role(loss, name, layout) for name in given}
     dtype = DTYPES[request.dtype] if request.dtype else float_type(loss, given, roles)
     if "params" in request.model_fields_set:
@@ -96,7 +96,7 @@ def _given(loss: Loss, inputs: dict[str, WireTensor | None]) -> dict[str, WireTe
     return given
 
 
-def _layout(loss: Loss, params: Params, shapes: dict[str, Shape], limits: Limits) -> Layout:
+def layout_of(loss: Loss, params: Params, shapes: dict[str, Shape], limits: Limits) -> Layout:
     for name, shape in shapes.items():
         if len(shape) > limits.max_rank:
             limits.check("max_rank", len(shape), f"the rank of {name}", f"inputs.{name}")

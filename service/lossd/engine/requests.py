@@ -1,4 +1,4 @@
-"""The Pydantic model of each loss's request. Models are built on first use, so start-up ignores the catalogue's size."""
+"""The Pydantic model of each loss's request. Each is built on first use, which keeps start-up short."""
 
 from functools import cache
 from typing import Any

@@ -1,0 +1,6 @@
+class NetworkMethods:
+    pass
+
+
+class AsyncNetworkMethods:
+    pass

@@ -1,0 +1,6 @@
+class VerifyMethods:
+    pass
+
+
+class AsyncVerifyMethods:
+    pass

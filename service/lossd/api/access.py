@@ -1,0 +1,38 @@
+"""Who may ask: the token, and the checks that keep web pages from using a visitor's local server."""
+
+import hmac
+import re
+
+from lossd.settings import Settings
+from lossd_client.errors import AccessError, clip
+
+_LOOPBACK_HOSTS = "localhost,127.0.0.1,[::1]"
+_HEALTH_PATHS = ("/healthz", "/readyz")
+_OPEN_PATHS = frozenset({*_HEALTH_PATHS, "/v2/health/live", "/v2/health/ready", "/", "/docs", "/openapi.json"})
+_STATIC_PREFIXES = ("/page/", "/docs/")
+_PORT = re.compile(rb":\d*$")
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        hosts = settings.allowed_hosts or (_LOOPBACK_HOSTS if settings.on_loopback else "*")
+        self._hosts = {_PORT.sub(b"", host.strip().lower().encode()) for host in hosts.split(",")}
+        # An orchestrator probes a container by an address that nobody can list beforehand.
+        self._any_host_paths = () if settings.on_loopback else _HEALTH_PATHS
+        self._token = settings.token.get_secret_value().strip().encode() if settings.token else None
+
+    def check(self, path: str, headers: dict[bytes, bytes]) -> None:
+        host = headers.get(b"host", b"").lower()
+        if _PORT.sub(b"", host) not in self._hosts and b"*" not in self._hosts and path not in self._any_host_paths:
+            raise AccessError(f"the host {_shown(host)} is not allowed; see --allowed-hosts", code="forbidden")
+        origin = headers.get(b"origin")
+        if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
+            raise AccessError(f"pages from {_shown(origin)} may not call this server", code="forbidden")
+        if self._token is not None and path not in _OPEN_PATHS and not path.startswith(_STATIC_PREFIXES):
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            if not hmac.compare_digest(token.strip(), self._token) or scheme.lower() != b"bearer":
+                raise AccessError("the token is missing or wrong; send Authorization: Bearer TOKEN")
+
+
+def _shown(header: bytes) -> str:
+    return repr(clip(header.decode("latin-1")))

@@ -1,0 +1,64 @@
+"""What every request passes through: its id, the access checks, errors, metrics and the log."""
+
+import itertools
+import logging
+import re
+import secrets
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lossd.api import losses, metrics
+from lossd.api.access import Access
+from lossd.api.messages import as_error
+from lossd.api.service import Service
+
+_REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_log = logging.getLogger("lossd")
+
+
+class Gate:
+    """Pure ASGI, since Starlette's `BaseHTTPMiddleware` alone would cost more than a small request does."""
+
+    def __init__(self, routes: ASGIApp, service: Service) -> None:
+        self._routes = routes
+        self._service = service
+        self._access = Access(service.settings)
+        self._access_log = service.settings.access_log
+        self._compute_jobs = losses.compute_jobs()
+        self._new_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._routes(scope, receive, send)
+        started, status, path = perf_counter(), 0, scope["path"]
+        scope["lossd.service"] = self._service
+        scope["lossd.headers"] = headers = dict(scope["headers"])
+        request_id = headers.get(b"x-request-id")
+        if not request_id or not _REQUEST_ID.fullmatch(request_id):
+            request_id = next(self._new_ids)
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if not status:
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            await send(message)
+
+        # A compute request skips FastAPI's router, which would double its cost.
+        job = self._compute_jobs.get(path) if scope["method"] == "POST" else None
+        try:
+            self._access.check(path, headers)
+            await (job or self._routes)(scope, receive, send_with_id)
+        except Exception as error:
+            reply = as_error(error, request_id.decode())
+            if not status:
+                await reply.send(send_with_id)
+
+        seconds, status = perf_counter() - started, scope.get("lossd.status", status)
+        route = losses.COMPUTE_ROUTE if job else getattr(scope.get("route"), "path", "other")
+        metrics.record(route, path.rpartition("/")[2] if job else "", status, seconds)
+        if self._access_log or (status >= 500 and status != 503):
+            facts = {"request_id": request_id.decode(), "method": scope["method"], "path": path[:200], "status": status}
+            _log.info("request", extra=facts | {"seconds": round(seconds, 6)})
+        return None

@@ -1,0 +1,137 @@
+"""The way of every request that does work: admit, read, prepare, run, encode, send."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lossd.api.messages import Incoming, Outgoing, as_asked
+from lossd.api.service import Service
+from lossd.engine.task import Task
+from lossd.limits import Cost
+from lossd_client.errors import UnavailableError
+from lossd_client.wire.buffers import allocate
+from lossd_client.wire.dtypes import DTYPES
+from lossd_client.wire.json_form import Document
+
+Handler: TypeAlias = Callable[[Service, Incoming], Task | Document]
+Encoder: TypeAlias = Callable[[Document, Incoming], Outgoing]
+
+# Below both of these a call takes about a millisecond at most, and a thread would cost more than it saves.
+_SMALL_BYTES = 1 << 15
+_SMALL_WORK = 1e7
+# JSON takes up to this many times its own size to decode, and to encode a tensor.
+_DECODING_FACTOR = 16
+_ENCODING_FACTOR = 5
+
+
+@dataclass
+class Job(Response):
+    """What a route returns. `handler` gets the request on a compute thread, and gives a task or the reply itself.
+
+    `inline` promises that the handler never blocks, which lets a tiny request stay on the event loop.
+    """
+
+    handler: Handler
+    encode: Encoder = as_asked
+    inline: bool = False
+
+    background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service: Service = scope["lossd.service"]
+        incoming = Incoming(scope["lossd.headers"])
+        length = int(incoming.headers.get(b"content-length", 0))
+        task = None
+        if length > _SMALL_BYTES or b"transfer-encoding" in incoming.headers or b"content-encoding" in incoming.headers:
+            return await self._serve_large(service, incoming, length, scope, receive, send)
+        message = await receive()
+        incoming.body = message.get("body", b"")
+        while message.get("more_body"):
+            message = await receive()
+            incoming.body = bytes(incoming.body) + message.get("body", b"")
+        _check_connected(message["type"])
+        if length > service.smallest_size_limit:
+            service.settings.check(incoming.size_limit, length, "the body")
+        if self.inline:
+            task = self._prepare(service, incoming)
+            if task.cost.work <= _SMALL_WORK:
+                return await self.encode(task.run(), incoming).send(send)
+        return await self._serve_on_thread(service, incoming, task, receive, send)
+
+    async def _serve_large(
+        self, service: Service, incoming: Incoming, length: int, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        limit = incoming.size_limit
+        service.settings.check(limit, length, "the body")
+        service.scheduler.check_queue()
+        factor = _DECODING_FACTOR if limit == "max_json" else 1
+        held = 0
+
+        def admit(count: int) -> None:
+            nonlocal held
+            service.scheduler.hold(-held)
+            held = 0
+            service.scheduler.admit(count * factor)
+            held = count * factor
+
+        try:
+            if length:
+                admit(length)
+                incoming.body = await _read_announced(length, scope, receive)
+            else:
+                body, more = bytearray(), True
+                while more:
+                    message = await receive()
+                    _check_connected(message["type"])
+                    service.settings.check(limit, len(body) + len(message["body"]), "the body")
+                    admit(len(body) + len(message["body"]))
+                    body += message["body"]
+                    more = message.get("more_body", False)
+                incoming.body = memoryview(body)
+            await self._serve_on_thread(service, incoming, None, receive, send)
+        finally:
+            service.scheduler.hold(-held)
+
+    async def _serve_on_thread(
+        self, service: Service, incoming: Incoming, prepared: Task | None, receive: Receive, send: Send
+    ) -> None:
+        def work() -> Outgoing:
+            incoming.inflate(service.settings)
+            task = prepared or self._prepare(service, incoming)
+            with service.scheduler.memory(task.cost.memory):
+                return self.encode(task.run(), incoming)
+
+        outgoing = await service.scheduler.run(work, receive)
+        service.scheduler.hold(outgoing.length)
+        try:
+            await outgoing.send(send)
+        finally:
+            service.scheduler.hold(-outgoing.length)
+
+    def _prepare(self, service: Service, incoming: Incoming) -> Task:
+        task = self.handler(service, incoming)
+        if not isinstance(task, Task):
+            reply = task
+            return Task(Cost(), lambda: reply)
+        text_bytes = task.cost.reply * _ENCODING_FACTOR
+        if text_bytes > service.settings.max_reply and self.encode is as_asked and not incoming.wants_binary():
+            service.settings.check("max_reply", text_bytes, "the reply as JSON, not safetensors,")
+        return task
+
+
+async def _read_announced(length: int, scope: Scope, receive: Receive) -> memoryview:
+    buffer, filled, more = allocate((length,), DTYPES["uint8"]).data, 0, True
+    while more:
+        message = await receive()
+        _check_connected(message["type"])
+        buffer[filled : (filled := filled + len(message["body"]))] = message["body"]
+        more = message.get("more_body", False)
+    return buffer[:filled]
+
+
+def _check_connected(message_type: str) -> None:
+    if message_type == "http.disconnect":
+        raise UnavailableError("the client has left", code="abandoned")

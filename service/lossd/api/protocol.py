@@ -1,0 +1,94 @@
+"""uvicorn's HTTP protocol, with the deadlines that it lacks."""
+
+import asyncio
+from time import monotonic
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from lossd.api.messages import as_error
+from lossd.settings import Settings
+from lossd_client.errors import LimitError, LossdError, UnavailableError
+
+_MOST_HEADER_BYTES = 1 << 16
+# An upload earns a second for each of these, so that a trickle cannot hold its memory for ever.
+_SLOWEST_BYTES_A_SECOND = 1 << 15
+
+
+class Protocol(HttpToolsProtocol):
+    """One timer a connection looks at the clock now and then, which costs a request nothing."""
+
+    def __init__(self, settings: Settings, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._patience = settings.upload_timeout
+        self._request_due: float | None = monotonic() + self._patience
+        self._reply_due: float | None = None
+        self._header_bytes: int | None = 0  # None while a body arrives
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._request_due is None:
+            self._request_due = monotonic() + self._patience
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes is not None and self._header_bytes > _MOST_HEADER_BYTES:
+            self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if not self.cycle.response_complete:
+            self._credit(len(body))
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._request_due, self._header_bytes = None, 0
+        super().on_message_complete()
+        if self.cycle.response_complete:  # refused early; its arriving body has cancelled uvicorn's idle timer
+            self._request_due = monotonic() + self._patience
+
+    def pause_writing(self) -> None:
+        self._reply_due = monotonic() + self._patience
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._reply_due = None
+        super().resume_writing()
+
+    def _credit(self, count: int) -> None:
+        latest = monotonic() + self._patience
+        self._request_due = min((self._request_due or latest) + count / _SLOWEST_BYTES_A_SECOND, latest)
+
+    def _watch(self) -> None:
+        self._timer = self.loop.call_later(min(self._patience / 4, 1), self._watch)
+        now = monotonic()
+        if self._reply_due and now > self._reply_due:
+            self.transport.abort()
+        elif self._request_due and self.flow.read_paused:  # the wait is ours
+            self._request_due = now + self._patience
+        elif self._request_due and now > self._request_due:
+            message = f"the request stalled for {self._patience:g} s (LOSSD_UPLOAD_TIMEOUT)"
+            self._refuse(UnavailableError(message, code="stalled"))
+
+    def _refuse(self, error: LossdError) -> None:
+        if self.transport.is_closing():
+            return
+        in_body = self._header_bytes is None
+        unanswered = not self.cycle.response_started if in_body else bool(self._header_bytes)
+        if unanswered and (in_body or self.cycle is None or self.cycle.response_complete):
+            reply = as_error(error)
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % reply.length
+            self.transport.write(STATUS_LINE[reply.status] + head + reply.parts[0])
+            if in_body:
+                self.cycle.scope["lossd.status"] = reply.status  # type: ignore[typeddict-unknown-key]
+        self.transport.close()

@@ -1,0 +1,89 @@
+import asyncio
+import os
+import sys
+from dataclasses import dataclass
+
+import httpx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lossd import devices
+from lossd_client import AsyncClient, Client
+from tests.servers import serving
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("LOSSD_")]:
+    del os.environ[variable]
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server with default settings, shared by every test; networks need names of their own."""
+    with serving(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=120) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with Client(server.url) as session:
+        yield session
+
+
+class Awaited:
+    """An AsyncClient with the face of a Client."""
+
+    def __init__(self, client, runner):
+        self._client, self._runner = client, runner
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: self._runner.run(getattr(self._client, name)(*args, **kwargs))
+
+
+@pytest.fixture(scope="session", params=["sync", "async"])
+def either_client(request, server, client):
+    if request.param == "sync":
+        yield client
+        return
+    with asyncio.Runner() as runner:
+        awaited = Awaited(AsyncClient(server.url), runner)
+        yield awaited
+        awaited.aclose()
+
+
+@pytest.fixture(params=[name for name in devices.present() if name != "cuda"])
+def device(request):
+    return request.param
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs `lossd ARGUMENTS` in this process, with a store of its own."""
+    from lossd.cli import main
+
+    monkeypatch.setenv("LOSSD_STORE", str(tmp_path / "store"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lossd", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Ran(exit.value.code or 0, *capsys.readouterr())
+
+    return run
