@@ -1,5 +1,6 @@
 """The Python client of lossd. The names exported here are its whole public interface."""
 
+from lossd_client.builder import NetworkBuilder
 from lossd_client.client import AsyncClient, Client
 from lossd_client.errors import (
     AccessError,
@@ -14,6 +15,7 @@ from lossd_client.errors import (
     UnreadableError,
 )
 from lossd_client.losses import Result
+from lossd_client.networks import NetworkResult, Trained
 
 __all__ = [
     "AccessError",
@@ -24,9 +26,12 @@ __all__ = [
     "InvalidError",
     "LimitError",
     "LossdError",
+    "NetworkBuilder",
+    "NetworkResult",
     "NotFoundError",
     "Result",
     "StorageError",
+    "Trained",
     "UnavailableError",
     "UnreadableError",
 ]

@@ -9,7 +9,7 @@ Shape: TypeAlias = Sequence[int | None]
 
 
 class NetworkBuilder:
-    """Collects the definition that `client.networks.put` stores. The server checks it.
+    """Collects the definition that `Client.put_network` stores. The server checks it.
 
     >>> net = NetworkBuilder({"x": [3, 12, 12]}, loss="cross_entropy")
     >>> _ = net.add("conv", "conv2d", filters=4, kernel=3).add("flat", "flatten").add("dense", "dense", units=4)

@@ -1,3 +1,160 @@
-from fastapi import APIRouter
+"""The routes of networks."""
 
-router = APIRouter()
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from lossd.api import network_replies as replies
+from lossd.api.job import Job
+from lossd.api.messages import ONNX_MEDIA_TYPE, Incoming, Outgoing, as_json
+from lossd.api.openapi import BINARY, schemas
+from lossd.api.service import Service
+from lossd.engine.networks import requests
+from lossd.engine.task import Task
+from lossd.networks.layers import Definition
+from lossd_client.errors import UnreadableError
+from lossd_client.wire import json_form, safetensors
+from lossd_client.wire.json_form import Document
+
+router = APIRouter(prefix="/v1/networks", tags=["networks"])
+
+_JSON_FACTOR = 5  # a tensor's size as text
+
+
+class _NoQuery(BaseModel):
+    """A misspelt or misplaced `version` must not pass for the newest, so unknown parameters are refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class _ReadQuery(_NoQuery):
+    version: int | None = Field(None, description="By default the newest.")
+
+
+class _WriteQuery(_NoQuery):
+    base_version: int | None = Field(None, description="Refuse with 409 unless this is the newest; 0 for a new name.")
+
+
+Name = Annotated[str, Path(examples=["digits"])]
+NoQuery = Annotated[_NoQuery, Query()]
+ReadQuery = Annotated[_ReadQuery, Query()]
+WriteQuery = Annotated[_WriteQuery, Query()]
+
+_EXAMPLE = {
+    "inputs": {"x": {"shape": [2]}},
+    "layers": [{"name": "dense", "type": "dense", "units": 3}],
+    "loss": {"name": "cross_entropy"},
+}
+_INPUTS = {"inputs": {"x": [[0.5, -1.0], [2.0, 0.0]]}}
+_BATCH = _INPUTS | {"targets": {"target": [0, 2]}}
+_PUT_SCHEMAS = schemas(Definition, replies.Network, binary=False, example=_EXAMPLE)
+_PUT_SCHEMAS["requestBody"]["content"][ONNX_MEDIA_TYPE] = BINARY
+
+
+@router.get("", summary="List the networks", openapi_extra=schemas(reply=replies.NetworkList, binary=False))
+@router.get("/", include_in_schema=False)
+async def list_networks() -> Response:
+    return Job(lambda service, _: service.networks.listing(), as_json)
+
+
+@router.put("/{name}", summary="Store layers, or an ONNX model, as a new version", openapi_extra=_PUT_SCHEMAS)
+async def put_network(name: Name, query: WriteQuery) -> Response:
+    def prepare(service: Service, incoming: Incoming) -> Task:
+        if incoming.media_type == ONNX_MEDIA_TYPE:
+            return service.networks.put_onnx(name, bytes(incoming.body), query.base_version)
+        if incoming.binary:
+            raise UnreadableError("a network is defined by JSON layers or an ONNX model; weights go to its /weights")
+        return service.networks.put(name, json_form.decode(incoming.body), query.base_version)
+
+    return Job(prepare, as_json)
+
+
+@router.get(
+    "/{name}",
+    summary="Describe a network: its definition, shapes and versions",
+    openapi_extra=schemas(reply=replies.NetworkWithHistory, binary=False),
+)
+async def describe_network(name: Name, query: ReadQuery) -> Response:
+    return Job(
+        lambda service, _: service.networks.describe(name, query.version) | service.networks.history(name), as_json
+    )
+
+
+@router.delete("/{name}", summary="Remove every version", openapi_extra=schemas(reply=replies.Deleted, binary=False))
+async def delete_network(name: Name, _: NoQuery) -> Response:
+    return Job(lambda service, _: service.networks.delete(name), as_json)
+
+
+@router.post(
+    "/{name}/forward",
+    summary="Run a network, and perhaps a backward pass",
+    openapi_extra=schemas(requests.ForwardRequest, replies.ForwardReply, example=_INPUTS),
+)
+async def forward(name: Name, query: ReadQuery) -> Response:
+    return Job(lambda service, incoming: service.networks.forward(name, incoming.document(), query.version))
+
+
+@router.post(
+    "/{name}/evaluate",
+    summary="A network's loss, accuracy and gradients on a batch",
+    openapi_extra=schemas(requests.EvaluateRequest, replies.EvaluateReply, example=_BATCH | {"grad": True}),
+)
+async def evaluate(name: Name, query: ReadQuery) -> Response:
+    return Job(lambda service, incoming: service.networks.evaluate(name, incoming.document(), query.version))
+
+
+@router.post(
+    "/{name}/train",
+    summary="Take optimizer steps, and store the result as a new version",
+    openapi_extra=schemas(
+        requests.TrainRequest, replies.TrainReply, example=_BATCH | {"optimizer": {"name": "adam", "lr": 0.01}}
+    ),
+)
+async def train(name: Name, _: NoQuery) -> Response:
+    return Job(lambda service, incoming: service.networks.train(name, incoming.document()))
+
+
+@router.get(
+    "/{name}/weights",
+    summary="The weights, as safetensors keyed by name unless Accept asks for JSON",
+    openapi_extra=schemas(reply=replies.WeightsReply),
+)
+async def get_weights(name: Name, query: ReadQuery) -> Response:
+    def read(service: Service, incoming: Incoming) -> Document:
+        reply = service.networks.weights(name, query.version)
+        if not incoming.wants_binary(default=True):
+            size = sum(array.nbytes for array in reply["weights"].values())
+            service.settings.check("max_reply", _JSON_FACTOR * size, "the reply as JSON, not safetensors,")
+        return reply
+
+    return Job(read, _encode_weights)
+
+
+@router.put(
+    "/{name}/weights",
+    summary="Store new weights, all of them or none, as a new version",
+    openapi_extra=schemas(requests.WeightsRequest, replies.WeightsStored),
+)
+async def put_weights(name: Name, query: WriteQuery) -> Response:
+    def prepare(service: Service, incoming: Incoming) -> Task:
+        document = {"weights": safetensors.decode(incoming.body)[0]} if incoming.binary else incoming.document()
+        return service.networks.put_weights(name, document, query.base_version)
+
+    return Job(prepare, as_json)
+
+
+@router.post(
+    "/{name}/prune",
+    summary="Remove all but the newest versions",
+    openapi_extra=schemas(requests.PruneRequest, replies.Pruned, binary=False, example={"keep": 1}),
+)
+async def prune(name: Name, _: NoQuery) -> Response:
+    return Job(lambda service, incoming: service.networks.prune(name, incoming.document()), as_json)
+
+
+def _encode_weights(reply: Document, incoming: Incoming) -> Outgoing:
+    if not incoming.wants_binary(default=True):
+        return as_json(reply)
+    metadata = {"lossd": json_form.encode({"version": reply["version"]}).decode()}
+    return Outgoing(safetensors.encode(reply["weights"], metadata), safetensors.MEDIA_TYPE)

@@ -1,3 +1,212 @@
+"""`lossd network ...`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
-commands = typer.Typer()
+from lossd.cli import common
+from lossd.cli.common import AsJson, Url
+from lossd_client import Client, InvalidError
+from lossd_client.wire import json_form
+from lossd_client.wire.json_form import Document
+
+commands = typer.Typer(help="Store networks, and move their weights in and out.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The network's name.")]
+Store = Annotated[str | None, typer.Option(help="A folder or s3://BUCKET/PREFIX, when running in process.")]
+Version = Annotated[int | None, typer.Option(help="An older version; by default the newest.")]
+BaseVersion = Annotated[int | None, typer.Option(help="Refuse unless this is the newest version.")]
+
+
+@commands.command()
+def put(
+    name: Name,
+    file: Annotated[Path, typer.Argument(help="A JSON definition, or a model whose name ends in .onnx.")],
+    base_version: BaseVersion = None,
+    url: Url = None,
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store a definition or an ONNX model as a new version.
+
+    Weights that an ONNX model keeps in files beside it are taken in too.
+
+    \b
+    Examples:
+      lossd network put digits digits.json
+      lossd network put resnet model.onnx
+    """
+    definition: Document | bytes
+    if file.suffix.lower() == ".onnx":
+        from lossd.networks.onnx_import import read_model_file
+
+        definition = read_model_file(file)
+    else:
+        definition = json_form.decode(file.read_bytes(), f"{file.name}, not being named .onnx,")
+    with _connect(url, store) as client:
+        reply = client.put_network(name, definition, base_version=base_version)
+    _report(
+        reply, f"stored {name} as version {reply['version']}, with {reply['parameter_count']:,} parameters", as_json
+    )
+
+
+@commands.command("list")
+def list_networks(url: Url = None, store: Store = None, as_json: AsJson = False) -> None:
+    """List the networks.
+
+    \b
+    Example:
+      lossd network list
+    """
+    with _connect(url, store) as client:
+        networks = client.networks()
+    if as_json or not networks:
+        return _report({"networks": networks}, "there are no networks; `lossd network put` stores one", as_json)
+    rows = [
+        (each["name"], each["version"], each["source"], f"{each['parameter_count']:,}", each["created"])
+        for each in networks
+        if "error" not in each
+    ]
+    common.print_table(("name", "version", "source", "parameters", "stored"), rows)
+    return common.print_warnings({"message": each["error"]} for each in networks if "error" in each)
+
+
+@commands.command()
+def show(name: Name, version: Version = None, url: Url = None, store: Store = None, as_json: AsJson = False) -> None:
+    """Show a network's layers, weights and versions.
+
+    \b
+    Example:
+      lossd network show digits --version 1
+    """
+    with _connect(url, store) as client:
+        network = client.describe_network(name, version=version)
+    if as_json:
+        common.print_json(network)
+    else:
+        _print_network(network)
+
+
+@commands.command()
+def save(
+    name: Name,
+    file: Annotated[Path, typer.Argument(help="A pickle if it ends in .pickle or .pkl, else safetensors.")],
+    version: Version = None,
+    url: Url = None,
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save a network's weights to a file.
+
+    \b
+    Example:
+      lossd network save digits digits.safetensors
+    """
+    with _connect(url, store) as client:
+        saved = client.save_weights(name, file, version=version)
+    _report({"version": saved}, f"saved version {saved} of {name} to {file}", as_json)
+
+
+@commands.command()
+def load(
+    name: Name,
+    file: Annotated[Path, typer.Argument(help="safetensors, or a pickled dict of numpy arrays, such as SINGA's.")],
+    base_version: BaseVersion = None,
+    url: Url = None,
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """Load weights from a file, as a new version of a network.
+
+    \b
+    Example:
+      lossd network load digits digits.safetensors
+    """
+    with _connect(url, store) as client:
+        version = client.load_weights(name, file, base_version=base_version)
+    _report({"version": version}, f"loaded {file} as version {version} of {name}", as_json)
+
+
+@commands.command()
+def prune(
+    name: Name,
+    keep: Annotated[int, typer.Option(help="How many of the newest versions stay.")],
+    url: Url = None,
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a network's older versions, and free their space.
+
+    \b
+    Example:
+      lossd network prune digits --keep 2
+    """
+    with _connect(url, store) as client:
+        removed = client.prune(name, keep)
+    _report({"removed": removed}, f"removed {_versions(removed)} of {name}", as_json)
+
+
+@commands.command()
+def delete(name: Name, url: Url = None, store: Store = None, as_json: AsJson = False) -> None:
+    """Remove a network with all its versions.
+
+    \b
+    Example:
+      lossd network delete digits
+    """
+    with _connect(url, store) as client:
+        client.delete_network(name)
+    _report({"deleted": name}, f"deleted {name}", as_json)
+
+
+def _connect(url: str | None, store: str | None) -> Client:
+    if url and store:
+        raise InvalidError("a server has its own store; give --store, or --url (or LOSSD_URL), but not both")
+    return common.connect(url, store)
+
+
+def _report(reply: Mapping[str, Any], sentence: str, as_json: bool) -> None:
+    if as_json:
+        common.print_json(reply)
+    else:
+        print(sentence)
+
+
+def _versions(numbers: list[int]) -> str:
+    if len(numbers) > 1:
+        return f"{len(numbers)} versions ({numbers[0]} to {numbers[-1]})"
+    return f"version {numbers[0]}" if numbers else "no version"
+
+
+def _print_network(network: Document) -> None:
+    def shown(shape: list[Any] | None, batched: bool) -> str:
+        sizes = ["batch"] * batched + ["any" if size is None else str(size) for size in shape or ()]
+        return "" if shape is None else f"[{', '.join(sizes)}]"
+
+    def print_tensors(*kinds: str, batched: bool = False) -> None:
+        rows = [
+            (name, kind.removesuffix("s"), each["dtype"], shown(each["shape"], batched))
+            for kind in kinds
+            for name, each in network[kind].items()
+        ]
+        if rows:
+            print()
+            common.print_table(("name", "kind", "dtype", "shape"), rows)
+
+    print(f"{network['name']}, version {network['version']}; the store has {_versions(network['versions'])}")
+    print(f"parameters: {network['parameter_count']:,}")
+    if network["loss"] and network["loss"]["name"]:
+        print(f"loss: {network['loss']['name']}")
+    if network["optimizer"]:
+        print(f"trained: {network['steps']:,} steps, lately with {network['optimizer']}")
+    print_tensors("inputs", "outputs", batched=network["batched"])
+    if network["source"] == "layers":
+        print()
+        rows = [
+            (each["name"], each["type"], ", ".join(each["from"]), shown(each["shape"], True))
+            for each in network["layers"]
+        ]
+        common.print_table(("layer", "type", "from", "shape"), rows)
+    print_tensors("parameters", "buffers")

@@ -39,7 +39,7 @@ class Activation(_Layer):
     alpha: _Real | None = Field(None, description="Of leaky_relu (0.01 by default) and elu (1).")
     approximate: Literal["none", "tanh"] | None = Field(None, description="Of gelu.")
 
-    spellings = {"negative_slope": "alpha", "mode": "function", "activation": "function"}
+    spellings: ClassVar = {"negative_slope": "alpha", "mode": "function", "activation": "function"}
 
 
 class Dense(_Layer):
@@ -50,7 +50,7 @@ class Dense(_Layer):
     bias: bool = True
     in_features: Size | None = Field(None, description="Checked against the input, if given.")
 
-    spellings = {"out_features": "units", "num_output": "units", "use_bias": "bias"}
+    spellings: ClassVar = {"out_features": "units", "num_output": "units", "use_bias": "bias"}
 
 
 class Conv2d(_Layer):
@@ -66,7 +66,7 @@ class Conv2d(_Layer):
     bias: bool = True
     in_channels: Size | None = Field(None, description="Checked against the input, if given.")
 
-    spellings = {
+    spellings: ClassVar = {
         "out_channels": "filters",
         "nb_kernels": "filters",
         "kernel_size": "kernel",
@@ -84,7 +84,7 @@ class _Pool(_Layer):
     padding: Padding = 0
     ceil_mode: bool = False
 
-    spellings = {"kernel_size": "kernel", "pool_size": "kernel", "strides": "stride", "pad": "padding"}
+    spellings: ClassVar = {"kernel_size": "kernel", "pool_size": "kernel", "strides": "stride", "pad": "padding"}
 
 
 class MaxPool2d(_Pool):
@@ -107,7 +107,7 @@ class Flatten(_Layer):
     type: Literal["flatten"]
     axis: _Axis = 1
 
-    spellings = {"start_dim": "axis"}
+    spellings: ClassVar = {"start_dim": "axis"}
 
 
 class Merge(_Layer):
@@ -122,7 +122,7 @@ class Split(_Layer):
     type: Literal["split"]
     copies: Size | None = Field(None, description="How many layers may read it; any number by default.")
 
-    spellings = {"num_output": "copies"}
+    spellings: ClassVar = {"num_output": "copies"}
 
 
 class Identity(_Layer):
@@ -137,7 +137,7 @@ class Concat(_Layer):
     type: Literal["concat"]
     axis: _Axis = 1
 
-    spellings = {"dim": "axis"}
+    spellings: ClassVar = {"dim": "axis"}
 
 
 class BatchNorm(_Layer):
@@ -149,7 +149,7 @@ class BatchNorm(_Layer):
     affine: bool = True
     num_features: Size | None = Field(None, description="Checked against the input, if given.")
 
-    spellings = {"epsilon": "eps"}
+    spellings: ClassVar = {"epsilon": "eps"}
 
 
 class LayerNorm(_Layer):
@@ -163,7 +163,7 @@ class LayerNorm(_Layer):
     affine: bool = True
     bias: bool = True
 
-    spellings = {"epsilon": "eps", "elementwise_affine": "affine"}
+    spellings: ClassVar = {"epsilon": "eps", "elementwise_affine": "affine"}
 
 
 class Dropout(_Layer):
@@ -172,7 +172,7 @@ class Dropout(_Layer):
     type: Literal["dropout"]
     p: _Fraction = 0.5
 
-    spellings = {"rate": "p", "ratio": "p"}
+    spellings: ClassVar = {"rate": "p", "ratio": "p"}
 
 
 class Embedding(_Layer):
@@ -183,7 +183,7 @@ class Embedding(_Layer):
     embedding_dim: Size
     padding_idx: int | None = None
 
-    spellings = {
+    spellings: ClassVar = {
         "vocab": "num_embeddings",
         "vocab_size": "num_embeddings",
         "vocabulary": "num_embeddings",
@@ -200,7 +200,7 @@ class Softmax(_Layer):
     type: Literal["softmax", "log_softmax"]
     axis: _Axis = -1
 
-    spellings = {"dim": "axis"}
+    spellings: ClassVar = {"dim": "axis"}
 
 
 Layer: TypeAlias = (

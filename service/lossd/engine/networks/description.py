@@ -16,7 +16,7 @@ def summarize(version: Version) -> Document:
 
 
 def describe(version: Version, structure: Structure) -> Document:
-    """The shapes of a `batched` network's inputs, layers and outputs leave out the batch axis; an ONNX model's don't."""
+    """Where `batched`, the shapes of inputs, layers and outputs leave out the batch axis, as the definition's do."""
     graph, dtype = structure.graph, Manifest.of(version).dtype
     batched = structure.definition is not None
 

@@ -164,7 +164,7 @@ class Networks:
         return cost
 
     def _update(self, name: str, base_version: int | None, prepare: Callable[[StoredNetwork], Task]) -> Task:
-        """A write that builds on the newest version. If another gets in first, it fails or, with no base, starts over."""
+        """A write on top of the newest version. Overtaken by another, it fails or, with no base, starts over."""
 
         def on_newest(network: StoredNetwork) -> tuple[int, Task]:
             newest = network.version.number

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
-from lossd.engine.call import Call, _layout, bind
+from lossd.engine.call import Call, bind, layout_of
 from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
 from lossd.engine.networks.metrics import accuracy
@@ -123,7 +123,7 @@ class _NamedLoss:
         self._check_names(targets)
         with self._blamed():
             ordered = {name: shapes[name] for name in self.loss.inputs if name in shapes}
-            axes = _layout(self.loss, self.params, ordered, self.limits).row_axes
+            axes = layout_of(self.loss, self.params, ordered, self.limits).row_axes
         if any(axes.get(name) != 0 for name in self.predictions):
             problem = f"{self.loss.name} does not take the rows as its first axis, so it cannot train in batches"
             raise InvalidError(problem, "batch_size", "param")

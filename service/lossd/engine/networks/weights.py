@@ -17,6 +17,8 @@ def fit_weights(network: StoredNetwork, given: Mapping[str, WireTensor | None]) 
     """
     tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     ports = network.ports
+    if ports.keys().isdisjoint(tensors):  # a binary body may key each tensor by its path in the JSON form
+        tensors = {name.removeprefix("weights."): tensor for name, tensor in tensors.items()}
     _check_names(ports, tensors)
     declared = {}
     for name, port in ports.items():
