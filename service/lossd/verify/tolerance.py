@@ -1,0 +1,221 @@
+"""How far honest rounding can take each number from the exact one, given the data and the claimed type."""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from lossd.devices import TORCH_DTYPES, to_numpy
+from lossd.engine.evaluation import evaluate
+from lossd.losses.roles import Kind
+from lossd.losses.terms import Terms
+from lossd.verify.subject import RIGHT, Numbers, Precisions, Subject, Tensors, Variant, addends, divisor
+from lossd_client.wire.dtypes import DTYPES
+
+ROUNDINGS = 8
+# Each shake moves every input both ways, by a normal draw of this many roundings. The largest of six such draws is
+# about 1.65 standard deviations, so the gain brings the result to ROUNDINGS. Taking the largest also covers kinks.
+SHAKES, _SHAKE_ROUNDINGS, _SHAKE_GAIN = 6, 4, 1.2
+PASSES = 4 * SHAKES + 2  # forward and backward, for each type claimed
+
+# These neither take the logarithm of something near 1 nor subtract from 1, so a tiny loss is owed all its digits.
+_WITHOUT_FLOOR = {
+    "mse_loss",
+    "l1_loss",
+    "huber_loss",
+    "smooth_l1_loss",
+    "quantile_loss",
+    "nll_loss",
+    "kl_div",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "margin_ranking_loss",
+}
+_DOT_PRODUCTS = {"npair_loss", "linear_cross_entropy"}
+
+
+class Format(NamedTuple):
+    roundoff: float
+    largest: float
+    negligible: float  # what underflow may cost
+
+
+class Reference(NamedTuple):
+    want: Numbers
+    allowed: Numbers
+
+
+@cache
+def format_of(dtype: np.dtype[Any]) -> Format:
+    info = ml_dtypes.finfo(dtype)
+    # Hardware often flushes subnormal numbers to 0, except in float16, which cannot spare them.
+    negligible = 4 * float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
+    return Format(float(info.eps) / 2, float(info.max), negligible)
+
+
+def reference(subject: Subject) -> Reference:
+    """The right numbers, and the error that each is allowed."""
+    want = subject.numbers(RIGHT)
+    allowed = allowances(subject, RIGHT, want, subject.precisions)
+    if not subject.loss.plain and subject.call.dtype != np.float64:
+        _admit_narrow_quirks(subject, want, allowed)
+    return Reference(want, allowed)
+
+
+def errors(got: Tensor, want: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """Absolute differences: 0 where both are NaN or the same infinity, and infinite where only one is finite."""
+    gaps = (got - want).abs()
+    if math.isfinite(float(gaps.sum())):
+        return gaps
+    overflowed = got.isinf() & (got.sign() * want >= format_of(dtype).largest * (1 - format_of(dtype).roundoff))
+    alike = (got == want) | (got.isnan() & want.isnan()) | overflowed
+    return gaps.nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
+
+
+def allowances(subject: Subject, variant: Variant, want: Numbers, precisions: Precisions) -> Numbers:
+    terms = subject.terms(variant)
+    # A framework that computes in float32 whatever it is given promises no more than that.
+    inner = format_of(DTYPES["float32" if terms.values.dtype == torch.float32 else "float64"]).roundoff
+    units = {path: max(format_of(dtype).roundoff, inner) for path, dtype in precisions.items() if path in want}
+    shifts = {unit: _shifts(subject, variant, want, unit) for unit in set(units.values())}
+    allowed = {}
+    with torch.no_grad():
+        floors = _floors(subject, terms)
+        for path, unit in units.items():
+            section, _, name = path.partition(".")
+            dtype, size = precisions[path], _finite(want[path].abs())
+            wide = dtype.itemsize > 2  # narrower sums are to be made pairwise or in float32
+            growth = 1 + math.sqrt(subject.call.layout.elements / max(terms.values.numel(), 1)) / 4 if wide else 1
+            drift = 0.0
+            if section == "grads":
+                scale = growth * _gradient_scale(subject, variant, terms, floors, name, size)
+            elif name != subject.main:
+                scale = size
+            elif terms.reduction == "none":
+                scale = growth * (size + floors)
+            else:
+                parts, weight = _finite(addends(terms)), divisor(terms).abs()
+                order = math.sqrt(parts.numel()) / 2 if wide else 0
+                scale = _finite(((growth + order) * parts.abs().sum() + growth * floors.sum()) / weight)
+                drift = 2 * _running_sum_error(parts, dtype) / float(weight) if wide and weight else 0.0
+            allowed[path] = _finite(ROUNDINGS * unit * scale + shifts[unit][path] + drift) + format_of(dtype).negligible
+    return allowed
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.detach().double().nan_to_num(0, 0, 0)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(_finite(tensor).abs().max()) if tensor.numel() else 0.0
+
+
+def _shifts(subject: Subject, variant: Variant, want: Numbers, unit: float) -> Numbers:
+    """How far each number moves when the inputs move by a few roundings."""
+    generator = torch.Generator().manual_seed(0)
+    shifts = {path: torch.zeros_like(tensor) for path, tensor in want.items()}
+    for _ in range(SHAKES):
+        steps = {name: _step(subject, name, unit, generator) for name in subject.named(Kind.PREDICTION, Kind.TARGET)}
+        for sign in (1, -1):
+            moved = subject.numbers(variant, subject.inputs | _moved(subject, steps, sign))
+            for path, shift in shifts.items():
+                torch.maximum(shift, _finite(moved[path] - want[path]).abs_(), out=shift)
+    return {path: _SHAKE_GAIN * shift for path, shift in shifts.items()}
+
+
+def _step(subject: Subject, name: str, unit: float, generator: torch.Generator) -> Tensor:
+    values, role = subject.inputs[name], subject.call.roles[name]
+    noise = torch.randn(values.shape, generator=generator).to(values.device)
+    step = _finite(values * noise * (_SHAKE_ROUNDINGS * unit))
+    # A label or a probability of 1 was never rounded, and some losses treat it specially.
+    return step.masked_fill(values.abs() == 1, 0) if role.kind is Kind.TARGET or role.domain else step
+
+
+def _moved(subject: Subject, steps: Tensors, sign: int) -> Tensors:
+    moved = {}
+    for name, step in steps.items():
+        values, domain = subject.inputs[name], subject.call.roles[name].domain
+        moved[name] = values.add(step, alpha=sign)
+        if domain:
+            outside = torch.as_tensor(domain.outside(to_numpy(moved[name])), device=values.device)
+            moved[name] = torch.where(outside, values, moved[name])
+    return moved
+
+
+def _floors(subject: Subject, terms: Terms) -> Tensor:
+    """For each term, the size of the numbers that cancel in it: 1 or its largest logit, times its weight."""
+    values = _finite(terms.values)
+    if subject.family in _WITHOUT_FLOOR:
+        return torch.zeros_like(values)
+    weight = 1.0
+    for name in subject.named(Kind.CONSTANT):
+        if name.endswith("weight"):
+            weight *= max(_largest(subject.inputs[name]), float(name == "pos_weight"))
+    floors = (weight * (1 + _peak_logits(subject, values) / 4)).expand(values.shape)
+    return floors * values if subject.family == "softmax" else floors
+
+
+def _peak_logits(subject: Subject, values: Tensor) -> Tensor:
+    logits = subject.inputs[subject.prediction]
+    if subject.family in _DOT_PRODUCTS:
+        lengths = [_largest(subject.inputs[name].norm(dim=-1)) for name in subject.named(Kind.PREDICTION)[:2]]
+        return values.new_tensor(math.prod(lengths) / 2)
+    if not subject.takes_logits or not logits.numel():
+        return values.new_tensor(_coldness(subject) - 1)
+    if logits.ndim and (logits.shape != values.shape or subject.main == "output"):
+        logits = logits.amax(subject.class_axis(subject.prediction), keepdim=True)
+    peaks = _finite(logits).abs() * _coldness(subject)
+    if peaks.numel() == values.numel():
+        return peaks.reshape(values.shape)
+    return peaks if subject.main == "output" else peaks.max()
+
+
+def _coldness(subject: Subject) -> float:
+    return max(1 / abs(subject.params.get("temperature") or 1), 1)
+
+
+def _gradient_scale(
+    subject: Subject, variant: Variant, terms: Terms, floors: Tensor, name: str, size: Tensor
+) -> Tensor:
+    if not size.numel():
+        return size
+    axis = subject.class_axis(name)
+    by_row = size.ndim > 0 and (size.shape != terms.values.shape or subject.main == "output")
+    if by_row:
+        size = size.amax(axis, keepdim=True)
+    if subject.family == "ctc_loss":
+        # The gradient is an exponential of differences between sums as large as the loss.
+        size = size * (1 + _largest(terms.values))
+    upstream = subject.upstreams(variant, terms).get(subject.main, floors.new_zeros(()))
+    floors = _finite(floors * upstream.abs() / divisor(terms).abs())
+    if subject.family in _DOT_PRODUCTS:
+        floors = floors * max(_largest(subject.inputs[other]) for other in subject.named(Kind.PREDICTION))
+    aligned = floors.numel() == size.numel() and not subject.loss.coupling(subject.params)
+    return size + _coldness(subject) * (floors.reshape(size.shape) if aligned else _largest(floors))
+
+
+def _running_sum_error(parts: Tensor, dtype: np.dtype[Any]) -> float:
+    """Equal terms round the same way each time, so a plain loop can drift further than chance would take it."""
+    if not parts.numel():
+        return 0.0
+    with np.errstate(all="ignore"):
+        running = float(np.cumsum(to_numpy(parts.to(TORCH_DTYPES[dtype])), axis=None)[-1])
+    return abs(running - float(parts.sum())) if math.isfinite(running) else 0.0
+
+
+def _admit_narrow_quirks(subject: Subject, want: Numbers, allowed: Numbers) -> None:
+    """Some quirks exist only in a narrow type, such as how 1 - 1e-7 rounds. There the framework's number is due."""
+    result = evaluate(subject.call)
+    for path, exact in want.items():
+        section, _, name = path.partition(".")
+        narrow = subject.widened(getattr(result, section)[name])
+        gaps = errors(narrow, exact, subject.call.dtype)
+        # An answer that is narrower than the claim differs by its own rounding, which is no quirk.
+        coarseness = format_of(subject.call.dtype).roundoff / format_of(subject.precisions[path]).roundoff
+        quirky = gaps > allowed[path] * max(coarseness, 1)
+        want[path] = torch.where(quirky, narrow, exact)
+        allowed[path] = allowed[path] + _finite(gaps) * quirky
