@@ -1,0 +1,6 @@
+"""Reading users' files: tables through DuckDB, arrays through numpy, and nothing through pickle."""
+
+from lossd.files.blocks import Block, Column
+from lossd.files.reading import is_file_spec, read_array, read_blocks, split_spec
+
+__all__ = ["Block", "Column", "is_file_spec", "read_array", "read_blocks", "split_spec"]

@@ -1,0 +1,123 @@
+"""What is asked of a file, and the runs of rows that come back."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
+from lossd_client.wire.dtypes import Array
+from lossd_client.wire.tensors import Bare, WireTensor
+
+_BLOCK_ROWS = 1 << 16
+_BLOCK_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Column:
+    """The part of a file that makes one tensor."""
+
+    spec: str | None = None  # `name`, `a,b,c` or `logit_*`; None is everything in the file
+    classes: tuple[str, ...] = ()  # the cells are names, to be read as their place in this list
+    is_group: bool = False  # the cells are any text, to be read as their place in `Block.groups`
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    columns: Mapping[str, Column]
+    skip_bad: bool = False
+    allow_nan: bool = False
+
+    def refuse(self, row: int, column: str | None, problem: str) -> UnreadableError:
+        where = f", column {clip(column)}" if column else ""
+        return UnreadableError(f"{self.path}, row {row}{where}: {problem}", code="bad_row")
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows. They count from 1, leaving out titles, the header and empty rows."""
+
+    first_row: int
+    tensors: Mapping[str, WireTensor]
+    bad: Array  # marks the rows that could not be read, whose values mean nothing
+    groups: Sequence[str]
+    progress: float  # the fraction of the file read so far
+
+    def __len__(self) -> int:
+        return len(self.bad)
+
+    def cut(self, start: int, stop: int) -> "Block":
+        part = slice(start, stop)
+        return replace(self, first_row=self.first_row + start, tensors=take(self.tensors, part), bad=self.bad[part])
+
+
+def take(tensors: Mapping[str, WireTensor], rows: slice | Array) -> dict[str, WireTensor]:
+    return {name: Bare(each.array[rows]) if isinstance(each, Bare) else each[rows] for name, each in tensors.items()}
+
+
+def block_rows(row_elements: int) -> int:
+    """Enough rows to make Python's overhead vanish, and few enough to stay in the processor's cache."""
+    return max(1, min(_BLOCK_ROWS, _BLOCK_ELEMENTS // max(1, row_elements)))
+
+
+def any_in_row(marked: Array) -> Array:
+    if marked.ndim > 1 and not marked.any():  # far quicker than reducing many short rows
+        return np.zeros(len(marked), np.bool_)
+    return np.asarray(marked.any(axis=tuple(range(1, marked.ndim)))) if marked.ndim > 1 else marked
+
+
+def side_by_side(arrays: Sequence[Array], path: Path) -> Array:
+    """One column as it is; several as the columns of a matrix."""
+    if len(arrays) == 1:
+        return arrays[0]
+    if any(array.shape[1:] != arrays[0].shape[1:] for array in arrays):
+        raise InvalidError(f"{path}: columns that make one input must hold lists of one length, or none", code="shape")
+    return np.stack(arrays, axis=1)
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def find_columns(spec: str, names: Sequence[str], path: Path) -> list[int]:
+    """The places of the columns that `spec` names. Case matters only where it tells two columns apart."""
+    places = []
+    for wanted in _split(spec, names):
+        found = _named(wanted, names)
+        if len(found) > 1:
+            raise InvalidError(f"{path} has {len(found)} columns named {clip(wanted)}; rename all but one")
+        if not (found := found or _numbered(wanted, names)):
+            known = suggest(wanted, (clip(name) for name in names if name))
+            hint = "* stands for a number, so list other columns as a,b,c" if "*" in wanted else known
+            raise InvalidError(f"{path} has no column {clip(wanted)}; {hint}", code="column")
+        places += found
+    return places
+
+
+def count_found(spec: str, names: Sequence[str]) -> int:
+    """How many of the names in `spec` are among `names`."""
+    return sum(bool(_named(wanted, names) or _numbered(wanted, names)) for wanted in _split(spec, names))
+
+
+def _split(spec: str, names: Sequence[str]) -> list[str]:
+    return [spec] if _named(spec, names) else spec.split(",")
+
+
+def _named(wanted: str, names: Sequence[str]) -> list[int]:
+    wanted = tidy(wanted)
+    loose = [place for place, name in enumerate(names) if tidy(name).casefold() == wanted.casefold()]
+    return [place for place in loose if tidy(names[place]) == wanted] or loose
+
+
+def _numbered(wanted: str, names: Sequence[str]) -> list[int]:
+    """The columns that match `logit_*`, in the order of their numbers, so that the file's order cannot matter."""
+    before, star, after = tidy(wanted).partition("*")
+    if not star:
+        return []
+    pattern = re.compile(rf"{re.escape(before)}(\d{{1,9}}){re.escape(after)}", re.IGNORECASE)
+    matches = ((pattern.fullmatch(tidy(name)), place) for place, name in enumerate(names))
+    return [place for _, place in sorted((int(match[1]), place) for match, place in matches if match)]

@@ -1,0 +1,105 @@
+"""The two ways to read a file: whole, as one tensor, or as a stream of blocks."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from lossd.files import arrays
+from lossd.files.blocks import Block, Column, Request
+from lossd_client.errors import InvalidError, LossdError, NotFoundError, UnreadableError, clip
+from lossd_client.wire import json_form
+from lossd_client.wire.tensors import Bare, WireTensor, read_tensor, values
+
+_TEXT = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_ARRAYS = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors"}
+_KINDS = {
+    **_TEXT,
+    **_ARRAYS,
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".json": "json",
+    **{f"{ending}.gz": kind for ending, kind in _TEXT.items()},
+}
+
+
+def split_spec(spec: str) -> tuple[Path, str | None]:
+    """`PATH` or `PATH:COLUMNS` as its two parts. Either may have colons of its own."""
+    ends = [len(spec), *(place for place, character in enumerate(spec) if character == ":")]
+    named = [end for end in ends if _kind(spec[:end])]
+    end = next((end for end in named if Path(spec[:end]).exists()), named[0] if named else len(spec))
+    return Path(spec[:end]), spec[end + 1 :] or None
+
+
+def is_file_spec(spec: str) -> bool:
+    return _kind(str(split_spec(spec)[0])) is not None
+
+
+def read_array(spec: str) -> WireTensor:
+    """One whole tensor from `PATH`, `PATH:COLUMN[,COLUMN...]` or `PATH:KEY`. Text declares no type, so it is `Bare`."""
+    path, columns = split_spec(spec)
+    with _reading(path) as kind:
+        if kind == "json":
+            return _read_json(path, columns)
+        if kind in _ARRAYS.values():
+            return arrays.whole_array(path, kind, columns)
+    parts = [block.tensors[""] for block in _blocks(Request(path, {"": Column(columns)}, allow_nan=True))]
+    if not parts:
+        raise UnreadableError(f"{path} has no rows")
+    whole = np.concatenate([values(part) for part in parts])
+    return Bare(whole) if isinstance(parts[0], Bare) else whole
+
+
+def read_blocks(path: Path, columns: Mapping[str, Column], *, skip_bad: bool = False) -> Iterator[Block]:
+    """A file's rows, in order. An empty, unreadable or NaN cell is an error or, with `skip_bad`, marks its row."""
+    return _blocks(Request(path, columns, skip_bad))
+
+
+def _blocks(request: Request) -> Iterator[Block]:
+    with _reading(request.path) as kind:
+        if kind in _ARRAYS.values():
+            yield from arrays.array_blocks(request, kind)
+        else:
+            from lossd.files import tables  # DuckDB and Arrow are slow to import
+
+            yield from tables.table_blocks(request, "jsonl" if kind == "json" else kind)
+
+
+def _kind(name: str) -> str | None:
+    return next((kind for ending, kind in _KINDS.items() if name.lower().endswith(ending)), None)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[str]:
+    """Give the file's format, and turn each way in which reading can fail into a message."""
+    try:
+        if path.is_dir():
+            raise InvalidError(f"{path} is a folder; name the files in it, as in {path / '*.parquet'}")
+        if not path.exists():
+            raise NotFoundError(f"there is no file {clip(path, 300)}")
+        if (kind := _kind(path.name)) is None:
+            endings = ".csv, .tsv, .jsonl, .parquet, .npy, .npz or .safetensors"
+            raise InvalidError(f"{path} is in no format that lossd reads; save it as {endings}")
+        if not path.stat().st_size:
+            raise UnreadableError(f"{path} is empty")
+        yield kind
+    except LossdError:
+        raise
+    except UnicodeDecodeError:
+        raise UnreadableError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({clip(error, 100)})"
+        raise UnreadableError(f"{path} cannot be read: {reason}") from None
+
+
+def _read_json(path: Path, key: str | None) -> WireTensor:
+    text = path.read_text(encoding="utf-8-sig")
+    value = json_form.decode(f'{{"": {text}}}', str(path))[""]  # the wire's decoder takes only objects
+    if key is not None:
+        if not isinstance(value, dict) or key not in value:
+            raise InvalidError(f"{path} has no key {clip(key)}")
+        value = value[key]
+    return read_tensor(value, path.name)
