@@ -1,35 +1,103 @@
-"""Losses over a class axis."""
+"""Losses that choose one class among several."""
 
-import torch
+from torch import Tensor
 
+from lossd.losses.calculus import weigh
+from lossd.losses.params import IgnoreIndex, Smoothing
 from lossd.losses.registry import loss
-from lossd.losses.roles import ClassTarget, ClassWeight, Logits
+from lossd.losses.roles import ClassIds, ClassTarget, ClassWeight, Logits, LogProbabilities
+from lossd.losses.softmax import log_softmax
 from lossd.losses.terms import Reduction, Terms
 
 
 @loss(
-    formula=r"-\sum_c w_c \, y_c \log \operatorname{softmax}(x)_c",
+    formula=r"-\sum_c w_c \left( (1 - \epsilon) \, y_c + \frac{\epsilon}{C} \right) \log \operatorname{softmax}(x)_c",
     shapes=[
         "input: N C *D, target: N *D, weight: C",
         "input: N C *D, target: N C *D, weight: C",
         "input: C, target: , weight: C",
         "input: C, target: C, weight: C",
+        "input: C, target: 1, weight: C",
     ],
     example={"input": [[2.0, 0.5, -1.0], [0.1, 0.2, 3.0]], "target": [0, 2]},
-    source="torch.nn.functional",
+    source="torch.nn.functional.cross_entropy",
 )
 def cross_entropy(
     input: Logits,
     target: ClassTarget,
     weight: ClassWeight | None = None,
     *,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
+    ignore_index: IgnoreIndex = -100,
+    label_smoothing: Smoothing = 0.0,
     reduction: Reduction = "mean",
 ) -> Terms:
-    """Softmax cross-entropy of logits against class ids or probabilities."""
-    values = torch.nn.functional.cross_entropy(input, target, weight, None, ignore_index, None, "none", label_smoothing)
+    """Softmax cross-entropy of logits against class ids or probabilities.
+
+    With class ids the mean divides by the class weights of the rows kept; with probabilities, by the rows.
+    """
+    axis = class_axis(input)
+    surprisals = 0 - log_softmax(input, dim=axis)  # a plain minus would give -0.0
+    weights = None if weight is None else along(weight, axis, input.ndim)
     if target.is_floating_point():
-        return Terms(values, reduction)
-    kept = target != ignore_index
-    return Terms(values, reduction, kept if weight is None else weight[target * kept] * kept)
+        smoothed = smooth(target, label_smoothing, axis)
+        return Terms(weigh(weigh(surprisals, weights), smoothed).sum(axis), reduction)
+    terms = _at_labels(surprisals, target, weight, ignore_index, reduction)
+    if label_smoothing:
+        spread = weigh(surprisals * (label_smoothing / max(input.shape[axis], 1)), weights).sum(axis)
+        spread = spread.masked_fill(target.reshape(spread.shape) == ignore_index, 0)
+        terms.values = spread.add(terms.values, alpha=1 - label_smoothing) if label_smoothing < 1 else spread
+    return terms
+
+
+@loss(
+    formula=r"-w_y \, x_y",
+    shapes=[
+        "input: N C *D, target: N *D, weight: C",
+        "input: C, target: , weight: C",
+        "input: C, target: 1, weight: C",
+    ],
+    example={"input": [[-0.2231, -2.3026, -2.3026], [-1.6094, -1.2040, -0.6931]], "target": [0, 2]},
+    source="torch.nn.functional.nll_loss",
+)
+def nll_loss(
+    input: LogProbabilities,
+    target: ClassIds,
+    weight: ClassWeight | None = None,
+    *,
+    ignore_index: IgnoreIndex = -100,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Negative log-likelihood of class ids under log-probabilities.
+
+    The mean divides by the class weights of the rows kept.
+    """
+    return _at_labels(0 - input, target, weight, ignore_index, reduction)
+
+
+def class_axis(scores: Tensor) -> int:
+    """Torch's convention: after the rows, if there are any."""
+    return min(scores.ndim - 1, 1)
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector laid along one axis, to broadcast over the others."""
+    return vector.reshape(vector.shape + (1,) * (rank - 1 - axis % rank))
+
+
+def smooth(probabilities: Tensor, smoothing: float, axis: int) -> Tensor:
+    if not smoothing:
+        return probabilities
+    return probabilities * (1 - smoothing) + smoothing / max(probabilities.shape[axis], 1)
+
+
+def pick(scores: Tensor, ids: Tensor, axis: int) -> Tensor:
+    """The score of each id's class. With no classes, every id is an ignored one."""
+    return scores.gather(axis, ids.unsqueeze(axis)).squeeze(axis) if scores.shape[axis] else scores.sum(axis)
+
+
+def _at_labels(losses: Tensor, ids: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Terms:
+    ids = ids.reshape(()) if losses.ndim == 1 else ids
+    kept = ids != ignore_index
+    ids = ids * kept
+    weights = kept if weight is None or not len(weight) else weight.take(ids).where(kept, 0)
+    return Terms(weigh(pick(losses, ids, class_axis(losses)), weights), reduction, weights)

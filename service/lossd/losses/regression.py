@@ -2,28 +2,115 @@
 
 from typing import Annotated
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
+from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times, weigh
+from lossd.losses.elementary import absolute, huber, log_cosh, square
+from lossd.losses.params import Delta
 from lossd.losses.registry import loss
-from lossd.losses.roles import Prediction, Target, Weight
+from lossd.losses.roles import Kind, Prediction, Role, Target, Weight
 from lossd.losses.terms import Reduction, Terms
+
+SampleWeight = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for each row.")]
+
+_WEIGHTED = "input: *S, target: *S, weight: ~*S"
+_EXAMPLE = {"input": [0.5, 3.0, -1.0], "target": [0.0, 0.0, 1.5]}
+
+
+@loss(formula=r"w \, (x - y)^2", shapes=_WEIGHTED, example=_EXAMPLE, source="torch.nn.functional.mse_loss")
+def mse_loss(
+    input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean"
+) -> Terms:
+    """Squared error.
+
+    The mean divides by the sum of the weights.
+    """
+    return _weighted_mean(square(input - target), weight, reduction)
+
+
+@loss(formula=r"w \, |x - y|", shapes=_WEIGHTED, example=_EXAMPLE, source="torch.nn.functional.l1_loss")
+def l1_loss(input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean") -> Terms:
+    """Absolute error.
+
+    The mean divides by the sum of the weights.
+    """
+    return _weighted_mean(absolute(input - target), weight, reduction)
 
 
 @loss(
-    formula=r"\begin{cases} \tfrac12 d^2 & |d| \le \delta \\ \delta (|d| - \tfrac12 \delta) & \text{otherwise} \end{cases}, \quad d = x - y",
-    shapes="input: *S, target: *S, weight: ~*S",
-    example={"input": [0.5, 3.0, -1.0], "target": [0.0, 0.0, 1.5], "delta": 2.0},
-    source="torch.nn.functional",
+    formula=r"w \begin{cases} \tfrac12 d^2 & |d| \le \delta \\ \delta (|d| - \tfrac12 \delta) & \text{otherwise}"
+    r" \end{cases}, \quad d = x - y",
+    shapes=_WEIGHTED,
+    example=_EXAMPLE | {"delta": 2.0},
+    source="torch.nn.functional.huber_loss",
 )
 def huber_loss(
     input: Prediction,
     target: Target,
     weight: Weight | None = None,
     *,
-    delta: Annotated[float, Field(gt=0, description="Where the square gives way to a line.")] = 1.0,
+    delta: Delta = 1.0,
     reduction: Reduction = "mean",
 ) -> Terms:
-    """Squared error near the target, absolute error beyond `delta`."""
-    values = torch.nn.functional.huber_loss(input, target, reduction="none", delta=delta)
-    return Terms(values if weight is None else values * weight, reduction)
+    """Squared error near the target, absolute error beyond `delta`.
+
+    The mean divides by the number of elements, whatever their weights.
+    """
+    return Terms(weigh(huber(input - target, delta), weight), reduction)
+
+
+@loss(
+    formula=r"\begin{cases} \frac{d^2}{2 \beta} & |d| < \beta \\ |d| - \tfrac12 \beta & \text{otherwise} \end{cases},"
+    r" \quad d = x - y",
+    shapes="input: *S, target: *S",
+    example=_EXAMPLE | {"beta": 2.0},
+    source="torch.nn.functional.smooth_l1_loss",
+)
+def smooth_l1_loss(input: Prediction, target: Target, *, beta: Delta = 1.0, reduction: Reduction = "mean") -> Terms:
+    """Absolute error with its corner rounded off: the Huber loss over `beta`."""
+    error = input - target
+    return Terms(huber(error, beta) / beta if beta else absolute(error), reduction)
+
+
+@loss(
+    formula=r"\log \cosh (x - y)",
+    shapes="input: *S, target: *S",
+    example=_EXAMPLE,
+    source="optax.losses.log_cosh, with the argument names and reduction of torch.nn.functional.mse_loss",
+)
+def log_cosh_loss(input: Prediction, target: Target, *, reduction: Reduction = "mean") -> Terms:
+    """Half the squared error near the target and absolute error far from it, smooth throughout."""
+    return Terms(log_cosh(input - target), reduction)
+
+
+@loss(
+    formula=r"w \left( \alpha \max(y - \hat y, 0) + (1 - \alpha) \max(\hat y - y, 0) \right)",
+    shapes=["y_pred: N *D, y_true: N *D, sample_weight: N", "y_pred: , y_true: "],
+    example={"y_true": [1.0, 2.0, 3.0], "y_pred": [0.5, 2.5, 2.0], "alpha": 0.9},
+    source="sklearn.metrics.mean_pinball_loss",
+)
+def quantile_loss(
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    alpha: Annotated[float, Field(ge=0, le=1, description="The quantile that is predicted.")] = 0.5,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Pinball loss, which is least at the `alpha` quantile of the targets.
+
+    The mean divides by the sum of the weights.
+    """
+    weight = None if sample_weight is None else sample_weight.reshape(sample_weight.shape + (1,) * (y_pred.ndim - 1))
+    return _weighted_mean(_pinball(y_pred - y_true, alpha), weight, reduction)
+
+
+@closed_form
+def _pinball(error: Tensor, alpha: float) -> ClosedForm:
+    slope = error.sign() * (error.new_tensor(alpha).where(error < 0, 1 - alpha)) + nan_or_zero(error)
+    return times(slope, error), lambda: slope
+
+
+def _weighted_mean(values: Tensor, weight: Tensor | None, reduction: Reduction) -> Terms:
+    return Terms(weigh(values, weight), reduction, None if weight is None else weight.expand_as(values))

@@ -65,6 +65,10 @@ Prediction = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted values.")]
 Embeddings = Annotated[Tensor, Role(Kind.PREDICTION, "One vector a row.")]
 Scores = Annotated[Tensor, Role(Kind.PREDICTION, "Raw scores.")]
 Logits = Annotated[Tensor, LOGITS]
+BinaryLogits = Annotated[
+    Tensor,
+    Role(Kind.PREDICTION, "Raw scores, before the sigmoid.", suspicion=suspicions.probabilities_as_binary_logits),
+]
 LogProbabilities = Annotated[
     Tensor, Role(Kind.PREDICTION, "Log-probabilities.", suspicion=suspicions.unnormalised_log_probabilities)
 ]

@@ -8,6 +8,7 @@ import numpy as np
 from lossd_client.wire.dtypes import Array
 
 _SAMPLE_ROWS = 4
+_SAMPLE_ELEMENTS = 16
 _TOLERANCE = 0.02  # loose enough for bfloat16, and for probabilities printed to two places
 
 
@@ -28,6 +29,15 @@ def probabilities_as_logits(name: str, values: Array, class_axis: int | None) ->
     rows = _sample(values, class_axis)
     if (rows >= 0).all() and _sum_to_one(rows).all():
         return Notice("logits_sum_to_one", f"{name} sums to 1 over the classes, like probabilities, but logits are due")
+    return None
+
+
+def probabilities_as_binary_logits(name: str, values: Array, class_axis: int | None) -> Notice | None:
+    if values.size < _SAMPLE_ELEMENTS or not 0 <= float(values.flat[0]) <= 1:
+        return None
+    sample = values.flat[:: values.size // _SAMPLE_ELEMENTS].astype(np.float64)
+    if 0 <= sample.min() < sample.max() <= 1:
+        return Notice("logits_in_unit_interval", f"{name} lies between 0 and 1, like probabilities, but logits are due")
     return None
 
 
