@@ -16,7 +16,7 @@ x-server: &server
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
-  stop_grace_period: 45s
+  stop_grace_period: 30s # longer than LOSSD_SHUTDOWN_TIMEOUT
 
 services:
   lossd:
@@ -32,7 +32,7 @@ services:
       context: .
       args:
         TORCH_BUILD: cu130
-    command: [serve, --device, cuda]
+    command: [serve, --device, cuda, --workers, "1"]
     ports:
       - 127.0.0.1:8001:8000
     deploy:

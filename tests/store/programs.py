@@ -27,13 +27,13 @@ def free_ports(count):
 
 
 @contextmanager
-def running(command, log, ready, env=None):
-    """A process group, from the moment that `ready()` gives a successful response."""
+def running(command, log, ready_url):
+    """A process group, from the moment that it answers at `ready_url`."""
     with log.open("wb") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
         deadline = time.monotonic() + 180
-        while not _succeeds(ready):
+        while not _answers(ready_url):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-2000:]
             time.sleep(0.2)
         yield process
@@ -43,9 +43,9 @@ def running(command, log, ready, env=None):
         process.wait()
 
 
-def _succeeds(request):
+def _answers(url):
     try:
-        return request().is_success
+        return httpx.get(url, trust_env=False).is_success
     except httpx.TransportError:
         return False
 
@@ -79,14 +79,8 @@ def seaweedfs(folder):
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"]
     command += ["-s3", f"-s3.config={identities}", "-s3.port.iceberg=0"]
     command += [f"-{name}={port}" for name, port in ports.items()]
-
-    def ready():
-        # Storing a file through the filer creates the bucket, and shows that a volume is writable.
+    with running(command, folder / "weed.log", f"http://127.0.0.1:{ports['s3.port']}/healthz"):
+        # Storing a file through the filer creates the bucket, and waits for a writable volume.
         url = f"http://127.0.0.1:{ports['filer.port']}/buckets/{BUCKET}/ready"
-        stored = httpx.put(url, content=b"ready", trust_env=False)
-        return (
-            httpx.get(f"http://127.0.0.1:{ports['s3.port']}/healthz", trust_env=False) if stored.is_success else stored
-        )
-
-    with running(command, folder / "weed.log", ready):
+        httpx.put(url, content=b"ready", timeout=60, trust_env=False).raise_for_status()
         yield s3_environment(ports["s3.port"])

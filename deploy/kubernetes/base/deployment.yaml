@@ -19,7 +19,7 @@ spec:
       # Otherwise Kubernetes sets LOSSD_PORT to the Service's URL, which the server would read as its --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 50
+      terminationGracePeriodSeconds: 35 # the pause below, LOSSD_SHUTDOWN_TIMEOUT, and time to exit
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -47,10 +47,10 @@ spec:
           resources:
             requests:
               cpu: "2"
-              memory: 8Gi
+              memory: 12Gi
             limits:
-              cpu: "2" # the server sizes its threads from this
-              memory: 8Gi
+              cpu: "2" # the server starts a worker for each
+              memory: 12Gi
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

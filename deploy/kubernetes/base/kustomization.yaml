@@ -13,6 +13,7 @@ configMapGenerator:
       - AWS_REGION=us-east-1
       # These keep a pod within the memory limit of deployment.yaml; change them together.
       - LOSSD_MAX_MEMORY=3GiB
+      - LOSSD_MAX_IN_FLIGHT=1GiB
       - LOSSD_MAX_BODY=512MiB
       - LOSSD_MAX_REPLY=512MiB
 images:

@@ -19,6 +19,8 @@ spec:
           env:
             - name: LOSSD_DEVICE
               value: cuda
+            - name: LOSSD_WORKERS # each would budget the GPU's memory as if it were alone
+              value: "1"
           resources:
             limits:
               nvidia.com/gpu: "1"
