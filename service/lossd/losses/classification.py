@@ -95,9 +95,13 @@ def pick(scores: Tensor, ids: Tensor, axis: int) -> Tensor:
     return scores.gather(axis, ids.unsqueeze(axis)).squeeze(axis) if scores.shape[axis] else scores.sum(axis)
 
 
-def _at_labels(losses: Tensor, ids: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Terms:
-    ids = ids.reshape(()) if losses.ndim == 1 else ids
-    kept = ids != ignore_index
+def label_weights(ids: Tensor, weight: Tensor | None, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """The ids, safe to index with, and the weight of each. An ignored one becomes class 0 with weight 0."""
+    kept = ids != (-1 if ignore_index is None else ignore_index)
     ids = ids * kept
-    weights = kept if weight is None or not len(weight) else weight.take(ids).where(kept, 0)
+    return ids, kept if weight is None or not len(weight) else weight.take(ids).where(kept, 0)
+
+
+def _at_labels(losses: Tensor, ids: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Terms:
+    ids, weights = label_weights(ids.reshape(()) if losses.ndim == 1 else ids, weight, ignore_index)
     return Terms(weigh(pick(losses, ids, class_axis(losses)), weights), reduction, weights)

@@ -63,3 +63,19 @@ def log_ratio(top: Tensor, bottom: Tensor | float, difference: Tensor) -> Tensor
     """`log(top / bottom)`, given `top - bottom` as the caller knows it before any rounding."""
     relative = difference / bottom
     return torch.where(relative.abs() < 0.5, relative.log1p(), (top / bottom).log())
+
+
+def ramp(x: Tensor) -> Tensor:
+    """`max(x, 0)` with slope 1/2 at 0, as `torch.maximum` shares a tie."""
+    return torch.maximum(x, x.new_zeros(()))
+
+
+def share(part: Tensor, rest: Tensor, whole: Tensor | None = None) -> Tensor:
+    """`part / (part + rest)`, whose slope autograd loses as it nears 1. `whole` is the sum, if it is better known."""
+    return _share(part, rest, (part + rest if whole is None else whole).detach())
+
+
+@closed_form
+def _share(part: Tensor, rest: Tensor, whole: Tensor) -> ClosedForm:
+    value = part / whole
+    return value, lambda: rest / whole / whole, lambda: -value / whole

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lossd.losses import suspicions
 from lossd.losses.suspicions import Suspicion
+from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
+from lossd_client.wire.tensors import first
 
 
 class Kind(Enum):
@@ -43,6 +45,13 @@ class Role:
     ignore: str | None = None
     # The role instead, when the input's shape has the class axis C.
     dense: "Role | None" = None
+
+
+def refuse(wrong: Array, values: Array, name: str, wanted: str) -> None:
+    """For a `check`, where the legal values depend on the parameters or on other inputs."""
+    if wrong.any():
+        place, value = first(wrong, values, name)
+        raise InvalidError(f"{place} is {value}, but must be {wanted}", f"inputs.{name}", "out_of_range")
 
 
 UNIT_INTERVAL = Domain("between 0 and 1", lambda values: (values < 0) | (values > 1))

@@ -53,6 +53,12 @@ def unnormalised_log_probabilities(name: str, values: Array, class_axis: int | N
     return Notice("not_normalised", message)
 
 
+def positive_log_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
+    if (values.flat[:_SAMPLE_ELEMENTS].astype(np.float64) > _TOLERANCE).any():
+        return Notice("positive_log_probability", f"{name} has values above 0, but log-probabilities are due")
+    return None
+
+
 def unnormalised_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
     if class_axis is None or not values.size or _sum_to_one(_sample(values, class_axis)).all():
         return None

@@ -1,0 +1,157 @@
+"""Connectionist temporal classification (Graves et al., 2006).
+
+Torch's own kernel differentiates as if a log_softmax came first, and the true gradient cannot be had back from that
+without cancellation, so the recursion is written out here.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.limits import STEP_WORK, Cost, checkpoint
+from lossd.losses.calculus import ClosedForm, closed_form
+from lossd.losses.registry import Params, loss
+from lossd.losses.roles import Kind, Lengths, LogProbabilities, Role, refuse
+from lossd.losses.shapes import Layout, Shape
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
+
+Transcripts = Annotated[Tensor, Role(Kind.INTEGER, "Class ids without blanks: padded rows, or all rows end to end.")]
+
+
+def ctc_cost(layout: Layout) -> Cost:
+    """For frames T, rows N, classes C and labels S. A transcript longer than the frames is not followed to its end."""
+    frames, rows = layout["T"] + 1, layout["N"]
+    cells, scores = frames * rows * (2 * min(layout["S"], frames) + 1), frames * rows * layout["C"]
+    return Cost(memory=8 * (6 * cells + 4 * scores), work=1000 * cells + 200 * scores + 12 * frames * STEP_WORK)
+
+
+def check_ctc(
+    shape: Shape,
+    labels: Array,
+    input_lengths: Array,
+    label_lengths: Array,
+    blank: int,
+    names: tuple[str, str, str] = ("targets", "input_lengths", "target_lengths"),
+) -> None:
+    """Refuse what would read out of bounds in scores of this shape. Padding may hold anything."""
+    frames, classes = shape[0], shape[-1]
+    labels_name, input_lengths_name, label_lengths_name = names
+    if not 0 <= blank < classes:
+        raise InvalidError(f"blank is {blank}, but there are {classes} classes", "params.blank", "out_of_range")
+    refuse(input_lengths > frames, input_lengths, input_lengths_name, f"at most the {frames} frames given")
+    room = labels.shape[-1]
+    refuse(label_lengths > room, label_lengths, label_lengths_name, f"at most the {room} labels given")
+    if labels.ndim == 1 and len(shape) == 3:
+        if (total := int(label_lengths.sum())) != room:
+            message = f"{label_lengths_name} adds up to {total}, but {labels_name} holds {room} labels end to end"
+            raise InvalidError(message, f"inputs.{label_lengths_name}", "shape")
+        read = np.ones(room, bool)
+    else:
+        read = np.arange(room) < label_lengths.reshape(*labels.shape[:-1], 1)
+    wrong = (labels < 0) | (labels >= classes) | (labels == blank)
+    refuse(read & wrong, labels, labels_name, f"a class id below {classes} other than the blank, {blank}")
+
+
+def _check(inputs: Mapping[str, Array], params: Params) -> None:
+    lengths = inputs["input_lengths"], inputs["target_lengths"]
+    check_ctc(inputs["log_probs"].shape, inputs["targets"], *lengths, params["blank"])
+
+
+@loss(
+    formula=r"-\log \sum_{\pi \to y} \prod_t e^{x_{t, \pi_t}}",
+    shapes=[
+        "log_probs: T N C, targets: N S, input_lengths: N, target_lengths: N",
+        "log_probs: T N C, targets: S, input_lengths: N, target_lengths: N",
+        "input_lengths: , target_lengths: , log_probs: T C, targets: S",
+        "input_lengths: 1, target_lengths: 1, log_probs: T C, targets: S",
+        "input_lengths: 1, target_lengths: 1, log_probs: T C, targets: 1 S",
+    ],
+    example={
+        "log_probs": [[[-0.6931, -1.2040, -1.6094]], [[-1.3863, -0.5108, -1.8971]], [[-1.6094, -2.3026, -0.3567]]],
+        "targets": [[1, 2]],
+        "input_lengths": [3],
+        "target_lengths": [2],
+    },
+    check=_check,
+    cost=ctc_cost,
+    widens_itself=True,
+    source="torch.nn.functional.ctc_loss",
+)
+def ctc_loss(
+    log_probs: LogProbabilities,
+    targets: Transcripts,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    blank: Annotated[int, Field(description="The class that stands for no label.")] = 0,
+    reduction: Reduction = "mean",
+    zero_infinity: Annotated[bool, Field(description="Give a row with no possible alignment a loss of 0.")] = False,
+) -> Terms:
+    """Negative log-likelihood of transcripts, over all their alignments to the frames.
+
+    The mean first divides each loss by its transcript's length. The gradient is by `log_probs` themselves.
+    """
+    batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
+    frames, lengths = input_lengths.flatten(), target_lengths.flatten()
+    followed = lengths.clamp(max=len(batched) + 1)
+    states = _states(targets, lengths, followed, blank)
+    values = _surprisal(batched.double(), states, frames, 2 * followed + 1).reshape(log_probs.shape[1:-1])
+    if zero_infinity:
+        values = values.masked_fill(values == torch.inf, 0)
+    return Terms(values, reduction, summands=values / lengths.clamp(min=1).reshape(values.shape))
+
+
+def _states(targets: Tensor, lengths: Tensor, followed: Tensor, blank: int) -> Tensor:
+    """Each row's labels, with a blank before, between and after them."""
+    places = torch.arange(int(followed.max()) if len(followed) else 0, device=targets.device)
+    present = places < followed[:, None]
+    if targets.ndim == 1:
+        labels = targets[((lengths.cumsum(0) - lengths)[:, None] + places) * present]
+    else:
+        labels = targets[:, : len(places)]
+    states = targets.new_full((len(lengths), 2 * len(places) + 1), blank)
+    states[:, 1::2] = labels.where(present, blank)
+    return states
+
+
+@closed_form
+def _surprisal(log_probs: Tensor, states: Tensor, frame_counts: Tensor, state_counts: Tensor) -> ClosedForm:
+    classes = states.expand(len(log_probs), -1, -1)
+    emissions = log_probs.gather(2, classes)
+    arrivals = _arrivals(emissions, states)
+    times, rows, places = (torch.arange(size, device=states.device) for size in emissions.shape)
+
+    def slope() -> Tensor:
+        # The ways to finish from a state are the ways to arrive at it in the reversed row.
+        back_times = (frame_counts - 1 - times[:, None]) % max(len(times), 1)
+        back_places = (state_counts[:, None] - 1 - places) % len(places)
+        reverse = back_times[..., None], rows[:, None], back_places
+        through = _arrivals(emissions[reverse], states.gather(1, back_places))[reverse].add_(emissions)
+        through.add_(arrivals[:-1]).masked_fill_(places >= state_counts[:, None], -torch.inf)
+        shares = through.softmax(2).masked_fill_((times[:, None] >= frame_counts)[..., None], 0)
+        return torch.zeros_like(log_probs).scatter_add_(2, classes, shares.neg_())
+
+    # Every whole alignment can step into the last blank, one frame past the end.
+    return 0 - arrivals[frame_counts, rows, state_counts - 1][:, None], slope
+
+
+def _arrivals(emissions: Tensor, states: Tensor) -> Tensor:
+    """The log-probability of coming to each state at each frame, before that frame's own emission."""
+    frames, rows, width = emissions.shape
+    arrivals = emissions.new_full((frames + 1, rows, width), -torch.inf)
+    arrivals[0, :, :2] = 0
+    # A path stays, steps on, or skips the blank between two different labels.
+    barrier = emissions.new_zeros(states.shape).masked_fill_(states == states.roll(2, 1), -torch.inf)
+    padded = emissions.new_full((rows, width + 2), -torch.inf)
+    stay, step, skip = padded[:, 2:], padded[:, 1:-1], padded[:, :-2]
+    for frame in range(frames):
+        checkpoint()
+        torch.add(arrivals[frame], emissions[frame], out=stay)
+        torch.logaddexp(stay.logaddexp(step), skip + barrier, out=arrivals[frame + 1])
+    return arrivals

@@ -1,0 +1,119 @@
+"""Losses on the distances within given pairs and triplets of vectors."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import AfterValidator, Field
+from torch import Tensor
+
+from lossd.losses.calculus import ClosedForm, closed_form
+from lossd.losses.elementary import hinge
+from lossd.losses.params import Epsilon, Margin, Swap
+from lossd.losses.registry import elementwise, loss
+from lossd.losses.roles import Embeddings, Signs
+from lossd.losses.terms import Reduction, Terms
+from lossd.losses.vectors import cosine, dot, norm
+
+
+def _not_nan(number: float) -> float:
+    if math.isnan(number):
+        raise ValueError("NaN is not the order of a norm")
+    return number
+
+
+NormOrder = Annotated[
+    float, Field(allow_inf_nan=True, description="The order of the norm; it may be Infinity."), AfterValidator(_not_nan)
+]
+
+_TRIPLETS = "anchor: *S C, positive: *S C, negative: *S C"
+_EXAMPLE = {
+    "anchor": [[1.0, 0.5], [-0.5, 1.0]],
+    "positive": [[0.9, 0.1], [0.3, 1.2]],
+    "negative": [[1.2, -0.4], [-0.6, 0.7]],
+}
+
+
+@loss(
+    formula=r"\begin{cases} 1 - \cos(x_1, x_2) & y = 1 \\ \max(0, \cos(x_1, x_2) - m) & y = -1 \end{cases}",
+    shapes="input1: *S C, input2: *S C, target: *S",
+    example={"input1": [[1.0, 0.5], [-0.5, 1.0]], "input2": [[0.9, 0.1], [0.3, 1.2]], "target": [1, -1]},
+    cost=lambda layout: elementwise(3 * layout.elements),
+    source="torch.nn.functional.cosine_embedding_loss",
+)
+def cosine_embedding_loss(
+    input1: Embeddings, input2: Embeddings, target: Signs, *, margin: Margin = 0.0, reduction: Reduction = "mean"
+) -> Terms:
+    """Pairs should point the same way where the target is 1, and apart where it is -1.
+
+    The cosine with a zero vector is 0, and has no gradient.
+    """
+    alike = target > 0
+    values = cosine(input1, input2, alike[..., None]).squeeze(-1)
+    return Terms(torch.where(alike, values, hinge(values - margin)), reduction)
+
+
+@loss(
+    formula=r"\max(0, \|a - p + \epsilon\|_p - \|a - n + \epsilon\|_p + m)",
+    shapes=_TRIPLETS,
+    example=_EXAMPLE,
+    cost=lambda layout: elementwise(3 * layout.elements),
+    source="torch.nn.functional.triplet_margin_loss",
+)
+def triplet_margin_loss(
+    anchor: Embeddings,
+    positive: Embeddings,
+    negative: Embeddings,
+    *,
+    margin: Margin = 1.0,
+    p: NormOrder = 2,
+    eps: Epsilon = 1e-6,
+    swap: Swap = False,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """The anchor should be nearer to the positive than to the negative, by the margin.
+
+    A distance of 0 has a gradient of 0, so `eps` may be 0.
+    """
+
+    def distance(a: Tensor, b: Tensor) -> Tensor:
+        return norm(a - b + eps, p)
+
+    if p == 2:
+        lag = _euclidean_lag(anchor, positive, negative, eps)
+    else:
+        lag = distance(anchor, positive) - distance(anchor, negative)
+    if swap:
+        lag = torch.maximum(lag, distance(anchor, positive) - distance(positive, negative))
+    return Terms(hinge(lag + margin).squeeze(-1), reduction)
+
+
+@loss(
+    formula=r"\max(0, \|a - p + 10^{-6}\|_2 - \|a - n + 10^{-6}\|_2 + m)",
+    shapes=_TRIPLETS,
+    example=_EXAMPLE,
+    cost=lambda layout: elementwise(3 * layout.elements),
+    source="torch.nn.functional.triplet_margin_with_distance_loss",
+)
+def triplet_margin_with_distance_loss(
+    anchor: Embeddings,
+    positive: Embeddings,
+    negative: Embeddings,
+    *,
+    margin: Margin = 1.0,
+    swap: Swap = False,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """The triplet loss with torch's default distance; a request cannot carry a `distance_function`."""
+    return triplet_margin_loss(anchor, positive, negative, margin=margin, swap=swap, reduction=reduction)
+
+
+@closed_form
+def _euclidean_lag(anchor: Tensor, positive: Tensor, negative: Tensor, eps: float) -> ClosedForm:
+    """How much farther the positive is than the negative. Where that is little, it comes from the step between them."""
+    pull, push, step = anchor - positive + eps, anchor - negative + eps, negative - positive
+    far, near = norm(pull), norm(push)
+    close = (far - near).abs() < far / 4
+    lag = torch.where(close, dot(step, (pull + push) / (far + near)), far - near)
+    pull, push = pull / far.masked_fill(far == 0, 1), push / near.masked_fill(near == 0, 1)
+    return lag, lambda: torch.where(close, (step - push * lag) / far, pull - push), lambda: -pull, lambda: push

@@ -1,0 +1,35 @@
+"""Differences that keep their digits when nearly everything cancels, by carrying each rounding error along."""
+
+from torch import Tensor
+
+_SPLITTER = 2.0**27 + 1  # cuts a float64 into halves whose products are exact
+
+
+def second_difference(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """`(a - b) - (c - d)`."""
+    errors = _subtraction_error(a.detach(), b.detach()) - _subtraction_error(c.detach(), d.detach())
+    return (a - b) - (c - d) + errors.nan_to_num_(0, 0, 0)
+
+
+def determinant(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """`a * d - b * c`, for float64 of moderate size."""
+    return (a * d - b * c) + (_product_error(a, d) - _product_error(b, c))
+
+
+def _subtraction_error(a: Tensor, b: Tensor) -> Tensor:
+    """Knuth's two-sum."""
+    rounded = a - b
+    taken = a - rounded
+    return (a - (rounded + taken)) + (taken - b)
+
+
+def _product_error(a: Tensor, b: Tensor) -> Tensor:
+    """Dekker's two-product."""
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return (a_high * b_high - a * b) + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    spread = x * _SPLITTER
+    high = spread - (spread - x)
+    return high, x - high

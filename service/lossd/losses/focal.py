@@ -1,0 +1,100 @@
+"""Focal losses (Lin et al., 2017): cross-entropy that fades as a prediction comes right."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.losses.binary import logistic_loss
+from lossd.losses.calculus import ClosedForm, closed_form, weigh
+from lossd.losses.classification import along, label_weights, pick
+from lossd.losses.params import Gamma
+from lossd.losses.registry import Params, elementwise, loss
+from lossd.losses.roles import BinaryLogits, ClassIds, ClassWeight, Logits, TargetProbabilities
+from lossd.losses.softmax import log_softmax
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
+
+_LARGEST_LOGIT = 700  # whose sigmoid's complement is still a normal float64
+
+
+def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
+    if (alpha := params["alpha"]) != -1 and not 0 <= alpha <= 1:
+        raise InvalidError(f"alpha is {alpha}, but must be between 0 and 1, or -1 for none", "params.alpha", "param")
+
+
+@loss(
+    formula=r"-\alpha_t (1 - p_t)^\gamma \left( y \log p + (1 - y) \log (1 - p) \right), \quad p = \sigma(x),"
+    r" \quad p_t = y p + (1 - y)(1 - p), \quad \alpha_t = y \alpha + (1 - y)(1 - \alpha)",
+    shapes="inputs: *S, targets: *S",
+    example={"inputs": [2.0, -1.5, 0.3], "targets": [1.0, 0.0, 0.25]},
+    check=_check_alpha,
+    cost=lambda layout: elementwise(2 * layout.elements),
+    source="torchvision.ops.sigmoid_focal_loss",
+)
+def sigmoid_focal_loss(
+    inputs: BinaryLogits,
+    targets: TargetProbabilities,
+    *,
+    alpha: Annotated[float, Field(description="The weight of positives, from 0 to 1; -1 for no weighting.")] = 0.25,
+    gamma: Gamma = 2.0,
+    reduction: Reduction = "none",
+) -> Terms:
+    """Binary focal loss of logits."""
+    values = logistic_loss(inputs, targets)
+    if gamma:
+        values = weigh(_fading(inputs.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT), targets, gamma), values)
+    return Terms(values if alpha < 0 else weigh(values, alpha * targets + (1 - alpha) * (1 - targets)), reduction)
+
+
+@closed_form
+def _fading(logits: Tensor, y: Tensor, gamma: float) -> ClosedForm:
+    yes, no = logits.sigmoid(), (-logits).sigmoid()
+    miss = yes * (1 - y) + no * y
+    value = miss**gamma
+    return (
+        value,
+        lambda: gamma * value * (1 - 2 * y) * (yes * no / miss),
+        lambda: -gamma * miss ** (gamma - 1) * (logits / 2).tanh(),
+    )
+
+
+@loss(
+    formula=r"-\alpha_c \, w_c \, [c = y] \, (1 - p_c)^\gamma \log p_c, \quad p = \operatorname{softmax}(x),"
+    r" \quad \alpha_0 = 1 - \alpha, \quad \alpha_{c > 0} = \alpha",
+    shapes="pred: N C *D, target: N *D, weight: C",
+    example={"pred": [[2.0, 0.5, -1.0], [0.1, 0.2, 3.0]], "target": [0, 1], "alpha": 0.25, "reduction": "sum"},
+    source="kornia.losses.focal_loss",
+)
+def focal_loss(
+    pred: Logits,
+    target: ClassIds,
+    weight: ClassWeight | None = None,
+    *,
+    alpha: Annotated[float | None, Field(description="The weight of every class but 0, which gets 1 - alpha.")] = None,
+    gamma: Gamma = 2.0,
+    reduction: Reduction = "none",
+    ignore_index: Annotated[int | None, Field(description="Targets with this id have a loss of 0.")] = -100,
+) -> Terms:
+    """Multiclass focal loss of logits against class ids.
+
+    As in kornia, the unreduced loss has the shape of `pred`, with 0 at the other classes, and the mean divides by all
+    of its elements: it is 1/C of the mean over rows.
+    """
+    ids, weights = label_weights(target, weight, ignore_index)
+    values = weigh(_focus(0 - pick(log_softmax(pred, dim=1), ids, 1), gamma), weights)
+    if alpha is not None:
+        values = weigh(values, values.new_tensor(alpha).where(ids > 0, 1 - alpha))
+    classes = along(torch.arange(pred.shape[1], device=pred.device), 1, pred.ndim)
+    return Terms(values[:, None].where(ids[:, None] == classes, 0), reduction)
+
+
+@closed_form
+def _focus(surprisal: Tensor, gamma: float) -> ClosedForm:
+    """`(1 - p) ** gamma * -log(p)`, from `-log(p)`."""
+    miss = -(-surprisal).expm1()
+    ratio, fading = (surprisal / miss).masked_fill_(miss == 0, 1), miss**gamma
+    return miss ** (gamma + 1) * ratio, lambda: fading * (1 + gamma * weigh(ratio, (-surprisal).exp()))

@@ -1,0 +1,115 @@
+"""Negative log-likelihoods of counts and measurements."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times
+from lossd.losses.elementary import exp_excess, log_ratio
+from lossd.losses.params import Epsilon
+from lossd.losses.registry import Params, loss
+from lossd.losses.roles import NON_NEGATIVE, Kind, Prediction, Role, Target, refuse
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
+
+Rates = Annotated[Tensor, Role(Kind.PREDICTION, "The logarithms of the predicted rates, or the rates.")]
+Counts = Annotated[Tensor, Role(Kind.TARGET, "Observed counts.", NON_NEGATIVE)]
+Variances = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE)]
+Full = Annotated[bool, Field(description="Add the term that does not depend on the prediction.")]
+
+_LOG_TWO_PI = math.log(2 * math.pi)
+
+
+def _check_rates(inputs: Mapping[str, Array], params: Params) -> None:
+    if not params["log_input"]:
+        refuse(inputs["input"] < 0, inputs["input"], "input", "0 or more when log_input is false")
+
+
+@loss(
+    formula=r"e^x - y x \quad \text{or} \quad x - y \log (x + \epsilon); \quad \text{full adds }"
+    r" y \log y - y + \tfrac12 \log 2 \pi y \text{ where } y > 1",
+    shapes="input: *S, target: *S",
+    example={"input": [0.5, 1.2, -0.3], "target": [2.0, 3.0, 0.5]},
+    check=_check_rates,
+    source="torch.nn.functional.poisson_nll_loss",
+)
+def poisson_nll_loss(
+    input: Rates,
+    target: Counts,
+    *,
+    log_input: Annotated[bool, Field(description="Whether input holds the logarithms of the rates.")] = True,
+    full: Full = False,
+    eps: Epsilon = 1e-8,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Negative log-likelihood of counts under a Poisson distribution."""
+    return Terms(_poisson(input, target, None if log_input else eps, full), reduction)
+
+
+@closed_form
+def _poisson(x: Tensor, y: Tensor, eps: float | None, full: bool) -> ClosedForm:
+    """Without `eps`, x is the logarithm of the rate."""
+    rate, log_rate = (x.exp(), x) if eps is None else (x, log_ratio(x + eps, 1, x - 1 + eps))
+    value, by_count = torch.where(rate == torch.inf, rate + nan_or_zero(y), rate - times(y, log_rate)), -log_rate
+    if full:
+        # Stirling's terms cancel most of the loss near the best rate, so the sum is taken in one piece.
+        off = x - y.log() if eps is None else log_ratio(x + eps, y, x - y + eps)
+        deviance = torch.where(off.abs() < 1, y * exp_excess(off) - (eps or 0), rate - y - y * off)
+        value = torch.where((y > 1) & (rate < torch.inf), deviance + (y.log() + _LOG_TWO_PI) / 2, value)
+        by_count = torch.where(y > 1, 0.5 / y - off, by_count)
+
+    def by_rate() -> Tensor:
+        if eps is None:
+            return torch.where(x.abs() < 1, x.expm1() + (1 - y), rate - y)
+        return torch.where((y == 0) | (x == torch.inf), 1 + nan_or_zero(x), (x - y + eps) / (x + eps))
+
+    return value, by_rate, lambda: by_count
+
+
+def _check_variance_shape(inputs: Mapping[str, Array], params: Params) -> None:
+    shape, given = inputs["input"].shape, inputs["var"].shape
+    if 0 < len(given) < len(shape) and given != shape[:-1]:
+        message = f"var has shape {list(given)}, but with fewer axes than input it must be [] or {list(shape[:-1])}"
+        raise InvalidError(message, "inputs.var", "shape")
+
+
+@loss(
+    formula=r"\tfrac12 \left( \log v + \frac{(x - y)^2}{v} \right), \quad v = \max(\text{var}, \epsilon);"
+    r" \quad \text{full adds } \tfrac12 \log 2 \pi",
+    shapes=["input: *S D, target: *S D, var: *S", "input: *S, target: *S, var: ~*S"],
+    example={"input": [0.5, 3.0, -1.0], "target": [0.0, 2.0, 1.5], "var": [0.5, 2.0, 4.0]},
+    check=_check_variance_shape,
+    source="torch.nn.functional.gaussian_nll_loss",
+)
+def gaussian_nll_loss(
+    input: Prediction,
+    target: Target,
+    var: Variances,
+    *,
+    full: Full = False,
+    eps: Epsilon = 1e-6,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Negative log-likelihood of targets under Gaussians with predicted means and variances.
+
+    A variance below `eps` has no effect on the value, so its gradient is 0.
+    """
+    values = _gaussian(input - target, var[..., None] if var.ndim < input.ndim else var, eps)
+    return Terms(values + _LOG_TWO_PI / 2 if full else values, reduction)
+
+
+@closed_form
+def _gaussian(error: Tensor, variance: Tensor, eps: float) -> ClosedForm:
+    floored = variance.clamp(min=eps)
+    slope = error / floored
+    squares = slope * error
+    return (
+        (floored.log() + squares) / 2,
+        lambda: slope,
+        lambda: ((1 - squares) / floored / 2).masked_fill(variance < eps, 0),
+    )

@@ -1,0 +1,203 @@
+"""Cross-entropy through a linear layer, a block of rows at a time, so that the logits are never all in memory."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.limits import ELEMENT_WORK, Cost, checkpoint
+from lossd.losses.classification import cross_entropy, label_weights
+from lossd.losses.params import Smoothing
+from lossd.losses.registry import elementwise, loss
+from lossd.losses.roles import ClassTarget, ClassWeight, Embeddings, Kind, Role
+from lossd.losses.shapes import Layout
+from lossd.losses.terms import Reduction, Terms
+
+LinearWeight = Annotated[Tensor, Role(Kind.PREDICTION, "The layer's weight, one row a class.")]
+LinearBias = Annotated[Tensor, Role(Kind.PREDICTION, "The layer's bias; -Infinity masks a class.")]
+Gradients: TypeAlias = list[Tensor | None]
+
+SCRATCH_LOGITS = 1 << 24  # enough rows of a large vocabulary for the matrix products to run at full speed
+CAREFUL_LOGITS = 1 << 18  # what `cross_entropy` is given at once
+FLOAT64_WORK = 1 << 26  # multiply-adds up to which float64 costs no time worth saving
+
+
+def _cost(layout: Layout) -> Cost:
+    rows, width, features = layout["N"], layout["C"] * layout["D"], layout["F"]
+    held = 2 * (rows + width) * features + min(rows * width, max(SCRATCH_LOGITS, width)) + 2 * layout.elements
+    careful = elementwise(min(rows * width, max(CAREFUL_LOGITS, width)) + rows * layout["D"])
+    return careful + Cost(memory=8 * held, work=rows * width * (3 * features + ELEMENT_WORK) + 50 * held)
+
+
+@loss(
+    formula=r"\operatorname{cross\_entropy}(x W^\top + b, \, y)",
+    shapes=[
+        "input: N F, linear_weight: C *D F, target: N *D, linear_bias: C *D, weight: C",
+        "input: N F, linear_weight: C *D F, target: N C *D, linear_bias: C *D, weight: C",
+        "linear_weight: C F, input: F, target: , linear_bias: C, weight: C",
+        "linear_weight: C F, input: F, target: C, linear_bias: C, weight: C",
+    ],
+    example={
+        "input": [[1.0, 0.5], [-0.5, 1.0]],
+        "linear_weight": [[0.9, 0.4], [-0.3, 1.2], [1.1, -0.1]],
+        "target": [0, 2],
+        "linear_bias": [0.1, 0.0, -0.2],
+    },
+    cost=_cost,
+    widens_itself=True,
+    source="torch.nn.functional.linear_cross_entropy",
+)
+def linear_cross_entropy(
+    input: Embeddings,
+    linear_weight: LinearWeight,
+    target: ClassTarget,
+    linear_bias: LinearBias | None = None,
+    weight: ClassWeight | None = None,
+    *,
+    reduction: Reduction = "mean",
+    ignore_index: Annotated[int | None, Field(description="Targets with this id are left out; null is -100.")] = None,
+    label_smoothing: Smoothing = 0.0,
+) -> Terms:
+    """Cross-entropy of a linear layer's output, as at the head of a language model, without holding all the logits.
+
+    Small calls compute in float64. Large ones multiply in float32, unless the call is in float64.
+    """
+    batched = input.ndim == 2
+    hidden, target = (input, target) if batched else (input[None], target[None])
+    wide = input.dtype == torch.float64 or len(hidden) * linear_weight.numel() <= FLOAT64_WORK
+    dtype = torch.float64 if wide else torch.float32
+    head = _Head(
+        linear_weight.shape[:-1],
+        None if weight is None else weight.double(),
+        -100 if ignore_index is None else ignore_index,
+        label_smoothing,
+        eager=reduction != "none",
+    )
+    weights = None
+    if not target.is_floating_point():
+        kept, weights = target != head.ignore_index, label_weights(target, head.weight, head.ignore_index)[1]
+        # An unused row may hold NaN, which a gradient of 0 would not keep out of the matrix products.
+        used = (kept if label_smoothing else weights)[..., None].flatten(1).any(1, keepdim=True)
+        hidden = hidden if used.all() else hidden.where(used, 0)
+    bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
+    values = _Chunked.apply(head, hidden.to(dtype), linear_weight.flatten(0, -2).to(dtype), bias, target)
+    return Terms(values if batched else values[0], reduction, weights)
+
+
+@dataclass(frozen=True)
+class _Head:
+    shape: torch.Size  # of one row's logits
+    weight: Tensor | None
+    ignore_index: int
+    smoothing: float
+    eager: bool  # every loss will have the same upstream gradient, so the first pass can differentiate too
+
+    def sweep(
+        self, tensors: tuple[Any, ...], needs: tuple[bool, ...], upstream: Tensor | None = None
+    ) -> tuple[Tensor, Gradients]:
+        """The losses, and the needed gradients of the hidden states, the weight, the bias and the target."""
+        hidden, matrix, bias, target = tensors
+        gradients = [torch.zeros_like(tensor) if need else None for tensor, need in zip(tensors, needs, strict=True)]
+        if gradients[3] is not None:
+            gradients[3] = gradients[3].to(hidden.dtype)
+        by_hidden, by_matrix, by_bias, by_target = gradients
+        values = hidden.new_empty((len(hidden), *self.shape[1:]), dtype=torch.float64)
+        upstream = torch.ones_like(values) if upstream is None else upstream
+        most = _rows_within(SCRATCH_LOGITS, len(matrix))
+        scratch = hidden.new_empty(min(most, len(hidden)), len(matrix))
+        quick = hidden.dtype == torch.float32 and target.ndim == 1 and len(matrix) > 0
+        for start in range(0, len(hidden), most):
+            checkpoint()
+            rows = slice(start, start + most)
+            logits = _project(hidden[rows], matrix, bias, scratch)
+            if not quick or not self._in_place(logits, target[rows], upstream[rows], values[rows], any(needs)):
+                logits = _project(hidden[rows], matrix, bias, scratch) if quick else logits
+                slopes = None if by_target is None else by_target[rows]
+                self._carefully(logits, target[rows], upstream[rows], values[rows], any(needs), slopes)
+            if by_hidden is not None:
+                torch.mm(logits, matrix, out=by_hidden[rows])
+            if by_matrix is not None:
+                by_matrix.addmm_(logits.T, hidden[rows])
+            if by_bias is not None:
+                by_bias += logits.sum(0)
+        return values, gradients
+
+    def _in_place(self, logits: Tensor, ids: Tensor, upstream: Tensor, out: Tensor, differentiate: bool) -> bool:
+        """Write the losses to `out` and their gradient over the logits. False if a loss is not finite."""
+        kept = ids != self.ignore_index
+        ids, own = label_weights(ids, self.weight, self.ignore_index)
+        ids, own = ids[:, None], own.double() * (1 - self.smoothing)
+        logs = torch.log_softmax(logits, 1, out=logits)
+        picked = logs.gather(1, ids)[:, 0]
+        if self.smoothing:
+            spread = logs.new_ones(logs.shape[1]) if self.weight is None else self.weight.float()
+            spread = spread * (self.smoothing / len(spread))
+            smoothed = (logs @ spread) * kept
+        # The other classes' probabilities keep the digits that 1 - p loses.
+        others = logs.exp_().scatter_(1, ids, 0).sum(1).double()
+        torch.mul(own, torch.where(others < 0.5, -(-others).log1p(), -picked), out=out)
+        if self.smoothing:
+            out -= smoothed
+        if not out.isfinite().all():
+            return False
+        if differentiate:
+            scale, at_label = own * upstream, -own * upstream * others
+            if self.smoothing:
+                shared = upstream * kept
+                scale, at_label = scale + shared * spread.sum(), at_label + shared * spread.sum() * picked.exp()
+            if (scale != 1).any():
+                logits.mul_(scale.float()[:, None])
+            logits.scatter_(1, ids, at_label.float()[:, None])
+            if self.smoothing:
+                logits.addr_(shared.float(), spread, alpha=-1)
+        return True
+
+    def _carefully(
+        self, logits: Tensor, target: Tensor, upstream: Tensor, out: Tensor, differentiate: bool, slopes: Tensor | None
+    ) -> None:
+        """The same through `cross_entropy`, for any target and any logits. The target's gradient goes to `slopes`."""
+        most = _rows_within(CAREFUL_LOGITS, logits.shape[1])
+        for start in range(0, len(logits), most):
+            checkpoint()
+            rows = slice(start, start + most)
+            scores = logits[rows].unflatten(1, self.shape).detach().double().requires_grad_(differentiate)
+            truth = target[rows].detach()
+            truth = truth.double().requires_grad_(slopes is not None) if truth.is_floating_point() else truth
+            with torch.enable_grad():
+                options: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.smoothing}
+                values = cross_entropy(scores, truth, self.weight, **options).values
+            out[rows] = values.detach()
+            if differentiate:
+                found = torch.autograd.grad(values, [scores] if slopes is None else [scores, truth], upstream[rows])
+                logits[rows] = found[0].flatten(1)
+                if slopes is not None:
+                    slopes[rows] = found[1]
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: _Head, *tensors: Tensor | None) -> Tensor:
+        needs = tuple(need and head.eager for need in ctx.needs_input_grad[1:])
+        values, gradients = head.sweep(tensors, needs)
+        ctx.head, ctx.tensors, ctx.gradients = head, tensors, gradients if head.eager else None
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            return None, *ctx.head.sweep(ctx.tensors, ctx.needs_input_grad[1:], upstream)[1]
+        factor = upstream.flatten()[0] if upstream.numel() else 0
+        return None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
+
+
+def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, scratch: Tensor) -> Tensor:
+    logits = torch.mm(hidden, matrix.T, out=scratch[: len(hidden)])
+    return logits if bias is None else logits.add_(bias)
+
+
+def _rows_within(logits: int, width: int) -> int:
+    """A power of two, which suits the matrix kernels."""
+    return 1 << max(logits // max(width, 1), 1).bit_length() - 1

@@ -1,0 +1,165 @@
+"""Segmentation losses on the overlap of predicted and true regions.
+
+Each is a share of misses, added up by itself, since 1 less a score near 1 would keep no digits.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.losses.calculus import ClosedForm, closed_form, weigh
+from lossd.losses.classification import along
+from lossd.losses.elementary import ramp, share, softplus, square
+from lossd.losses.registry import Options, Params, elementwise, loss
+from lossd.losses.roles import UNIT_INTERVAL, Kind, Role, refuse
+from lossd.losses.softmax import log_softmax
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
+
+Regions = Annotated[Tensor, Role(Kind.PREDICTION, "Probabilities, or logits with sigmoid or softmax.")]
+TrueRegions = Annotated[
+    Tensor,
+    Role(
+        Kind.INTEGER,
+        "Masks in the prediction's shape, or with to_onehot_y one channel of class ids.",
+        classes="C",
+        dense=Role(Kind.TARGET, "Masks.", UNIT_INTERVAL),
+    ),
+]
+ChannelWeight = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for each class that is included, or one for all.")]
+IncludeBackground = Annotated[bool, Field(description="Whether channel 0 counts, when there are several.")]
+ToOnehot = Annotated[bool, Field(description="Whether target holds class ids.")]
+Sigmoid = Annotated[bool, Field(description="Apply a sigmoid to input.")]
+Softmax = Annotated[bool, Field(description="Apply a softmax over input's channels, when there are several.")]
+SmoothNumerator = Annotated[float, Field(description="Added to the score's numerator.")]
+SmoothDenominator = Annotated[float, Field(description="Added to the score's denominator.")]
+Batch = Annotated[bool, Field(description="Pool the whole batch into one score for each class.")]
+SoftLabel = Annotated[bool, Field(description="Measure the overlap as min(p, y), which is best at p = y for soft y.")]
+
+
+def _check(inputs: Mapping[str, Array], params: Params) -> None:
+    input, target, weight = inputs["input"], inputs["target"], inputs.get("weight")
+    channels = input.shape[1]
+    if params["sigmoid"] and params["softmax"]:
+        raise InvalidError("sigmoid and softmax are both set; choose one", "params.softmax", "param")
+    if not params["sigmoid"] and not (params["softmax"] and channels > 1):
+        fix = "set sigmoid or softmax" if channels > 1 else "in one channel set sigmoid"
+        refuse(UNIT_INTERVAL.outside(input), input, "input", f"between 0 and 1; for logits {fix}")
+    if channels != 1 and params["to_onehot_y"] != (target.shape[1] == 1):
+        message = (
+            f"target has {target.shape[1]} of input's {channels} channels; to_onehot_y goes with one, of class ids"
+        )
+        raise InvalidError(message, "inputs.target", "shape")
+    included = channels - (channels > 1 and not params["include_background"])
+    if weight is not None and weight.ndim and len(weight) != included:
+        raise InvalidError(f"weight has {len(weight)} classes, but {included} are included", "inputs.weight", "shape")
+
+
+_EXAMPLE = {"input": [[[0.9, 0.7, 0.2, 0.1]], [[0.4, 0.3, 0.8, 0.6]]], "target": [[[1, 1, 0, 0]], [[0, 1, 1, 1]]]}
+_SHAPES = ["input: N C *D, target: N C *D", "input: N C *D, target: N 1 *D"]
+_OPTIONS = Options(
+    check=_check,
+    cost=lambda layout: elementwise(2 * layout.elements),
+    coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
+)
+
+
+@loss(
+    formula=r"1 - \frac{2 \sum p y + s_{nr}}{\sum p + \sum y + s_{dr}}",
+    shapes=[f"{shapes}, weight: {weight}" for weight in ("W", "") for shapes in _SHAPES],
+    example=_EXAMPLE,
+    source="monai.losses.DiceLoss, without other_act and ignore_index",
+    **_OPTIONS,
+)
+def dice_loss(
+    input: Regions,
+    target: TrueRegions,
+    weight: ChannelWeight | None = None,
+    *,
+    include_background: IncludeBackground = True,
+    to_onehot_y: ToOnehot = False,
+    sigmoid: Sigmoid = False,
+    softmax: Softmax = False,
+    squared_pred: Annotated[bool, Field(description="Square p and y in the denominator.")] = False,
+    jaccard: Annotated[bool, Field(description="Use the Jaccard index, a soft IoU, instead.")] = False,
+    reduction: Reduction = "mean",
+    smooth_nr: SmoothNumerator = 1e-5,
+    smooth_dr: SmoothDenominator = 1e-5,
+    batch: Batch = False,
+    soft_label: SoftLabel = False,
+) -> Terms:
+    """Dice loss of each row and class, over the axes that follow them."""
+    hits, extra, missed = _tally(input, target, include_background, sigmoid, softmax, soft_label and not squared_pred)
+    misses = _pool(square(extra - missed) if squared_pred else extra + missed, batch) * (2 if jaccard else 1)
+    values = _shortfall(2 * _pool(hits, batch), misses, smooth_nr, smooth_dr)
+    values = weigh(values, weight if values.shape[-1] != 1 else None)
+    return Terms(values.reshape(values.shape + (1,) * (input.ndim - 2)), reduction)
+
+
+@loss(
+    formula=r"1 - \frac{\sum p y + s_{nr}}{\sum p y + \alpha \sum p (1 - y) + \beta \sum (1 - p) y + s_{dr}}",
+    shapes=_SHAPES,
+    example=_EXAMPLE | {"alpha": 0.3, "beta": 0.7},
+    source="monai.losses.TverskyLoss, without other_act and ignore_index",
+    **_OPTIONS,
+)
+def tversky_loss(
+    input: Regions,
+    target: TrueRegions,
+    *,
+    include_background: IncludeBackground = True,
+    to_onehot_y: ToOnehot = False,
+    sigmoid: Sigmoid = False,
+    softmax: Softmax = False,
+    alpha: Annotated[float, Field(description="The weight of false positives.")] = 0.5,
+    beta: Annotated[float, Field(description="The weight of false negatives.")] = 0.5,
+    reduction: Reduction = "mean",
+    smooth_nr: SmoothNumerator = 1e-5,
+    smooth_dr: SmoothDenominator = 1e-5,
+    batch: Batch = False,
+    soft_label: SoftLabel = False,
+) -> Terms:
+    """Dice loss with separate weights for false positives and false negatives."""
+    hits, extra, missed = _tally(input, target, include_background, sigmoid, softmax, soft_label)
+    misses = _pool(alpha * extra + beta * missed, batch)
+    return Terms(_shortfall(_pool(hits, batch), misses, smooth_nr, smooth_dr), reduction)
+
+
+class _Tally(NamedTuple):
+    hits: Tensor
+    false_positives: Tensor
+    false_negatives: Tensor
+
+
+def _tally(input: Tensor, y: Tensor, background: bool, sigmoid: bool, softmax: bool, soft: bool) -> _Tally:
+    channels = input.shape[1]
+    if sigmoid or (softmax and channels > 1):
+        logs = -softplus(-input) if sigmoid else log_softmax(input, dim=1)
+        yes, no = logs.exp(), _complement(logs)
+    else:
+        yes, no = input, 1 - input
+    if not y.is_floating_point():
+        y = (y == along(torch.arange(channels, device=y.device), 1, y.ndim)).to(input.dtype)
+    if not background and channels > 1:
+        yes, no, y = yes[:, 1:], no[:, 1:], y[:, 1:]
+    extra, missed = yes * (1 - y), no * y
+    if soft:
+        return _Tally(torch.minimum(yes, y), ramp(extra - missed), ramp(missed - extra))
+    return _Tally(yes * y, extra, missed)
+
+
+@closed_form
+def _complement(logs: Tensor) -> ClosedForm:
+    return -logs.expm1(), lambda: -logs.exp()
+
+
+def _pool(values: Tensor, batch: bool) -> Tensor:
+    return values[..., None].flatten(2).sum((0, 2) if batch else 2)
+
+
+def _shortfall(hits: Tensor, misses: Tensor, smooth_nr: float, smooth_dr: float) -> Tensor:
+    return share(misses + (smooth_dr - smooth_nr), hits + smooth_nr, hits + misses + smooth_dr)

@@ -1,0 +1,58 @@
+"""Losses on pairs of a preferred and a rejected answer."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from lossd.losses import suspicions
+from lossd.losses.binary import logistic_loss
+from lossd.losses.elementary import hinge, square
+from lossd.losses.exact import second_difference
+from lossd.losses.registry import loss
+from lossd.losses.roles import Kind, Role
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+
+SequenceLogProbabilities = Annotated[
+    Tensor,
+    Role(Kind.PREDICTION, "The log-probability of each answer.", suspicion=suspicions.positive_log_probabilities),
+]
+
+
+@loss(
+    formula=r"-(1 - \epsilon) \log \sigma(\beta z) - \epsilon \log \sigma(-\beta z), \quad"
+    r" z = (\text{chosen} - \text{rejected}) - (\text{ref\_chosen} - \text{ref\_rejected})",
+    shapes="chosen_logps: *S, rejected_logps: *S, ref_chosen_logps: *S, ref_rejected_logps: *S",
+    example={
+        "chosen_logps": [-12.5, -30.0],
+        "rejected_logps": [-18.0, -27.5],
+        "ref_chosen_logps": [-14.0, -29.0],
+        "ref_rejected_logps": [-16.5, -28.0],
+    },
+    source="TRL's DPOTrainer.dpo_loss (0.24)",
+)
+def dpo_loss(
+    chosen_logps: SequenceLogProbabilities,
+    rejected_logps: SequenceLogProbabilities,
+    ref_chosen_logps: SequenceLogProbabilities,
+    ref_rejected_logps: SequenceLogProbabilities,
+    *,
+    beta: Annotated[float, Field(description="How strongly the policy is held to the reference.")] = 0.1,
+    label_smoothing: Annotated[float, Field(ge=0, le=1, description="The chance that a preference is wrong.")] = 0.0,
+    loss_type: Annotated[Literal["sigmoid", "hinge", "ipo"], Field(description="The loss on the margin.")] = "sigmoid",
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Direct preference optimisation: the policy should favour the chosen answer more than the reference does.
+
+    `hinge` is max(0, 1 - beta z) and `ipo` is (z - 1 / (2 beta))^2; neither uses `label_smoothing`.
+    """
+    lead = second_difference(chosen_logps, ref_chosen_logps, rejected_logps, ref_rejected_logps)
+    if loss_type == "sigmoid":
+        return Terms(logistic_loss(-beta * lead, torch.full_like(lead, label_smoothing)), reduction)
+    if loss_type == "hinge":
+        return Terms(hinge(1 - beta * lead, active_at_zero=False), reduction)
+    if not beta:
+        raise InvalidError("beta is 0, but ipo divides by it", "params.beta", "param")
+    return Terms(square(lead - 0.5 / beta), reduction)
