@@ -74,7 +74,11 @@ _STAND_INS: dict[str, Callable[..., object]] = {
 _ONLY_NAMED = {"numpy.ndarray": "ndarray", "ml_dtypes.bfloat16": "bfloat16"}
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python, since a few bytes can make the other reserve gigabytes. So can a bytearray here."""
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]}
+
     def find_class(self, module: str, name: str) -> Any:
         path = re.sub(r"^numpy\._core", "numpy.core", f"{module}.{name}")  # numpy 2 renamed it
         if path in _ONLY_NAMED:
@@ -89,5 +93,5 @@ def _finished(name: str, value: object) -> Array:
     if type(value) is int:
         return np.array(value, np.int64)
     if isinstance(value, _Array) and value.array is not None:
-        return value.array.copy()
+        return value.array
     raise UnreadableError(f"{clip(name)} in the pickle is not an array; {_EXPECTED}", name)

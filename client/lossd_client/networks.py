@@ -158,7 +158,7 @@ def set_weights(name: str, weights: Mapping[str, Any], *, base_version: int | No
 
 
 def save_weights(name: str, path: FilePath, *, version: int | None = None) -> Call[int]:
-    """Write the weights as a pickle if `path` ends in .pickle or .pkl, else as safetensors. Answers with the version."""
+    """Write a pickle if `path` ends in .pickle or .pkl, else safetensors. Answers with the version saved."""
 
     def write(reply: Reply) -> int:
         arrays, metadata = safetensors.decode(reply.content)

@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lossd.engine import catalogue, compute
 from lossd.engine.networks.cache import Cache
+from lossd.limits import Limits
+from lossd.losses.roles import Kind
 from lossd_client.errors import LossdError
 
 RANDOM = np.random.default_rng(0)
@@ -68,6 +71,25 @@ def test_losses_and_gradients_match_torch(networks, request_fields, formula):
     assert_close(reply, value, grads if formula else {name: 3 * grad for name, grad in grads.items()})
     logits = networks.forward("net", {"inputs": {"x": X}}).run()["outputs"]["dense"]
     assert reply["metrics"] == {"accuracy": (logits.argmax(1) == Y).mean()}
+
+
+@pytest.mark.parametrize(
+    "loss", [each for each in catalogue.losses().values() if "loss" in each.outputs[:1]], ids=lambda loss: loss.name
+)
+def test_any_loss_answers_for_a_network_as_it_does_alone(networks, loss):
+    example = catalogue.example(loss)
+    prediction = next(name for name, each in loss.inputs.items() if each.role.kind is Kind.PREDICTION)
+    alone = compute.prepare(loss.name, example | {"grad": [prediction], "dtype": "float32"}, Limits()).run()
+    targets = dict(example["inputs"])
+    x = targets.pop(prediction)
+    networks.put("net", ECHO | {"inputs": {"x": {"shape": list(np.shape(x)[1:])}}}).run()
+    chosen = {"name": loss.name, "params": example["params"]}
+    reply = networks.evaluate("net", {"inputs": {"x": x}, "targets": targets, "loss": chosen, "grad": ["x"]}).run()
+    losses = alone["outputs"]["loss"]
+    averaged = "reduction" not in loss.params
+    np.testing.assert_allclose(reply["outputs"]["loss"], losses.mean() if averaged else losses, rtol=1e-6)
+    expected_grad = alone["grads"][prediction] / (losses.size if averaged else 1)
+    np.testing.assert_allclose(reply["grads"]["x"], expected_grad, rtol=1e-6)
 
 
 def test_the_prediction_need_not_be_the_first_argument(networks):
@@ -166,11 +188,11 @@ def test_a_faulty_request_is_refused_before_the_network_runs(networks, change, c
     assert (refusal.value.code, refusal.value.field) == (code, field)
 
 
-@pytest.mark.parametrize(("definition", "cause"), [(ECHO, "has no loss"), (TWO_HEADS | {"loss": None}, "has no loss")])
-def test_a_loss_is_never_guessed(networks, definition, cause):
-    networks.put("net", definition).run()
+@pytest.mark.parametrize(("loss", "cause"), [(None, "has no loss"), ("cross_entropy", "choose from dense, other")])
+def test_neither_the_loss_nor_its_output_is_guessed(networks, loss, cause):
+    networks.put("net", TWO_HEADS | {"loss": None}).run()
     with pytest.raises(LossdError, match=cause):
-        networks.evaluate("net", {"inputs": {}})
+        networks.evaluate("net", {"inputs": {"x": X}, "targets": {"target": Y}, "loss": loss})
 
 
 def test_buffers_have_no_gradient_and_move_only_in_train(networks):

@@ -113,10 +113,12 @@ def test_a_pickle_runs_nothing(read, tmp_path, protocol):
         (pickle.dumps({"w": np.array([{}], object)}), "dtype O8"),
         (pickle.dumps({"w": np.zeros(1, "f4,f4")}), "dtype V8"),
         (pickle.dumps({"w": CUBE})[:-30], "damaged"),
+        (b"\x80\x04Nr\xff\xff\xff\x7f.", "no dict"),  # a memo index of 2**31
+        (b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little"), "damaged"),  # a bytearray of a terabyte
         (b"PK\x03\x04", "safetensors.torch.save_file"),
         (b"", "neither"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_anything_else_is_refused_with_its_cause(read, content, cause):
     with pytest.raises(LossdError, match=cause):

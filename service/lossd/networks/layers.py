@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import FailFast, Field, model_validator
 
 from lossd.devices import to_numpy
 from lossd.limits import Limits, checkpoint
@@ -25,7 +25,9 @@ Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
 class Input(Model):
-    shape: list[Size | None] = Field(description="Without the batch axis; null for an axis of any length.")
+    shape: list[Size | None] = Field(
+        max_length=64, description="Without the batch axis; null for an axis of any length."
+    )
     dtype: FloatName | Literal["int64", "int32", "int16", "int8", "uint8"] | None = Field(
         None, description="By default the network's float type, or int64 for the input of an embedding."
     )
@@ -49,7 +51,9 @@ class LossChoice(Model):
 class Definition(Model):
     inputs: dict[Name, Input] = Field(min_length=1)
     layers: list[Annotated[Layer, Field(discriminator="type")]] = Field(min_length=1)
-    outputs: list[Name] | None = Field(None, min_length=1, description="By default the layers that nothing reads.")
+    outputs: Annotated[list[Name], FailFast()] | None = Field(
+        None, min_length=1, description="By default the layers that nothing reads."
+    )
     loss: LossChoice | None = None
     dtype: FloatName | None = Field(None, description="The weights' type; float32 unless an input declares another.")
     seed: Seed = Field(0, description="For the first weights, and for dropout and shuffling in training.")

@@ -23,7 +23,11 @@ Padding: TypeAlias = Literal["same", "valid"] | _Margin | Annotated[list[_Margin
 class _Layer(Model):
     name: Name
     sources: list[Name] | None = Field(
-        None, alias="from", min_length=1, description="Inputs or earlier layers; by default the layer before."
+        None,
+        alias="from",
+        min_length=1,
+        max_length=4096,
+        description="Inputs or earlier layers; by default the layer before.",
     )
 
     spellings: ClassVar[dict[str, str]] = {}  # other frameworks' names for the options
@@ -156,7 +160,7 @@ class LayerNorm(_Layer):
     """`torch.nn.LayerNorm`."""
 
     type: Literal["layer_norm"]
-    normalized_shape: Size | Annotated[list[Size], Field(min_length=1)] | None = Field(
+    normalized_shape: Size | Annotated[list[Size], Field(min_length=1, max_length=32)] | None = Field(
         None, description="The sizes of the last axes; by default the last one."
     )
     eps: _Epsilon = 1e-5

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from math import prod
 from typing import Any, TypeVar
 
 from lossd.devices import to_numpy
@@ -12,18 +11,17 @@ from lossd.engine.networks.evaluation import evaluate
 from lossd.engine.networks.objective import choose_objective
 from lossd.engine.networks.passes import forward, not_finite
 from lossd.engine.networks.requests import PruneRequest, WeightsRequest
-from lossd.engine.networks.stored import Manifest, StoredNetwork, Structure
+from lossd.engine.networks.stored import Manifest, StoredNetwork, Structure, bytes_of, elements_of
 from lossd.engine.networks.training import Training, read_train_request
 from lossd.engine.networks.weights import fit_weights
 from lossd.engine.task import Task
 from lossd.limits import Cost, Limits, checkpoint
-from lossd.networks.graph import Port
 from lossd.networks.layers import lower_definition
 from lossd.store import Store, check_name
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import ConflictError, NotFoundError, StorageError
 from lossd_client.wire import safetensors
-from lossd_client.wire.dtypes import DTYPES, Array
+from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
 
 T = TypeVar("T")
@@ -145,9 +143,9 @@ class Networks:
     ) -> Task:
         graph = structure.graph
         ports = (graph.parameters | graph.buffers).values()
-        cost = self._price_storing(sum(_elements(port) * DTYPES[str(port.dtype)].itemsize for port in ports))
+        cost = self._price_storing(sum(map(bytes_of, ports)))
         manifest = Manifest(
-            "layers" if structure.definition else "onnx", sum(map(_elements, graph.parameters.values()))
+            "layers" if structure.definition else "onnx", sum(map(elements_of, graph.parameters.values()))
         )
 
         def run() -> Document:
@@ -187,7 +185,3 @@ class Networks:
                 base, task = self._with(name, None, on_newest)
 
         return Task(first[1].cost, run)
-
-
-def _elements(port: Port) -> int:
-    return prod(int(size or 0) for size in port.shape or ())

@@ -12,7 +12,7 @@ from torch import Tensor
 from lossd import devices
 from lossd.devices import NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.networks.requests import ForwardRequest, RunRequest
-from lossd.engine.networks.stored import StoredNetwork, holds_floats, type_of
+from lossd.engine.networks.stored import StoredNetwork, bytes_of, holds_floats, type_of
 from lossd.engine.task import Task
 from lossd.limits import Cost
 from lossd.losses.suspicions import Notice
@@ -65,8 +65,11 @@ class Pass:
         return devices.choose(self.request.device or default, cost.work, copied)
 
     def gradient_bytes(self) -> int:
-        tensors = {**self.network.weights(), **self.inputs}
-        return sum(tensors[name].numel() * (self.dtype or tensors[name].dtype).itemsize for name in self.grad)
+        parameters, float_type = self.network.graph.parameters, self.request.dtype or self.network.manifest.dtype
+        return sum(
+            bytes_of(parameters[name], float_type) if name in parameters else self.inputs[name].nbytes
+            for name in self.grad
+        )
 
     def run(self, plan: Plan, weights: Mapping[str, Tensor], device: torch.device) -> "Trace":
         """Run on all the inputs, so that gradients come in the type that the call computes in."""

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import FailFast, Field
 
 from lossd.networks.layers import LossChoice, Seed
 from lossd.networks.optimizers import Optimizer
 from lossd.validation import Model, TensorField
 from lossd_client.wire.dtypes import FloatName
 
+_Names = Annotated[list[str], FailFast()]
 _Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 
@@ -16,13 +17,13 @@ class RunRequest(Model):
     inputs: dict[str, TensorField] = Field(description="By name, each with its batch axis.")
     training: bool = Field(False, description="Drop out, and normalise by the batch's own statistics.")
     seed: Seed | None = Field(None, description="Makes dropout repeatable.")
-    grad: bool | list[str] = Field(False, description="Parameters or inputs to differentiate by; true: all parameters.")
+    grad: bool | _Names = Field(False, description="Parameters or inputs to differentiate by; true: all parameters.")
     dtype: FloatName | None = Field(None, description="Compute in this type instead of the weights'.")
     device: str | None = Field(None, min_length=1, description="auto, cpu, cuda or cuda:N.")
 
 
 class ForwardRequest(RunRequest):
-    outputs: list[str] | None = Field(None, min_length=1, description="Layers to return instead of the outputs.")
+    outputs: _Names | None = Field(None, min_length=1, description="Layers to return instead of the outputs.")
     grad_outputs: dict[str, TensorField] | None = Field(None, description="By output name. Default: ones for all.")
 
 
@@ -44,7 +45,7 @@ class TrainRequest(LossRequest):
     shuffle: bool = Field(False, description="Take the rows in a new order in each epoch.")
     training: bool = Field(True, description="False turns dropout off and freezes the running statistics.")
     seed: Seed | None = Field(None, description="For dropout and shuffling; by default the definition's.")
-    grad: bool | list[str] = Field(True, description="The parameters to train; the others stay as they are.")
+    grad: bool | _Names = Field(True, description="The parameters to train; the others stay as they are.")
 
 
 class WeightsRequest(Model):

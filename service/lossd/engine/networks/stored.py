@@ -10,7 +10,8 @@ New weights carry the first two over unchanged.
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from math import prod
+from typing import Literal
 
 import orjson
 import torch
@@ -25,7 +26,7 @@ from lossd.networks.layers import LossChoice
 from lossd.store import Blob, Parts, Store, Version
 from lossd_client.errors import StorageError
 from lossd_client.wire import json_form, safetensors
-from lossd_client.wire.dtypes import Array
+from lossd_client.wire.dtypes import DTYPES, Array
 from lossd_client.wire.json_form import Document
 
 FORMAT = 1
@@ -100,9 +101,9 @@ class StoredNetwork:
 
     def write_next(self, manifest: Manifest, tensors: Mapping[str, Mapping[str, Array]]) -> Version:
         """Store the version after this one, with the same structure. A conflict, unless this one is the newest."""
-        blobs: dict[str, Any] = {role: safetensors.encode(arrays) for role, arrays in tensors.items()}
-        carried: dict[str, Blob] = {role: self.version.blobs[role] for role in ("structure", "constants")}
-        return self._store.write(self.version.name, asdict(manifest), carried | blobs, self.version.number)
+        blobs: dict[str, Parts | Blob] = {role: self.version.blobs[role] for role in ("structure", "constants")}
+        blobs |= {role: safetensors.encode(arrays) for role, arrays in tensors.items()}
+        return self._store.write(self.version.name, asdict(manifest), blobs, self.version.number)
 
     def _read_structure(self) -> tuple[Structure, Executor]:
         contents = (self._store.contents(self.version, role) for role in ("structure", "constants"))
@@ -122,3 +123,11 @@ def holds_floats(port: Port) -> bool:
 def type_of(port: Port, float_type: str | None) -> str:
     """A port's type in a network whose floats, if `float_type` is given, are all of that type."""
     return (float_type if holds_floats(port) else None) or port.dtype or "float32"
+
+
+def elements_of(weight: Port) -> int:
+    return prod(int(size or 0) for size in weight.shape or ())
+
+
+def bytes_of(weight: Port, float_type: str | None = None) -> int:
+    return elements_of(weight) * DTYPES[type_of(weight, float_type)].itemsize

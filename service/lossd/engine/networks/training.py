@@ -14,7 +14,7 @@ from lossd.devices import to_numpy
 from lossd.engine.networks.objective import Score, Targets, Wishes, choose_objective
 from lossd.engine.networks.passes import Pass, Trace, closing
 from lossd.engine.networks.requests import TrainRequest
-from lossd.engine.networks.stored import StoredNetwork
+from lossd.engine.networks.stored import StoredNetwork, elements_of
 from lossd.limits import STEP_WORK, Cost, checkpoint
 from lossd.losses.suspicions import Notice
 from lossd.networks.optimizers import State, read_optimizer
@@ -166,11 +166,10 @@ class Training:
         step = self._price_batch(0)
         if not self._whole:
             self._price_batch(self._starts[-1])
-        weights = self._network.weights()
-        trained = [weights[name] for name in self._pass.grad]
-        update = sum(_UPDATE_OPERATIONS * STEP_WORK + _UPDATE_WORK * tensor.numel() for tensor in trained)
+        trained = [self._network.graph.parameters[name] for name in self._pass.grad]
+        update = sum(_UPDATE_OPERATIONS * STEP_WORK + _UPDATE_WORK * elements_of(port) for port in trained)
         # The trained copy and its update, and the optimizer's state both as it is read and as it changes.
-        copies = (2 + 2 * self._request.optimizer.copies) * sum(tensor.nbytes for tensor in trained)
+        copies = (2 + 2 * self._request.optimizer.copies) * self._pass.gradient_bytes()
         batch = sum(tensor.nbytes for tensor in self._pass.inputs.values()) * self._batch_size / self._rows
         steps = self._request.epochs * len(self._starts)
         return Cost(step.memory + copies + batch + 16 * self._rows, steps * (step.work + update), 8 * steps)
