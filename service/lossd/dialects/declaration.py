@@ -1,0 +1,107 @@
+"""Declaring a framework's loss: its quirks, and how a plain call is put in its terms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias, Unpack
+
+from lossd.losses.registry import LOSSES, Function, Loss, Options, Params, loss
+from lossd.losses.shapes import Shape
+
+# One call's inputs and parameters, as attributes. An input that was left out is None.
+Arguments: TypeAlias = SimpleNamespace
+Shapes: TypeAlias = str | Sequence[str] | Callable[[Params, Mapping[str, Shape]], str | Sequence[str]]
+
+
+class Quirk(NamedTuple):
+    """A departure from the plain loss, and a test of whether it bears on a call to the framework."""
+
+    text: str
+    shows: Callable[[Arguments], object] = lambda _: True
+    gradient_only: bool = False
+
+
+class Fixed(NamedTuple):
+    """The setting at which a framework's function is this plain loss."""
+
+    value: object
+
+
+class Made(NamedTuple):
+    """An argument worked out from the plain call's `source`. `back` recovers that from the framework's call."""
+
+    source: str
+    how: str
+    make: Callable[[Arguments], Any]
+    back: Callable[[Arguments], Any] | None = None
+
+
+class Like:
+    """How to ask a framework for a plain loss.
+
+    Each keyword is one of the framework's arguments, and says where it comes from: a plain argument's name, `Made`
+    or `Fixed`. Arguments with the same name on both sides need no mention.
+    """
+
+    def __init__(
+        self,
+        plain: str,
+        *,
+        when: Callable[[Arguments], object] = lambda _: True,
+        absorbs: Sequence[str] = (),  # arguments, of either side, that a `Made` takes into account
+        **sources: str | Made | Fixed,
+    ) -> None:
+        self.plain, self.when, self.absorbs, self.sources = plain, when, absorbs, sources
+
+
+class Dialect(NamedTuple):
+    loss: Loss
+    likes: Sequence[Like]
+    quirks: Sequence[Quirk]
+    has_float64: bool
+
+
+DIALECTS: dict[str, Dialect] = {}
+
+
+@dataclass(frozen=True)
+class Framework:
+    prefix: str
+    source: str
+    has_float64: bool = True
+    has_classes: bool = False  # its losses are classes, so their names are written LikeThis
+
+    def loss(
+        self,
+        formula: str,
+        shapes: Shapes,
+        example: Sequence[object],
+        *traits: Like | Quirk | str,
+        name: str | None = None,
+        has_float64: bool = True,
+        **options: Unpack[Options],
+    ) -> Callable[[Function], Function]:
+        """Declare one of the framework's functions.
+
+        `example` holds its first arguments, in order. A trait that is a bare sentence is a quirk of calling it,
+        which never explains a difference once the call has been translated.
+        """
+        likes = [trait for trait in traits if isinstance(trait, Like)]
+        quirks = [trait for trait in traits if isinstance(trait, Quirk)]
+        has_float64 = has_float64 and self.has_float64
+        texts = [trait.text if isinstance(trait, Quirk) else trait for trait in traits if not isinstance(trait, Like)]
+        if not has_float64:
+            texts.append(f"{self.source} has no float64 here; a float64 call gets the same formula at that width.")
+        options["source"], options["quirks"] = self.source, texts
+        if likes:
+            options["like"] = likes[0].plain
+
+        def declare(function: Function) -> Function:
+            own = function.__name__.title().replace("_", "") if self.has_classes else function.__name__
+            full_name = f"{self.prefix}.{name or own}"
+            arguments = dict(zip(function.__annotations__, example, strict=False))
+            loss(full_name, formula=formula, shapes=shapes, example=arguments, **options)(function)
+            DIALECTS[full_name] = Dialect(LOSSES[full_name], likes, quirks, has_float64)
+            return function
+
+        return declare

@@ -1,0 +1,248 @@
+"""Keras's regression, hinge and overlap losses."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from lossd.dialects import examples
+from lossd.dialects.blocks import Axes, at_least, has_elements, huber, rising_abs
+from lossd.dialects.declaration import Made, Quirk
+from lossd.dialects.keras import keras
+from lossd.dialects.keras.base import (
+    DEFAULT,
+    EPSILON,
+    MEAN_FIRST,
+    Reduction,
+    SampleWeight,
+    aligned,
+    average,
+    like,
+    reduce,
+    same_rank,
+    signature,
+)
+from lossd.losses.registry import Params
+from lossd.losses.roles import Prediction, Probabilities, Scores, Target, TargetProbabilities
+from lossd.losses.terms import Terms
+
+_AVERAGED, _SUMMED = signature(), signature(averages=False)
+_REGRESSION = (examples.TARGETS, examples.PREDICTIONS)
+_POSITIVE = (examples.SOFT_TARGETS, examples.PROBABILITIES)
+_HINGE_QUIRKS = (
+    "Labels are mapped to -1 and 1 if all of them are 0 or 1.",
+    "Exactly at the margin the hinge has half its slope.",
+    MEAN_FIRST,
+)
+_WHOLE_BATCH = "With no axis there is one score for the whole batch."
+
+
+@keras.loss(r"\operatorname{mean}_c (y - x)^2", _AVERAGED, _REGRESSION, like("mse_loss"), MEAN_FIRST)
+def mean_squared_error(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Squared error."""
+    return average(torch.sub(*aligned(y_true, y_pred)).square(), sample_weight, reduction)
+
+
+@keras.loss(
+    r"\operatorname{mean}_c |y - x|",
+    _AVERAGED,
+    _REGRESSION,
+    like("l1_loss"),
+    MEAN_FIRST,
+    Quirk("The slope at zero error is -1.", lambda call: (call.y_true == call.y_pred).any(), gradient_only=True),
+)
+def mean_absolute_error(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Absolute error."""
+    return average(rising_abs(torch.sub(*aligned(y_true, y_pred))), sample_weight, reduction)
+
+
+@keras.loss(r"100 \operatorname{mean}_c \frac{|y - x|}{\max(|y|, 10^{-7})}", _AVERAGED, _REGRESSION, MEAN_FIRST)
+def mean_absolute_percentage_error(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Absolute error as a percentage of the true value."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    return average(100 * rising_abs((y_true - y_pred) / at_least(y_true.abs(), EPSILON)), sample_weight, reduction)
+
+
+@keras.loss(
+    r"\operatorname{mean}_c (\log(1 + x) - \log(1 + y))^2",
+    _AVERAGED,
+    _POSITIVE,
+    "Both inputs are floored at 1e-7, so negative values count as 0.",
+    MEAN_FIRST,
+)
+def mean_squared_logarithmic_error(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Squared error between the logarithms of one plus each value."""
+    truth, prediction = ((at_least(values, EPSILON) + 1).log() for values in aligned(y_true, y_pred))
+    return average((prediction - truth).square(), sample_weight, reduction)
+
+
+@keras.loss(
+    r"\operatorname{mean}_c \operatorname{Huber}_\delta(x - y)",
+    _AVERAGED,
+    _REGRESSION,
+    like("huber_loss"),
+    MEAN_FIRST,
+    name="Huber",
+)
+def huber_loss(
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight = None,
+    *,
+    delta: float = 1.0,
+    reduction: Reduction = DEFAULT,
+) -> Terms:
+    """Squared error near the target, absolute error beyond `delta`."""
+    return average(huber(torch.sub(*aligned(y_pred, y_true)), delta), sample_weight, reduction)
+
+
+@keras.loss(r"\operatorname{mean}_c \log \cosh(x - y)", _AVERAGED, _REGRESSION, like("log_cosh_loss"), MEAN_FIRST)
+def log_cosh(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """The logarithm of the hyperbolic cosine of the error."""
+    errors = torch.sub(*aligned(y_pred, y_true))
+    return average(errors - logsigmoid(2 * errors) - math.log(2), sample_weight, reduction)
+
+
+@keras.loss(
+    r"\operatorname{mean}_c (x - y \log(x + 10^{-7}))",
+    _AVERAGED,
+    _POSITIVE,
+    like(
+        "poisson_nll_loss",
+        y_pred=Made(
+            "input",
+            "exponentiated",
+            lambda call: call.input.exp() if call.log_input else call.input,
+            lambda call: call.y_pred.log(),
+        ),
+        absorbs=["log_input", "eps"],
+    ),
+    Quirk("It takes rates, and adds 1e-7 inside the logarithm.", lambda call: (call.y_pred < 0.1).any()),
+    MEAN_FIRST,
+)
+def poisson(
+    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Negative log-likelihood of counts under Poisson rates, without the constant."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    return average(y_pred - y_true * (y_pred + EPSILON).log(), sample_weight, reduction)
+
+
+@keras.loss(
+    r"-\frac{x \cdot y}{\|x\| \|y\|}",
+    _SUMMED,
+    _REGRESSION,
+    "It is -cos, not 1 - cos. Norms are floored at 1e-7, so a zero vector gives 0.",
+    check=same_rank,
+)
+def cosine_similarity(
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight = None,
+    *,
+    axis: Axes = -1,
+    reduction: Reduction = DEFAULT,
+) -> Terms:
+    """The negative cosine of the angle between prediction and truth."""
+    truth, prediction = (
+        vectors * at_least(vectors.square().sum(axis, keepdim=True), EPSILON**2).rsqrt()
+        for vectors in aligned(y_true, y_pred)
+    )
+    return reduce(-(truth * prediction).sum(axis), sample_weight, reduction)
+
+
+def _violations(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    y_true, y_pred = aligned(y_true, y_pred)
+    signs = torch.where(((y_true == 0) | (y_true == 1)).all(), 2 * y_true - 1, y_true)
+    return at_least(1 - signs * y_pred, 0)
+
+
+@keras.loss(r"\operatorname{mean}_c \max(0, 1 - x y)", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS)
+def hinge(
+    y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """Hinge loss against labels of 1 and -1."""
+    return average(_violations(y_true, y_pred), sample_weight, reduction)
+
+
+@keras.loss(r"\operatorname{mean}_c \max(0, 1 - x y)^2", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS)
+def squared_hinge(
+    y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """The square of the hinge loss."""
+    return average(_violations(y_true, y_pred).square(), sample_weight, reduction)
+
+
+@keras.loss(
+    r"\max(0, 1 + \max_c (1 - y_c) x_c - \sum_c y_c x_c)",
+    _SUMMED,
+    ([[0, 1, 0], [0, 0, 1]], examples.PROBABILITIES),
+    "The true class enters the maximum as 0, so a wrong class never scores below 0.",
+    check=has_elements,
+)
+def categorical_hinge(
+    y_true: TargetProbabilities, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+) -> Terms:
+    """A hinge between the true class and the best wrong one."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    lead = (y_true * y_pred).sum(-1) - ((1 - y_true) * y_pred).amax(-1)
+    return reduce(at_least(1 - lead, 0), sample_weight, reduction)
+
+
+def _pools_rows(params: Params) -> str | None:
+    axis = params["axis"]
+    pooled = axis is None or 0 in (axis if isinstance(axis, list) else [axis])
+    return "the overlap is summed over the batch" if pooled else None
+
+
+@keras.loss(
+    r"1 - \frac{2 \sum x y}{\sum x + \sum y + 10^{-7}}",
+    _SUMMED,
+    _POSITIVE,
+    _WHOLE_BATCH,
+    check=same_rank,
+    coupled=_pools_rows,
+)
+def dice(
+    y_true: TargetProbabilities,
+    y_pred: Probabilities,
+    sample_weight: SampleWeight = None,
+    *,
+    axis: Axes = None,
+    reduction: Reduction = DEFAULT,
+) -> Terms:
+    """One minus the Dice overlap."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    overlap = 2 * (y_true * y_pred).sum(axis) / (y_true.sum(axis) + y_pred.sum(axis) + EPSILON)
+    return reduce(1 - overlap, sample_weight, reduction)
+
+
+@keras.loss(
+    r"1 - \frac{TP}{TP + \alpha FP + \beta FN + 10^{-7}}", _SUMMED, _POSITIVE, _WHOLE_BATCH, coupled=_pools_rows
+)
+def tversky(
+    y_true: TargetProbabilities,
+    y_pred: Probabilities,
+    sample_weight: SampleWeight = None,
+    *,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    axis: Axes = None,
+    reduction: Reduction = DEFAULT,
+) -> Terms:
+    """One minus the Tversky index: Dice with its own weight on false positives and on false negatives."""
+    y_true, y_pred = aligned(y_true, y_pred)
+    hits = (y_true * y_pred).sum(axis)
+    mistakes = ((1 - y_true) * y_pred).sum(axis) * alpha + (y_true * (1 - y_pred)).sum(axis) * beta
+    return reduce(1 - hits / (hits + mistakes + EPSILON), sample_weight, reduction)

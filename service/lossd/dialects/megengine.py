@@ -1,0 +1,140 @@
+"""`megengine.functional.nn`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+
+from lossd.dialects import examples
+from lossd.dialects.blocks import (
+    Axis,
+    LogitsOrProbabilities,
+    SignTargets,
+    exponentiated,
+    pattern,
+    pick,
+    reduced_axes,
+    rising_abs,
+    sigmoid_cross_entropy,
+)
+from lossd.dialects.declaration import Fixed, Framework, Like, Made, Quirk
+from lossd.losses.registry import Params
+from lossd.losses.roles import ClassIds, Logits, Prediction, Scores, Target, TargetProbabilities
+from lossd.losses.shapes import Shape
+from lossd.losses.terms import Reduction, Terms
+
+megengine = Framework("megengine", "MegEngine 1.13.0", has_float64=False)
+
+_BROADCAST = "pred: & *S, label: & *S"
+_Norm = Annotated[
+    Literal["L1", "L2"],
+    BeforeValidator(lambda norm: norm.upper() if isinstance(norm, str) else norm),
+    Field(description="Sum the violations, or their squares; in either case."),
+]
+
+
+@megengine.loss(
+    r"\log \sum_c e^{x_c} - (1 - \epsilon) x_y - \epsilon \operatorname{mean}_c x_c",
+    "pred: *A C *B, label: *A *B",
+    (examples.LOGITS, examples.CLASS_IDS),
+    Like(
+        "cross_entropy",
+        pred=Made("input", "", lambda call: call.input, lambda call: call.pred.movedim(call.axis, min(call.label.ndim, 1))),
+        label="target",
+        label_smooth="label_smoothing",
+        with_logits=Fixed(True),
+        absorbs=["axis"],
+    ),
+    Like("nll_loss", pred=exponentiated("input", "pred"), label="target", with_logits=Fixed(False)),
+    "Smoothing is named label_smooth, and no label is ignored.",
+    "With with_logits=false, probabilities are used as they are: neither rescaled nor clipped.",
+    axis="axis",
+)
+def cross_entropy(
+    pred: LogitsOrProbabilities,
+    label: ClassIds,
+    *,
+    axis: Axis = 1,
+    with_logits: bool = True,
+    label_smooth: float | None = 0.0,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Cross-entropy of logits or probabilities against class ids."""
+    picked = pick(pred, label, axis)
+    normaliser, picked = (pred.logsumexp(axis), picked) if with_logits else (0, picked.log())
+    if not label_smooth:
+        return Terms(normaliser - picked, reduction)
+    spread = (pred if with_logits else pred.log()).mean(axis)
+    return Terms(normaliser - label_smooth * spread - (1 - label_smooth) * picked, reduction)
+
+
+@megengine.loss(
+    r"-y \log \sigma(x) - (1 - y) \log \sigma(-x)",
+    _BROADCAST,
+    (examples.LOGITS, examples.SOFT_TARGETS),
+    Like("binary_cross_entropy_with_logits", pred="input", label="target", with_logits=Fixed(True)),
+    Like("binary_cross_entropy", pred="input", label="target", with_logits=Fixed(False)),
+    "It takes logits unless with_logits=false.",
+    Quirk(
+        "A probability of exactly 0 or 1 gives infinity when wrong, and NaN when right.",
+        lambda call: not call.with_logits and ((call.pred == 0) | (call.pred == 1)).any(),
+    ),
+)
+def binary_cross_entropy(
+    pred: LogitsOrProbabilities, label: TargetProbabilities, *, with_logits: bool = True, reduction: Reduction = "mean"
+) -> Terms:
+    """Binary cross-entropy of logits or probabilities."""
+    if with_logits:
+        return Terms(sigmoid_cross_entropy(pred, label), reduction)
+    return Terms(-(label * pred.log() + (1 - label) * (1 - pred).log()), reduction)
+
+
+@megengine.loss(
+    "|x - y|",
+    _BROADCAST,
+    (examples.PREDICTIONS, examples.TARGETS),
+    Like("l1_loss", pred="input", label="target"),
+    Quirk("The slope at zero error is -1.", lambda call: (call.pred == call.label).any(), gradient_only=True),
+)
+def l1_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
+    """Absolute error."""
+    return Terms(rising_abs(label - pred), reduction)
+
+
+@megengine.loss(
+    "(x - y)^2", _BROADCAST, (examples.PREDICTIONS, examples.TARGETS), Like("mse_loss", pred="input", label="target")
+)
+def square_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
+    """Squared error."""
+    return Terms((pred - label).square(), reduction)
+
+
+@megengine.loss(
+    r"\sum_c \max(0, 1 - x_c y_c)^p",
+    "pred: & N C *D, label: & N C *D",
+    (examples.PREDICTIONS, examples.SIGNS),
+    "Axis 1 is summed, not averaged.",
+    "The slope exactly at the margin is 0.",
+)
+def hinge_loss(pred: Scores, label: SignTargets, *, norm: _Norm = "L1", reduction: Reduction = "mean") -> Terms:
+    """Hinge loss, or its square, against labels of 1 and -1."""
+    violations = (1 - pred * label).relu()
+    return Terms((violations if norm == "L1" else violations.square()).sum(1), reduction)
+
+
+def _logsoftmax_shapes(params: Params, shapes: Mapping[str, Shape]) -> str:
+    return f"inp: {pattern(shapes['inp'], reduced_axes(params['axis'], len(shapes['inp'])))}"
+
+
+@megengine.loss(
+    r"x_c - \log \sum_k e^{x_k}",
+    _logsoftmax_shapes,
+    (examples.LOGITS, 1),
+    Like("log_softmax", inp="input", axis=Made("dim", "", lambda call: -1 if call.dim is None else call.dim, lambda call: call.axis)),
+    "axis has no default, and may list several axes, which are normalised together.",
+    outputs=("output",),
+)
+def logsoftmax(inp: Logits, *, axis: int | list[int]) -> Tensor:
+    """The logarithm of a softmax."""
+    return inp - inp.logsumexp(axis, keepdim=True)
