@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.store.programs import program
+from tests.programs import program
 
 pytestmark = pytest.mark.extended
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from tests.programs import BUCKET, free_ports, program, running, seaweedfs, use_only
 from tests.servers import serving
-from tests.store.programs import BUCKET, free_ports, program, running, seaweedfs, use_only
 
 pytestmark = pytest.mark.extended
 

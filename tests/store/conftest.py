@@ -4,7 +4,7 @@ import pytest
 
 from lossd.limits import Limits
 from lossd.store import open_store
-from tests.store.programs import BUCKET, seaweedfs, use_only
+from tests.programs import BUCKET, seaweedfs, use_only
 
 
 @pytest.fixture(scope="session")

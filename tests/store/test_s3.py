@@ -8,7 +8,7 @@ import pytest
 from lossd.limits import Limits
 from lossd.store import open_store
 from lossd_client.errors import InvalidError, StorageError
-from tests.store.programs import BUCKET, s3_environment, use_only
+from tests.programs import BUCKET, s3_environment, use_only
 
 
 @pytest.mark.parametrize(

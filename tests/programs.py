@@ -8,17 +8,22 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
+import pytest
 
+TOOLS = Path(__file__).parents[1] / ".tools/bin"
 BUCKET = "lossd-tests"
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
 
 
 def program(name):
-    path = shutil.which(name)
-    assert path, f"{name} is not on PATH; docs/deployment.md says where to get it"
-    return path
+    """A missing program skips the test, except in CI, which installs them all."""
+    if path := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], str(TOOLS), "/usr/sbin"])):
+        return path
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    return give_up(f"{name} is not installed; .ci/run shows where to get it")
 
 
 def free_ports(count):

@@ -1,0 +1,43 @@
+# Each target makes .venv and installs what it needs there. ARGS goes to its command:
+#     make run ARGS="--port 8080"
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries. For the small CPU build, add to the first command:
+#     PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: run test test-all lint bench
+.PRECIOUS: .venv/.has-%
+
+run: .venv/.has-project
+	$(BIN)/lossd serve $(ARGS)
+
+test: .venv/.has-test
+	$(BIN)/pytest $(ARGS)
+
+test-all: test .venv/.has-test-all
+	$(BIN)/pytest -m extended $(ARGS)
+
+lint: .venv/.has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lossd needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+# pip reads dependency groups from 25.1 on.
+.venv/.has-project: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) torch
+	$(INSTALL) --editable ".[s3,dask]"
+	@touch $@
+
+.venv/.has-%: .venv/.has-project
+	$(INSTALL) --group $*
+	@touch $@
