@@ -1,6 +1,121 @@
+"""Checking another implementation's numbers, comparing frameworks, and fetching test vectors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from lossd_client._calls import Call, Reply, awaitable, blocking, body, segment, tensors
+from lossd_client.errors import InvalidError
+from lossd_client.losses import compute_request
+from lossd_client.wire import json_form
+from lossd_client.wire.dtypes import name_of
+from lossd_client.wire.json_form import Document
+
+_NUMBERS = ("got", "want", "allowed")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True only for a pass. As text, it is the diagnosis."""
+
+    verdict: Literal["pass", "suspect", "fail"]
+    checks: dict[str, Document]  # by dotted path; each has `ok`, and the worst `index`, `got`, `want` and `allowed`
+    causes: list[dict[str, str]]  # best first; each has a `slug`, an `explanation`, a `fix` and a `detail`
+    undetectable: list[str]
+    device: str
+    warnings: list[dict[str, str]]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def __str__(self) -> str:
+        lines = [self.verdict, *(f"  {path}: {_finding(check)}" for path, check in self.checks.items())]
+        for cause in self.causes:
+            detail = f" ({cause['detail']})" if cause["detail"] else ""
+            lines += [f"cause: {cause['slug']}{detail}", f"  {cause['explanation']}", f"  Fix: {cause['fix']}"]
+        if self.undetectable:
+            lines.append(f"this input could not have shown: {', '.join(self.undetectable)}")
+        return "\n".join(lines)
+
+    @classmethod
+    def _of(cls, reply: Document) -> Self:
+        checks = {
+            path: check | {name: float(check[name]) for name in _NUMBERS if name in check}
+            for path, check in reply["checks"].items()
+        }
+        return cls(reply["verdict"], checks, reply["causes"], reply["undetectable"], reply["device"], reply["warnings"])
+
+
+def _finding(check: Document) -> str:
+    if check["shape"] != check["want_shape"]:
+        return f"has shape {check['shape']}, but should have {check['want_shape']}"
+    state = "ok" if check["ok"] else f"{check['wrong']} of {check['count']} wrong" if check["shape"] else "wrong"
+    if "index" not in check:
+        return state
+    digits = {"float64": 17, "float32": 9}.get(check["dtype"], 5)
+    where = f"worst at {check['index']} " if check["index"] else ""
+    got, want, allowed = (check[name] for name in _NUMBERS)
+    return f"{state}; {where}got {got:.{digits}g}, want {want:.{digits}g}, allowed {allowed:.2g}"
+
+
+def candidate_of(candidate: object) -> Document:
+    if not isinstance(candidate, Mapping):
+        raise InvalidError('candidate must be a dict, such as {"outputs": {"loss": 1.5}}', "candidate", "candidate")
+    return {section: tensors(f"candidate.{section}", given) for section, given in candidate.items()}
+
+
+def verify(
+    name: str,
+    inputs: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    *,
+    candidate: Mapping[str, Mapping[str, Any]],
+    grad: Sequence[str] | bool = False,
+    grad_outputs: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Call[Verdict]:
+    """Judge the `outputs` and `grads` in `candidate`, whose dtype is the precision that they claim."""
+    request = compute_request(inputs, params, grad, grad_outputs, dtype, device)
+    sent = body(request | {"candidate": candidate_of(candidate)})
+    return Call("POST", f"/v1/losses/{segment(name)}/verify", lambda reply: Verdict._of(reply.document()), sent)
+
+
+def compare(
+    name: str,
+    inputs: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    *,
+    grad: Sequence[str] | bool = False,
+    grad_outputs: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Call[Document]:
+    """The same loss in every framework that has it: the translated call, its value and why that differs."""
+    sent = body(compute_request(inputs, params, grad, grad_outputs, dtype, device))
+    return Call("POST", f"/v1/losses/{segment(name)}/compare", Reply.document, sent)
+
+
+def vectors(name: str, *, dtype: Any = "float32", seed: int = 0, strict: bool = False) -> Call[list[Document]]:
+    """Test vectors, as JSON values. Each has a `request`, the numbers to `expect`, and the error `allowed`.
+
+    `strict` adds kinks, a mean over nothing, and inputs on which common kernels lose their accuracy.
+    """
+    query = {"dtype": name_of(dtype) or dtype, "seed": seed, "strict": strict}
+    return Call("GET", f"/v1/losses/{segment(name)}/vectors", lambda reply: list(_lines(reply)), query=query)
+
+
+def _lines(reply: Reply) -> Iterator[Document]:
+    return (json_form.decode(line, "the reply") for line in bytes(reply.content).splitlines())
+
+
 class VerifyMethods:
-    pass
+    verify = blocking(verify)
+    compare = blocking(compare)
+    vectors = blocking(vectors)
 
 
 class AsyncVerifyMethods:
-    pass
+    verify = awaitable(verify)
+    compare = awaitable(compare)
+    vectors = awaitable(vectors)

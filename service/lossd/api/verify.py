@@ -1,3 +1,77 @@
-from fastapi import APIRouter
+"""The routes of verify, compare and vectors."""
 
-router = APIRouter()
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Path, Response
+from pydantic import BaseModel, Field
+
+from lossd.api.job import Job
+from lossd.api.messages import Incoming, as_json
+from lossd.api.openapi import CallWarning, schemas
+from lossd.api.service import Service
+from lossd.engine import catalogue
+from lossd.engine.requests import ComputeRequest
+from lossd.engine.task import Task
+from lossd.validation import TensorField
+from lossd.verify import diagnosis
+from lossd_client.wire.dtypes import FloatName
+
+router = APIRouter(prefix="/v1/losses/{name}", tags=["verify"])
+
+Name = Annotated[str, Path(examples=["cross_entropy"])]
+
+
+class LossRequest(ComputeRequest):
+    inputs: dict[str, TensorField] = Field(description="As in the loss's own request.")
+    params: dict[str, Any] = Field({}, description="As in the loss's own request.")
+
+
+class VerifyRequest(LossRequest):
+    candidate: diagnosis.Candidate
+
+
+class Check(BaseModel):
+    """The last four fields describe the worst element. They are absent if the shapes differ."""
+
+    ok: bool
+    dtype: FloatName
+    shape: list[int]
+    want_shape: list[int]
+    wrong: int
+    count: int
+    index: list[int] | None = None
+    got: float | str | None = None
+    want: float | str | None = None
+    allowed: float | str | None = None
+
+
+class Cause(BaseModel):
+    slug: str
+    explanation: str
+    fix: str
+    detail: str
+
+
+class VerifyReply(BaseModel):
+    verdict: Literal["pass", "suspect", "fail"]
+    checks: dict[str, Check]
+    causes: list[Cause]
+    undetectable: list[str]
+    device: str
+    warnings: list[CallWarning]
+
+
+_EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "dtype": "float32"}
+
+
+@router.post(
+    "/verify",
+    summary="Judge another implementation's numbers, and name the cause if they are wrong",
+    openapi_extra=schemas(VerifyRequest, VerifyReply, example=_EXAMPLE | {"candidate": {"outputs": {"loss": 200}}}),
+)
+async def verify_loss(name: Name) -> Response:
+    def prepare(service: Service, incoming: Incoming) -> Task:
+        return diagnosis.prepare(name, incoming.document(), service.settings, service.settings.device)
+
+    catalogue.find(name)
+    return Job(prepare)
