@@ -78,17 +78,18 @@ def logistic_loss(logits: Tensor, target: Tensor, pos_weight: Tensor | None = No
     yes, no = target if pos_weight is None else target * pos_weight, 1 - target
     if_yes, if_no = softplus(-logits), softplus(logits.detach())
 
-    def by_logits() -> Tensor:
-        # The sigmoid rounds to 1/2 near 0, where tanh does not; in the tails it is the other way round.
-        central = ((no - yes) + (no + yes) * (logits / 2).tanh()) / 2
-        return torch.where(logits.abs() < 1, central, no * logits.sigmoid() - yes * (-logits).sigmoid())
-
     def by_target() -> Tensor:
         if pos_weight is None:
             return -logits
         return torch.where(logits.abs() < 1, (pos_weight - 1) * if_yes - logits, times(pos_weight, if_yes) - if_no)
 
-    return times(yes, if_yes) + times(no, if_no), by_logits, by_target
+    return times(yes, if_yes) + times(no, if_no), lambda: logistic_slope(logits, yes, no), by_target
+
+
+def logistic_slope(logits: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """The sigmoid rounds to 1/2 near 0, where tanh does not; in the tails it is the other way round."""
+    central = ((no - yes) + (no + yes) * (logits / 2).tanh()) / 2
+    return torch.where(logits.abs() < 1, central, no * logits.sigmoid() - yes * (-logits).sigmoid())
 
 
 @closed_form

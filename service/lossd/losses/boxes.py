@@ -13,6 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.losses.elementary import ramp, share
+from lossd.losses.exact import binade, determinant, subtraction_error
 from lossd.losses.params import Epsilon
 from lossd.losses.registry import Function, elementwise, loss
 from lossd.losses.roles import Domain, Kind, Role
@@ -80,8 +81,7 @@ def complete_box_iou_loss(
     The gradient is the true derivative; `constant_alpha` gives torchvision's. A box that is a point has an angle of 0.
     """
     iou_loss = _Strips.of(boxes1, boxes2).iou_loss(eps)
-    first, second = (torch.atan2(*(boxes[..., 2:] - boxes[..., :2]).unbind(-1)) for boxes in (boxes1, boxes2))
-    aspect = (2 / math.pi * (second - first)).square()
+    aspect = (2 / math.pi * _turn(boxes1, boxes2)).square()
     alpha = share(aspect, (iou_loss + eps).masked_fill(aspect == 0, 1))
     penalty = (alpha.detach() if constant_alpha else alpha) * aspect
     return Terms(iou_loss + _separation(boxes1, boxes2, eps) + penalty, reduction)
@@ -126,6 +126,23 @@ class _Strips(NamedTuple):
 
 def _area(widths: Tensor, heights: Tensor) -> Tensor:
     return widths[..., 0] * heights[..., 1]
+
+
+def _turn(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """The angle between the diagonals, taken in one piece since their own angles may be nearly equal."""
+    (w1, h1, w1_error, h1_error), (w2, h2, w2_error, h2_error) = _diagonal(boxes1), _diagonal(boxes2)
+    rough = w2 * h1 - w1 * h2
+    with torch.no_grad():
+        cross = determinant(w2, w1, h2, h1) + (w2_error * h1 + w2 * h1_error) - (w1_error * h2 + w1 * h2_error)
+    return torch.atan2(cross + (rough - rough.detach()), w1 * w2 + h1 * h2)
+
+
+def _diagonal(boxes: Tensor) -> tuple[Tensor, ...]:
+    """Width, height and their rounding errors, scaled to about 1. A point stands upright."""
+    low, high = boxes.split(2, -1)
+    sides = high - low
+    sides = sides.where(sides.any(-1, keepdim=True), sides.new_tensor([0, 1]))
+    return (torch.cat([sides, subtraction_error(high, low)], -1) / binade(sides)).unbind(-1)
 
 
 def _separation(boxes1: Tensor, boxes2: Tensor, eps: float) -> Tensor:

@@ -52,7 +52,7 @@ def npair_loss(
 def _check_negatives(inputs: Mapping[str, Array], params: Params) -> None:
     keys, mode = inputs.get("negative_keys"), params["negative_mode"]
     if (mode == "paired") != (keys is not None and keys.ndim == 3):
-        wanted = "[N, M, D]" if mode == "paired" else "[M, D], or none"
+        wanted = "[N, M, D]" if mode == "paired" else "[M, D], or none; for [N, M, D] set it to paired"
         message = f"negative_mode {mode} takes negative_keys of shape {wanted}"
         raise InvalidError(message, "inputs.negative_keys", "shape")
 

@@ -7,7 +7,7 @@ _SPLITTER = 2.0**27 + 1  # cuts a float64 into halves whose products are exact
 
 def second_difference(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     """`(a - b) - (c - d)`."""
-    errors = _subtraction_error(a.detach(), b.detach()) - _subtraction_error(c.detach(), d.detach())
+    errors = subtraction_error(a, b) - subtraction_error(c, d)
     return (a - b) - (c - d) + errors.nan_to_num_(0, 0, 0)
 
 
@@ -16,8 +16,16 @@ def determinant(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     return (a * d - b * c) + (_product_error(a, d) - _product_error(b, c))
 
 
-def _subtraction_error(a: Tensor, b: Tensor) -> Tensor:
-    """Knuth's two-sum."""
+def binade(x: Tensor) -> Tensor:
+    """A power of two near the largest element along the last axis, to divide by without rounding."""
+    if not x.numel():
+        return x.new_ones(())
+    return (x.detach().abs().amax(-1, keepdim=True).frexp().exponent - 1).to(x.dtype).exp2()
+
+
+def subtraction_error(a: Tensor, b: Tensor) -> Tensor:
+    """What `a - b` loses to rounding, by Knuth's two-sum."""
+    a, b = a.detach(), b.detach()
     rounded = a - b
     taken = a - rounded
     return (a - (rounded + taken)) + (taken - b)

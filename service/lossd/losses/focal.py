@@ -7,8 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.binary import logistic_loss
-from lossd.losses.calculus import ClosedForm, closed_form, weigh
+from lossd.losses.binary import logistic_loss, logistic_slope
+from lossd.losses.calculus import ClosedForm, closed_form, times, weigh
 from lossd.losses.classification import along, label_weights, pick
 from lossd.losses.params import Gamma
 from lossd.losses.registry import Params, elementwise, loss
@@ -18,7 +18,7 @@ from lossd.losses.terms import Reduction, Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-_LARGEST_LOGIT = 700  # whose sigmoid's complement is still a normal float64
+_TINY = torch.finfo(torch.float64).tiny
 
 
 def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
@@ -44,22 +44,26 @@ def sigmoid_focal_loss(
     reduction: Reduction = "none",
 ) -> Terms:
     """Binary focal loss of logits."""
-    values = logistic_loss(inputs, targets)
-    if gamma:
-        values = weigh(_fading(inputs.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT), targets, gamma), values)
+    values = _binary_focus(inputs, targets, gamma) if gamma else logistic_loss(inputs, targets)
     return Terms(values if alpha < 0 else weigh(values, alpha * targets + (1 - alpha) * (1 - targets)), reduction)
 
 
 @closed_form
-def _fading(logits: Tensor, y: Tensor, gamma: float) -> ClosedForm:
+def _binary_focus(logits: Tensor, y: Tensor, gamma: float) -> ClosedForm:
+    logits, y = logits.detach(), y.detach()
     yes, no = logits.sigmoid(), (-logits).sigmoid()
-    miss = yes * (1 - y) + no * y
-    value = miss**gamma
-    return (
-        value,
-        lambda: gamma * value * (1 - 2 * y) * (yes * no / miss),
-        lambda: -gamma * miss ** (gamma - 1) * (logits / 2).tanh(),
-    )
+    miss, surprisal = yes * (1 - y) + no * y, logistic_loss(logits, y)
+    # Where the chance of a miss underflows, it and the surprisal are both exp(-|logit|), whose powers may not.
+    sure, lead = (miss < _TINY) & (y == y.round()), logits.abs()
+    fading = torch.where(sure, (-gamma * lead).exp(), miss**gamma)
+    value = torch.where(sure, (-(gamma + 1) * lead).exp(), fading * surprisal)
+    ratio = (surprisal / miss).masked_fill_(sure, 1)
+
+    def by_logits() -> Tensor:
+        slope = logistic_slope(logits, y, 1 - y) + gamma * times((1 - 2 * y) * yes * no, ratio)
+        return torch.where(sure, (gamma + 1) * (1 - 2 * y) * value, fading * slope)
+
+    return value, by_logits, lambda: times(fading, -logits - gamma * ratio * (logits / 2).tanh())
 
 
 @loss(
@@ -97,4 +101,4 @@ def _focus(surprisal: Tensor, gamma: float) -> ClosedForm:
     """`(1 - p) ** gamma * -log(p)`, from `-log(p)`."""
     miss = -(-surprisal).expm1()
     ratio, fading = (surprisal / miss).masked_fill_(miss == 0, 1), miss**gamma
-    return miss ** (gamma + 1) * ratio, lambda: fading * (1 + gamma * weigh(ratio, (-surprisal).exp()))
+    return miss ** (gamma + 1) * ratio, lambda: fading * (1 + gamma * times((-surprisal).exp(), ratio))

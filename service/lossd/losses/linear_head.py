@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.limits import ELEMENT_WORK, Cost, checkpoint
+from lossd.losses.calculus import times
 from lossd.losses.classification import cross_entropy, label_weights
 from lossd.losses.params import Smoothing
 from lossd.losses.registry import elementwise, loss
@@ -62,12 +63,10 @@ def linear_cross_entropy(
 ) -> Terms:
     """Cross-entropy of a linear layer's output, as at the head of a language model, without holding all the logits.
 
-    Small calls compute in float64. Large ones multiply in float32, unless the call is in float64.
+    Small calls compute in float64. Large ones multiply in float32, unless the call is in float64 or float32 overflows.
     """
     batched = input.ndim == 2
     hidden, target = (input, target) if batched else (input[None], target[None])
-    wide = input.dtype == torch.float64 or len(hidden) * linear_weight.numel() <= FLOAT64_WORK
-    dtype = torch.float64 if wide else torch.float32
     head = _Head(
         linear_weight.shape[:-1],
         None if weight is None else weight.double(),
@@ -81,8 +80,15 @@ def linear_cross_entropy(
         # An unused row may hold NaN, which a gradient of 0 would not keep out of the matrix products.
         used = (kept if label_smoothing else weights)[..., None].flatten(1).any(1, keepdim=True)
         hidden = hidden if used.all() else hidden.where(used, 0)
-    bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
-    values = _Chunked.apply(head, hidden.to(dtype), linear_weight.flatten(0, -2).to(dtype), bias, target)
+
+    def losses(dtype: torch.dtype) -> Tensor:
+        bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
+        values: Tensor = _Chunked.apply(head, hidden.to(dtype), linear_weight.flatten(0, -2).to(dtype), bias, target)
+        return values
+
+    narrow = input.dtype != torch.float64 and len(hidden) * linear_weight.numel() > FLOAT64_WORK
+    if not narrow or not (values := losses(torch.float32)).isfinite().all():
+        values = losses(torch.float64)
     return Terms(values if batched else values[0], reduction, weights)
 
 
@@ -99,81 +105,83 @@ class _Head:
     ) -> tuple[Tensor, Gradients]:
         """The losses, and the needed gradients of the hidden states, the weight, the bias and the target."""
         hidden, matrix, bias, target = tensors
-        gradients = [torch.zeros_like(tensor) if need else None for tensor, need in zip(tensors, needs, strict=True)]
-        if gradients[3] is not None:
-            gradients[3] = gradients[3].to(hidden.dtype)
-        by_hidden, by_matrix, by_bias, by_target = gradients
+        by_hidden, by_matrix, by_bias, by_target = gradients = [
+            torch.zeros_like(tensor, dtype=hidden.dtype) if need else None
+            for tensor, need in zip(tensors, needs, strict=True)
+        ]
         values = hidden.new_empty((len(hidden), *self.shape[1:]), dtype=torch.float64)
         upstream = torch.ones_like(values) if upstream is None else upstream
         most = _rows_within(SCRATCH_LOGITS, len(matrix))
         scratch = hidden.new_empty(min(most, len(hidden)), len(matrix))
-        quick = hidden.dtype == torch.float32 and target.ndim == 1 and len(matrix) > 0
         for start in range(0, len(hidden), most):
             checkpoint()
             rows = slice(start, start + most)
-            logits = _project(hidden[rows], matrix, bias, scratch)
-            if not quick or not self._in_place(logits, target[rows], upstream[rows], values[rows], any(needs)):
-                logits = _project(hidden[rows], matrix, bias, scratch) if quick else logits
-                slopes = None if by_target is None else by_target[rows]
-                self._carefully(logits, target[rows], upstream[rows], values[rows], any(needs), slopes)
+            block, given = hidden[rows], upstream[rows] if any(needs) else None
+            logits = torch.mm(block, matrix.T, out=scratch[: len(block)])
+            if bias is not None:
+                logits += bias
+            if hidden.dtype == torch.float32 and target.ndim == 1:
+                scale = self._quickly(logits, target[rows], given, values[rows]).float()
+            else:
+                self._carefully(logits, target[rows], given, values[rows], None if by_target is None else by_target[rows])
+                scale = logits.new_ones(len(logits), 1)
             if by_hidden is not None:
-                torch.mm(logits, matrix, out=by_hidden[rows])
+                torch.mm(logits, matrix, out=by_hidden[rows]).mul_(scale)
             if by_matrix is not None:
-                by_matrix.addmm_(logits.T, hidden[rows])
+                by_matrix.addmm_(logits.T, block * scale)
             if by_bias is not None:
-                by_bias += logits.sum(0)
+                by_bias.addmv_(logits.T, scale[:, 0])
         return values, gradients
 
-    def _in_place(self, logits: Tensor, ids: Tensor, upstream: Tensor, out: Tensor, differentiate: bool) -> bool:
-        """Write the losses to `out` and their gradient over the logits. False if a loss is not finite."""
-        kept = ids != self.ignore_index
-        ids, own = label_weights(ids, self.weight, self.ignore_index)
-        ids, own = ids[:, None], own.double() * (1 - self.smoothing)
-        logs = torch.log_softmax(logits, 1, out=logits)
-        picked = logs.gather(1, ids)[:, 0]
+    def _quickly(self, logits: Tensor, ids: Tensor, upstream: Tensor | None, out: Tensor) -> Tensor:
+        """Write the losses of class ids to `out`. The logits become their gradient, but for the factor returned.
+
+        That factor, one a row, is cheaper to apply after the matrix products than before.
+        """
+        kept = (ids != self.ignore_index)[:, None]
+        ids, own = label_weights(ids[:, None], self.weight, self.ignore_index)
+        own, shared = own.double() * (1 - self.smoothing), 0.0
+        picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, ids).double()
         if self.smoothing:
-            spread = logs.new_ones(logs.shape[1]) if self.weight is None else self.weight.float()
+            spread = logits.new_ones(logits.shape[1]) if self.weight is None else self.weight.float()
             spread = spread * (self.smoothing / len(spread))
-            smoothed = (logs @ spread) * kept
-        # The other classes' probabilities keep the digits that 1 - p loses.
-        others = logs.exp_().scatter_(1, ids, 0).sum(1).double()
-        torch.mul(own, torch.where(others < 0.5, -(-others).log1p(), -picked), out=out)
-        if self.smoothing:
-            out -= smoothed
-        if not out.isfinite().all():
-            return False
-        if differentiate:
-            scale, at_label = own * upstream, -own * upstream * others
-            if self.smoothing:
-                shared = upstream * kept
-                scale, at_label = scale + shared * spread.sum(), at_label + shared * spread.sum() * picked.exp()
-            if (scale != 1).any():
-                logits.mul_(scale.float()[:, None])
-            logits.scatter_(1, ids, at_label.float()[:, None])
-            if self.smoothing:
-                logits.addr_(shared.float(), spread, alpha=-1)
-        return True
+            shared, smoothed = spread.sum().item(), (logits @ spread)[:, None]
+        # The other classes' odds keep the digits that 1 - p loses.
+        right, others = picked.exp(), logits.exp_().scatter_(1, ids, 0).sum(1, keepdim=True).double()
+        total = right + others
+        log_total = torch.where(picked == 0, others.log1p(), total.log())
+        losses = times(own, log_total - picked)
+        out.copy_((losses + times(kept, shared * log_total - smoothed) if self.smoothing else losses)[:, 0])
+        if upstream is None:
+            return total
+        if not self.smoothing:
+            logits.scatter_(1, ids, -others.float())
+            return own * upstream[:, None] / total
+        logits.mul_(((own + shared) / total).float()).scatter_(1, ids, ((shared * right - own * others) / total).float())
+        logits -= spread
+        return kept * upstream[:, None]
 
     def _carefully(
-        self, logits: Tensor, target: Tensor, upstream: Tensor, out: Tensor, differentiate: bool, slopes: Tensor | None
+        self, logits: Tensor, target: Tensor, upstream: Tensor | None, out: Tensor, by_target: Tensor | None
     ) -> None:
-        """The same through `cross_entropy`, for any target and any logits. The target's gradient goes to `slopes`."""
+        """The same in float64, for any target, and with no factor left over."""
         most = _rows_within(CAREFUL_LOGITS, logits.shape[1])
         for start in range(0, len(logits), most):
             checkpoint()
             rows = slice(start, start + most)
-            scores = logits[rows].unflatten(1, self.shape).detach().double().requires_grad_(differentiate)
+            scores = logits[rows].unflatten(1, self.shape).detach().double().requires_grad_(upstream is not None)
             truth = target[rows].detach()
-            truth = truth.double().requires_grad_(slopes is not None) if truth.is_floating_point() else truth
+            truth = truth.double().requires_grad_(by_target is not None) if truth.is_floating_point() else truth
             with torch.enable_grad():
-                options: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.smoothing}
-                values = cross_entropy(scores, truth, self.weight, **options).values
+                values = cross_entropy(
+                    scores, truth, self.weight, ignore_index=self.ignore_index, label_smoothing=self.smoothing
+                ).values
             out[rows] = values.detach()
-            if differentiate:
-                found = torch.autograd.grad(values, [scores] if slopes is None else [scores, truth], upstream[rows])
+            if upstream is not None:
+                found = torch.autograd.grad(values, [scores] if by_target is None else [scores, truth], upstream[rows])
                 logits[rows] = found[0].flatten(1)
-                if slopes is not None:
-                    slopes[rows] = found[1]
+                if by_target is not None:
+                    by_target[rows] = found[1]
 
 
 class _Chunked(torch.autograd.Function):
@@ -191,11 +199,6 @@ class _Chunked(torch.autograd.Function):
             return None, *ctx.head.sweep(ctx.tensors, ctx.needs_input_grad[1:], upstream)[1]
         factor = upstream.flatten()[0] if upstream.numel() else 0
         return None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)
-
-
-def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, scratch: Tensor) -> Tensor:
-    logits = torch.mm(hidden, matrix.T, out=scratch[: len(hidden)])
-    return logits if bias is None else logits.add_(bias)
 
 
 def _rows_within(logits: int, width: int) -> int:

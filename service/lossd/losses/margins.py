@@ -101,7 +101,8 @@ def multilabel_margin_loss(input: Scores, target: LabelLists, *, reduction: Redu
     ranks = torch.arange(input.shape[-1], device=input.device)
     below = (ranked.diff(prepend=ranked[..., :1]).nan_to_num(0, torch.inf) * ranks).cumsum(-1)
     scores = input.detach()
-    reach = torch.maximum(scores + 1, scores.nextafter(scores + scores.abs()))
+    reach = scores + 1
+    reach = reach.nextafter(scores.abs() * 2).where((reach == scores) & scores.isfinite(), reach)  # where the 1 is lost
     count = torch.searchsorted(ranked.detach().contiguous(), reach.contiguous()).masked_fill_(is_true, 0)
     highest = (count - 1).clamp_(min=0)
     charges = weigh(input - ranked.gather(-1, highest) + 1, count) + below.gather(-1, highest)

@@ -70,7 +70,7 @@ def huber_loss(
 def smooth_l1_loss(input: Prediction, target: Target, *, beta: Delta = 1.0, reduction: Reduction = "mean") -> Terms:
     """Absolute error with its corner rounded off: the Huber loss over `beta`."""
     error = input - target
-    return Terms(huber(error, beta) / beta if beta else absolute(error), reduction)
+    return Terms(_smooth_l1(error, beta) if beta else absolute(error), reduction)
 
 
 @loss(
@@ -104,6 +104,14 @@ def quantile_loss(
     """
     weight = None if sample_weight is None else sample_weight.reshape(sample_weight.shape + (1,) * (y_pred.ndim - 1))
     return _weighted_mean(_pinball(y_pred - y_true, alpha), weight, reduction)
+
+
+@closed_form
+def _smooth_l1(error: Tensor, beta: float) -> ClosedForm:
+    """Dividing first keeps the square from underflowing."""
+    clamped = error.clamp(-beta, beta)
+    slope = clamped / beta
+    return slope * error.sub(clamped, alpha=0.5), lambda: slope
 
 
 @closed_form

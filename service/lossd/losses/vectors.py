@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times
-from lossd.losses.exact import determinant
+from lossd.losses.exact import binade, determinant
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def norm(x: Tensor, p: float = 2) -> ClosedForm:
 
 def unit(x: Tensor) -> Tensor:
     """`x` scaled to length 1. A zero vector stays 0."""
-    scaled = x / _binade(x.detach())
+    scaled = x / binade(x)
     squares = dot(scaled, scaled)
     return scaled * squares.masked_fill(squares == 0, torch.inf).rsqrt()
 
@@ -34,7 +34,7 @@ def unit(x: Tensor) -> Tensor:
 @closed_form
 def cosine(a: Tensor, b: Tensor, complement: Tensor) -> ClosedForm:
     """The cosine between float64 vectors or, where `complement` is set, 1 less it. It is 0 beside a zero vector."""
-    a_scale, b_scale = _binade(a), _binade(b)
+    a_scale, b_scale = binade(a), binade(b)
     a, b = a / a_scale, b / b_scale
     over_a, over_b = (dot(x, x).rsqrt().nan_to_num_(torch.nan, posinf=0) for x in (a, b))
     cos = dot(a, b) * over_a * over_b
@@ -55,10 +55,3 @@ def _rejection(b: Tensor, a: Tensor, over_a: Tensor) -> Tensor:
     a_pivot = a.gather(-1, pivot)
     rest = determinant(b, b.gather(-1, pivot), a, a_pivot) / a_pivot.masked_fill(a_pivot == 0, 1)
     return rest - a * (dot(rest, a) * over_a * over_a)
-
-
-def _binade(x: Tensor) -> Tensor:
-    """A power of two near the largest element, to divide by without rounding."""
-    if not x.numel():
-        return x.new_ones(())
-    return (x.abs().amax(-1, keepdim=True).frexp().exponent - 1).to(x.dtype).exp2()
