@@ -1,5 +1,6 @@
 """What several frameworks do alike. These follow the frameworks' arithmetic, not the most accurate one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias
@@ -29,6 +30,7 @@ Axis: TypeAlias = Annotated[int, Field(description="The class axis.")]
 Axes: TypeAlias = Annotated[int | list[int] | None, Field(description="The axis or axes to reduce; null for all.")]
 Cast: TypeAlias = Annotated[FloatName | None, Field(description="The type to convert to first.")]
 Smoothing: TypeAlias = Annotated[float, Field(ge=0, le=1, description="The share spread evenly over the classes.")]
+LogTarget: TypeAlias = Annotated[bool, Field(description="Whether the target holds logarithms.")]
 KLReduction: TypeAlias = Annotated[
     Literal["mean", "batchmean", "sum", "none"], Field(description="mean is by element, batchmean by row.")
 ]
@@ -39,6 +41,7 @@ UncheckedClassIds = Annotated[Tensor, replace(CLASS_IDS, enforced=False, ignore=
 SignTargets = Annotated[Tensor, Role(Kind.TARGET, "1 or -1.", PLUS_OR_MINUS_ONE)]
 Labels = Annotated[Tensor, Role(Kind.KEY, "Rows with equal labels belong together.")]
 
+BROADCASTS = "Prediction and target are broadcast against each other."
 PAIRS = "each row is scored against the others"
 
 
@@ -105,9 +108,11 @@ def cast(values: Tensor, dtype: FloatName | None) -> Tensor:
     return values.to(getattr(torch, dtype)) if dtype else values
 
 
-def widely(function: Callable[..., Tensor], first: Tensor, *rest: Any) -> Tensor:
+def widely(function: Callable[..., Tensor], first: Tensor, *rest: Any, **options: Any) -> Tensor:
     """Call one of torch's functions that has no 16-bit kernel."""
-    return function(first.to(torch.promote_types(first.dtype, torch.float32)), *rest).to(first.dtype)
+    wide = torch.promote_types(first.dtype, torch.float32)
+    arguments = (each.to(wide) if getattr(each, "dtype", None) == first.dtype else each for each in (first, *rest))
+    return function(*arguments, **options).to(first.dtype)
 
 
 def kl_terms(values: Tensor, reduction: KLReduction, rows: Shape) -> Terms:
@@ -165,6 +170,19 @@ def has_elements(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(f"{name} is empty, which the framework refuses", f"inputs.{name}", "shape")
 
 
+def has_equal_ranks(inputs: Mapping[str, Array], params: Params) -> None:
+    lead, rank = next((name, array.ndim) for name, array in inputs.items())
+    for name, array in inputs.items():
+        if array.ndim != rank:
+            raise InvalidError(f"{name} has {array.ndim} axes, but {lead} has {rank}", f"inputs.{name}", "shape")
+
+
+def has_norm(inputs: Mapping[str, Array], params: Params) -> None:
+    has_equal_ranks(inputs, params)
+    if not 0 <= params["p"] < math.inf and not all(array.shape[-1] for array in inputs.values()):
+        raise InvalidError(f"vectors with no elements have no norm of order {params['p']}", "params.p", "param")
+
+
 def is_dense(call: Arguments) -> bool:
     return bool(call.target.is_floating_point())
 
@@ -199,6 +217,13 @@ def kl_target(name: str) -> Made:
         "exponentiated",
         lambda call: call.target.exp() if call.log_target else call.target,
         lambda call: vars(call)[name],
+    )
+
+
+def zero_times_infinity(name: str) -> Quirk:
+    return Quirk(
+        f"An infinite value in {name} gives NaN, also where it is multiplied by 0.",
+        lambda call: vars(call)[name].isinf().any(),
     )
 
 

@@ -75,7 +75,7 @@ class Framework:
         self,
         formula: str,
         shapes: Shapes,
-        example: Sequence[object],
+        example: Sequence[object] | Mapping[str, object],
         *traits: Like | Quirk | str,
         name: str | None = None,
         has_float64: bool = True,
@@ -83,7 +83,7 @@ class Framework:
     ) -> Callable[[Function], Function]:
         """Declare one of the framework's functions.
 
-        `example` holds its first arguments, in order. A trait that is a bare sentence is a quirk of calling it,
+        `example` holds its arguments by name, or the first in order. A trait that is a bare sentence is a quirk of calling it,
         which never explains a difference once the call has been translated.
         """
         likes = [trait for trait in traits if isinstance(trait, Like)]
@@ -99,7 +99,9 @@ class Framework:
         def declare(function: Function) -> Function:
             own = function.__name__.title().replace("_", "") if self.has_classes else function.__name__
             full_name = f"{self.prefix}.{name or own}"
-            arguments = dict(zip(function.__annotations__, example, strict=False))
+            arguments = (
+                example if isinstance(example, Mapping) else dict(zip(function.__annotations__, example, strict=False))
+            )
             loss(full_name, formula=formula, shapes=shapes, example=arguments, **options)(function)
             DIALECTS[full_name] = Dialect(LOSSES[full_name], likes, quirks, has_float64)
             return function

@@ -40,7 +40,9 @@ _Norm = Annotated[
     (examples.LOGITS, examples.CLASS_IDS),
     Like(
         "cross_entropy",
-        pred=Made("input", "", lambda call: call.input, lambda call: call.pred.movedim(call.axis, min(call.label.ndim, 1))),
+        pred=Made(
+            "input", "", lambda call: call.input, lambda call: call.pred.movedim(call.axis, min(call.label.ndim, 1))
+        ),
         label="target",
         label_smooth="label_smoothing",
         with_logits=Fixed(True),
@@ -131,7 +133,11 @@ def _logsoftmax_shapes(params: Params, shapes: Mapping[str, Shape]) -> str:
     r"x_c - \log \sum_k e^{x_k}",
     _logsoftmax_shapes,
     (examples.LOGITS, 1),
-    Like("log_softmax", inp="input", axis=Made("dim", "", lambda call: -1 if call.dim is None else call.dim, lambda call: call.axis)),
+    Like(
+        "log_softmax",
+        inp="input",
+        axis=Made("dim", "", lambda call: -1 if call.dim is None else call.dim, lambda call: call.axis),
+    ),
     "axis has no default, and may list several axes, which are normalised together.",
     outputs=("output",),
 )

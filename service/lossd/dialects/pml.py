@@ -152,7 +152,9 @@ def triplet_margin_loss(
     for pairs in positive.nonzero().split(max(_TRIPLETS_AT_ONCE // max(len(labels), 1), 1)):
         checkpoint()
         anchors, partners = pairs.T
-        from_anchor, from_partner = (distances.detach()[rows].requires_grad_(distances.requires_grad) for rows in pairs.T)
+        from_anchor, from_partner = (
+            distances.detach()[rows].requires_grad_(distances.requires_grad) for rows in pairs.T
+        )
         far = torch.minimum(from_anchor, from_partner) if swap else from_anchor
         violations = from_anchor.gather(1, partners[:, None]) - far + margin
         values = softplus(violations) if smooth_loss else violations

@@ -39,7 +39,9 @@ WEIGHTED_MEAN = Quirk(
 )
 
 
-def like(plain: str, *, when: Callable[..., object] = bool, absorbs: Sequence[str] = (), **sources: str | Made | Fixed) -> Like:
+def like(
+    plain: str, *, when: Callable[..., object] = bool, absorbs: Sequence[str] = (), **sources: str | Made | Fixed
+) -> Like:
     reduction = Made(
         "reduction",
         "",
@@ -103,7 +105,9 @@ def signature(*, broadcasts: bool = True, averages: bool = True) -> Signature:
         if truth != prediction:
             result = pattern(common, axes, rows=rows)
             return f"y_pred: & {result}, y_true: & {result}, {weight}"
-        return ", ".join([*(f"{name}: {pattern(given[name], axes, rows=rows)}" for name in ("y_pred", "y_true")), weight])
+        return ", ".join(
+            [*(f"{name}: {pattern(given[name], axes, rows=rows)}" for name in ("y_pred", "y_true")), weight]
+        )
 
     return shapes
 

@@ -141,7 +141,9 @@ def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
     like(
         "cross_entropy",
         y_true=classes_last("target", "y_true"),
-        y_pred=classes_last("input", "y_pred", lambda logits: logits.softmax(min(logits.ndim - 1, 1)), "as probabilities, "),
+        y_pred=classes_last(
+            "input", "y_pred", lambda logits: logits.softmax(min(logits.ndim - 1, 1)), "as probabilities, "
+        ),
         from_logits=Fixed(False),
         absorbs=["axis"],
     ),
@@ -341,7 +343,9 @@ def binary_focal_crossentropy(
     """Binary cross-entropy, scaled down where the prediction is already good."""
     y_true, y_pred = aligned(_smoothed(y_true, label_smoothing, 2), y_pred.sigmoid() if from_logits else y_pred)
     values = (1 - by_label(y_true, y_pred)) ** gamma * _binary_cross_entropy(y_true, y_pred)
-    return average(by_label(y_true, alpha) * values if apply_class_balancing else values, sample_weight, reduction, axis)
+    return average(
+        by_label(y_true, alpha) * values if apply_class_balancing else values, sample_weight, reduction, axis
+    )
 
 
 @keras.loss(

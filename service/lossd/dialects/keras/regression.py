@@ -168,7 +168,9 @@ def _violations(y_true: Tensor, y_pred: Tensor) -> Tensor:
     return at_least(1 - signs * y_pred, 0)
 
 
-@keras.loss(r"\operatorname{mean}_c \max(0, 1 - x y)", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS)
+@keras.loss(
+    r"\operatorname{mean}_c \max(0, 1 - x y)", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS
+)
 def hinge(
     y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
 ) -> Terms:
@@ -176,7 +178,9 @@ def hinge(
     return average(_violations(y_true, y_pred), sample_weight, reduction)
 
 
-@keras.loss(r"\operatorname{mean}_c \max(0, 1 - x y)^2", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS)
+@keras.loss(
+    r"\operatorname{mean}_c \max(0, 1 - x y)^2", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS
+)
 def squared_hinge(
     y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
 ) -> Terms:

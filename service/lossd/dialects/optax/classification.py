@@ -81,7 +81,9 @@ def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
         labels=classes_last("target", "labels"),
         absorbs=["axis"],
     ),
-    Quirk("A logit of -Infinity with a label of 0 gives NaN; mask it with where.", lambda call: call.logits.isinf().any()),
+    Quirk(
+        "A logit of -Infinity with a label of 0 gives NaN; mask it with where.", lambda call: call.logits.isinf().any()
+    ),
 )
 def softmax_cross_entropy(
     logits: Logits, labels: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
@@ -180,7 +182,9 @@ def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     (examples.LOG_PROBABILITIES, examples.SOFT_TARGETS),
     Like("kl_div", log_predictions="input", targets=kl_target("targets"), absorbs=["log_target"]),
     Quirk("The class axis is summed, so a mean of the result is over rows, not elements."),
-    Quirk("A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()),
+    Quirk(
+        "A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()
+    ),
 )
 def kl_divergence(
     log_predictions: LogProbabilities, targets: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lossd.dialects import examples
-from lossd.dialects.alignment import lacks_alignment, padded_labels, unnormalised
+from lossd.dialects.alignment import batched, lacks_alignment, padded_targets, unnormalised
 from lossd.dialects.blocks import at_least, at_most, one_hot
 from lossd.dialects.declaration import Like, Made, Quirk
 from lossd.dialects.optax import optax
@@ -38,7 +38,9 @@ def _cost(layout: Layout) -> Cost:
 def _check(inputs: Mapping[str, Array], params: Params) -> None:
     _, frames, classes = inputs["logits"].shape
     if params["blank_id"] >= classes:
-        raise InvalidError(f"blank_id is {params['blank_id']}, but logits has {classes} classes", "params.blank_id", "param")
+        raise InvalidError(
+            f"blank_id is {params['blank_id']}, but logits has {classes} classes", "params.blank_id", "param"
+        )
     if not frames:
         raise InvalidError("logits has no frames", "inputs.logits", "shape")
 
@@ -47,25 +49,42 @@ def _paddings(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) >= lengths.reshape(-1, 1)
 
 
-def _batch_first(log_probs: Tensor) -> Tensor:
-    return log_probs.transpose(0, 1) if log_probs.ndim == 3 else log_probs[None]
-
-
 @optax.loss(
     r"-\log \sum_{\pi \mapsto y} \prod_t \operatorname{softmax}(x_t)_{\pi_t}",
     "logits: N T C, logit_paddings: N T, labels: N S, label_paddings: N S",
     ([examples.LOGITS + examples.TARGETS], [[0, 0, 0, 1]], [[1, 2]], [[0, 0]]),
     Like(
         "ctc_loss",
-        logits=Made("log_probs", "batch first", lambda call: _batch_first(call.log_probs), lambda call: call.logits.log_softmax(2).transpose(0, 1)),
-        logit_paddings=Made("input_lengths", "as a padding mask", lambda call: _paddings(call.input_lengths, len(call.log_probs)), lambda call: (~call.logit_paddings).sum(1)),
-        labels=Made("targets", "one padded row a sequence", padded_labels, lambda call: call.labels),
-        label_paddings=Made("target_lengths", "as a padding mask", lambda call: _paddings(call.target_lengths, padded_labels(call).shape[1]), lambda call: (~call.label_paddings).sum(1)),
+        logits=Made(
+            "log_probs",
+            "batch first",
+            lambda call: batched(call.log_probs).transpose(0, 1),
+            lambda call: call.logits.log_softmax(2).transpose(0, 1),
+        ),
+        logit_paddings=Made(
+            "input_lengths",
+            "as a padding mask",
+            lambda call: _paddings(call.input_lengths, len(call.log_probs)),
+            lambda call: (~call.logit_paddings).sum(1),
+        ),
+        labels=Made("targets", "one padded row a sequence", padded_targets, lambda call: call.labels),
+        label_paddings=Made(
+            "target_lengths",
+            "as a padding mask",
+            lambda call: _paddings(call.target_lengths, padded_targets(call).shape[1]),
+            lambda call: (~call.label_paddings).sum(1),
+        ),
         blank_id="blank",
     ),
-    Quirk("It takes logits, batch first, and applies log_softmax; the gradient is by the logits.", lambda call: unnormalised(call.logits)),
+    Quirk(
+        "It takes logits, batch first, and applies log_softmax; the gradient is by the logits.",
+        lambda call: unnormalised(call.logits),
+    ),
     Quirk("Losses are not divided by their label lengths, as torch's and Paddle's means do."),
-    Quirk("With no possible alignment it is about 1e5, not infinity.", lambda call: lacks_alignment(call.labels, (~call.logit_paddings).sum(1), (~call.label_paddings).sum(1))),
+    Quirk(
+        "With no possible alignment it is about 1e5, not infinity.",
+        lambda call: lacks_alignment(call.labels, (~call.logit_paddings).sum(1), (~call.label_paddings).sum(1)).any(),
+    ),
     check=_check,
     cost=_cost,
 )

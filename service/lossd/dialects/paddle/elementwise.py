@@ -193,7 +193,11 @@ def log_loss(input: Probabilities, label: TargetProbabilities, *, epsilon: float
 
 @paddle.loss(
     r"-\alpha_t (1 - p_t)^\gamma \log p_t \, / \, \text{normalizer}",
-    ["logit: *S, label: *S, normalizer: ", "logit: *S, label: *S, normalizer: 1", "logit: *S D, label: *S D, normalizer: D"],
+    [
+        "logit: *S, label: *S, normalizer: ",
+        "logit: *S, label: *S, normalizer: 1",
+        "logit: *S D, label: *S D, normalizer: D",
+    ],
     (examples.LOGITS, examples.SOFT_TARGETS),
     "The default reduction is the sum.",
     *_SIGMOID_QUIRKS,

@@ -159,7 +159,9 @@ def cross_entropy(
     counts = kept.sum(axis, keepdim=True) if ignore_index >= 0 else None
     if factors is not None:
         values, counts = values * factors, factors if counts is None else counts * factors
-    return Terms(values.squeeze(axis) if squeeze else values, reduction, counts, empty_mean=0 if input.numel() else math.nan)
+    return Terms(
+        values.squeeze(axis) if squeeze else values, reduction, counts, empty_mean=0 if input.numel() else math.nan
+    )
 
 
 def _check_nll(inputs: Mapping[str, Array], params: Params) -> None:

@@ -1,0 +1,185 @@
+"""torch's losses over a class axis."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from lossd.dialects.blocks import Cast, cast, widely
+from lossd.dialects.declaration import Arguments, Made, Quirk
+from lossd.dialects.torch import mirrors
+from lossd.limits import Cost
+from lossd.losses import classification, linear_head, margins, softmax as plain_softmax
+from lossd.losses.params import IgnoreIndex, Margin, Smoothing
+from lossd.losses.registry import Params, elementwise, pairwise
+from lossd.losses.roles import ClassIds, ClassTarget, ClassWeight, Embeddings, Logits, LogProbabilities, Scores, refuse
+from lossd.losses.shapes import Shape, check_axis
+from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
+
+_PAIR_WORK = 100  # one pair of classes in multilabel_margin_loss, forward and backward
+
+_MASKED = Quirk(
+    "A logit of -Infinity gives NaN where its target probability or class weight is 0.",
+    lambda call: call.input.isinf().any(),
+)
+_IMPLICIT_DIM = "With no dim it takes axis 0 of a tensor with 1 or 3 axes, and axis 1 of any other."
+
+
+def _has_classes(classes: int, name: str) -> None:
+    if not classes:
+        raise InvalidError(f"{name} has no classes", f"inputs.{name}", "shape")
+
+
+def _check_scores(inputs: Mapping[str, Array], params: Params) -> None:
+    scores = inputs["input"]
+    _has_classes(scores.shape[min(scores.ndim - 1, 1)], "input")
+    if inputs["target"].dtype.kind != "i" and params["ignore_index"] >= 0:
+        raise InvalidError(
+            "torch cannot ignore a class when target holds probabilities", "params.ignore_index", "param"
+        )
+
+
+def _by_class(values: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: Reduction) -> Terms:
+    if target.is_floating_point():
+        return Terms(values, reduction)
+    return Terms(values, reduction, classification.label_weights(target.reshape(values.shape), weight, ignored)[1])
+
+
+@mirrors(classification.cross_entropy, _MASKED, check=_check_scores)
+def cross_entropy(
+    input: Logits,
+    target: ClassTarget,
+    weight: ClassWeight | None = None,
+    *,
+    ignore_index: IgnoreIndex = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: Smoothing = 0.0,
+) -> Terms:
+    """Softmax cross-entropy of logits against class ids or probabilities."""
+    target = target.reshape(()) if input.ndim == 1 and not target.is_floating_point() else target
+    values = functional.cross_entropy(
+        input, target, weight, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+    )
+    return _by_class(values, target, weight, ignore_index, reduction)
+
+
+def _check_linear(inputs: Mapping[str, Array], params: Params) -> None:
+    _has_classes(len(inputs["linear_weight"]), "linear_weight")
+    if inputs["target"].dtype.kind != "i" and params["ignore_index"] is not None:
+        raise InvalidError("ignore_index must be null when target holds probabilities", "params.ignore_index", "param")
+
+
+@mirrors(
+    linear_head.linear_cross_entropy,
+    "All the logits are held at once.",
+    check=_check_linear,
+    cost=lambda layout: pairwise(layout["N"], layout["C"] * layout["D"], layout["F"]),
+)
+def linear_cross_entropy(
+    input: Embeddings,
+    linear_weight: linear_head.LinearWeight,
+    target: ClassTarget,
+    linear_bias: linear_head.LinearBias | None = None,
+    weight: ClassWeight | None = None,
+    *,
+    reduction: Reduction = "mean",
+    ignore_index: Annotated[int | None, Field(description="Targets with this id are left out; null is -100.")] = None,
+    label_smoothing: Smoothing = 0.0,
+) -> Terms:
+    """Cross-entropy of a linear layer's output."""
+    logits = functional.linear(
+        input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
+    )
+    return cross_entropy(
+        logits.reshape(input.shape[:-1] + linear_weight.shape[:-1]),
+        target,
+        weight,
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+@mirrors(
+    classification.nll_loss,
+    Quirk(
+        "A log-probability of -Infinity gives NaN where its class weight is 0.",
+        lambda call: call.weight is not None and call.input.isinf().any(),
+    ),
+    check=_check_scores,
+)
+def nll_loss(
+    input: LogProbabilities,
+    target: ClassIds,
+    weight: ClassWeight | None = None,
+    *,
+    ignore_index: IgnoreIndex = -100,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Negative log-likelihood of class ids under log-probabilities."""
+    values = functional.nll_loss(input, target, weight, ignore_index=ignore_index, reduction="none")
+    return _by_class(values, target, weight, ignore_index, reduction)
+
+
+@mirrors(margins.multi_margin_loss, check=lambda inputs, _: _has_classes(inputs["input"].shape[-1], "input"))
+def multi_margin_loss(
+    input: Scores,
+    target: ClassIds,
+    weight: ClassWeight | None = None,
+    *,
+    p: Annotated[Literal[1, 2], Field(description="The power of each hinge.")] = 1,
+    margin: Margin = 1.0,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Multiclass hinge loss: the true class should lead every other by the margin."""
+    return Terms(widely(functional.multi_margin_loss, input, target, p, margin, weight, reduction="none"), reduction)
+
+
+def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
+    ids, classes = inputs["target"], inputs["target"].shape[-1]
+    _has_classes(classes, "input")
+    refuse((ids < -1) | (ids >= classes), ids, "target", f"a class id below {classes}, or -1 to end the row")
+
+
+@mirrors(
+    margins.multilabel_margin_loss,
+    check=_check_label_lists,
+    cost=lambda layout: elementwise(layout.elements) + Cost(work=_PAIR_WORK * layout.elements * layout["C"]),
+)
+def multilabel_margin_loss(input: Scores, target: margins.LabelLists, *, reduction: Reduction = "mean") -> Terms:
+    """Multilabel hinge loss: every true class should lead every false one by 1."""
+    return Terms(widely(functional.multilabel_margin_loss, input, target, reduction="none"), reduction)
+
+
+def _dim(dim: int | None, rank: int) -> int:
+    return int(rank not in (0, 1, 3)) if dim is None else dim
+
+
+def _softmax_shapes(params: Params, given: Mapping[str, Shape]) -> str:
+    rank = len(given["input"])
+    dim = check_axis("dim", _dim(params["dim"], rank), max(rank, 1))
+    return f"input: {' '.join('C' if axis == dim else f'S{axis}' for axis in range(rank))}"
+
+
+def _explicit_dim(call: Arguments) -> int:
+    return _dim(call.dim, call.input.ndim)
+
+
+_DIM = Made("dim", "", lambda call: -1 if call.dim is None else call.dim, _explicit_dim)
+_Dim = Annotated[int | None, Field(description="The class axis; null leaves the choice to torch.")]
+
+
+@mirrors(plain_softmax.log_softmax, _IMPLICIT_DIM, shapes=_softmax_shapes, sources={"dim": _DIM})
+def log_softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
+    """The logarithm of a softmax."""
+    return cast(input, dtype).log_softmax(_dim(dim, input.ndim))
+
+
+@mirrors(plain_softmax.softmax, _IMPLICIT_DIM, shapes=_softmax_shapes, sources={"dim": _DIM})
+def softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
+    """Logits as probabilities."""
+    return cast(input, dtype).softmax(_dim(dim, input.ndim))
