@@ -37,6 +37,7 @@ class Call:
     grad: tuple[str, ...]
     grad_outputs: dict[str, Array]
     row_totals: bool
+    coupling: str | None  # why the rows interact, if they do
     device: torch.device
     block_rows: int | None  # None: all at once
     cost: Cost
@@ -57,7 +58,8 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
 
     cost = _price(loss, layout, params, dtype, sum(math.prod(shapes[name]) for name in grad))
     device = devices.choose(request.device or default_device, cost.work, layout.elements * dtype.itemsize + cost.reply)
-    block_rows = _block_rows(loss, layout, params, grad, device)
+    coupling = _coupling(loss, params, layout, shapes)
+    block_rows = None if coupling else _block_rows(loss, layout, grad, device)
     if block_rows:
         cost = Cost(cost.memory * block_rows / layout.rows + cost.reply + 8 * layout.elements, cost.work, cost.reply)
     limits.admit(cost)
@@ -67,7 +69,7 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
     if loss.check:
         loss.check(inputs, params)
     if request.row_totals:
-        _check_separable(loss, params, layout)
+        _check_separable(loss, coupling, layout)
     upstream = _upstream(loss, request, dtype) if request.grad_outputs else {}
     return Call(
         loss,
@@ -79,6 +81,7 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
         grad,
         upstream,
         request.row_totals,
+        coupling,
         device,
         block_rows,
         cost,
@@ -141,16 +144,22 @@ def _price(loss: Loss, layout: Layout, params: Params, dtype: np.dtype[Any], gra
     return Cost(cost.memory, cost.work + 10 * STEP_WORK, (outputs * len(loss.outputs) + grad_elements) * dtype.itemsize)
 
 
-def _block_rows(loss: Loss, layout: Layout, params: Params, grad: tuple[str, ...], device: torch.device) -> int | None:
+def _block_rows(loss: Loss, layout: Layout, grad: tuple[str, ...], device: torch.device) -> int | None:
     """Frameworks see a batch whole, and some of their quirks depend on it, so only plain losses are split."""
     most = BLOCK_ELEMENTS[device.type]
-    if layout.elements <= most or not loss.widened or loss.coupling(params) or layout.rows < 2:
+    if layout.elements <= most or not loss.widened or layout.rows < 2:
         return None
     return max(most * layout.rows // layout.elements, 1) if layout.row_axes.keys() >= set(grad) else None
 
 
-def _check_separable(loss: Loss, params: Params, layout: Layout) -> None:
-    reason = "it is not a loss" if loss.outputs[0] != "loss" else loss.coupling(params)
+def _coupling(loss: Loss, params: Params, layout: Layout, shapes: dict[str, Shape]) -> str | None:
+    if layout.broadcast and all(0 < math.prod(shapes[name]) < layout.elements for name in shapes):
+        return "its inputs broadcast into every pair of rows"
+    return loss.coupling(params)
+
+
+def _check_separable(loss: Loss, coupling: str | None, layout: Layout) -> None:
+    reason = "it is not a loss" if loss.outputs[0] != "loss" else coupling
     if reason or not layout.row_axes:
         message = f"{loss.name} has no totals by row: {reason or 'these inputs have no leading row axis'}"
         raise InvalidError(message, "row_totals", "coupled")

@@ -22,7 +22,7 @@ def prepare(
 def answer(call: Call, *, overwrite: bool = False) -> Document:
     result = evaluate(call, overwrite=overwrite)
     reply: Document = {"outputs": result.outputs, "grads": result.grads}
-    if call.loss.outputs[0] == "loss" and not call.loss.coupling(call.params):
+    if call.loss.outputs[0] == "loss" and not (result.coupled or call.coupling):
         reply["totals"] = {"sum": result.total, "weight": result.weight}
     reply["device"] = str(call.device)
     reply["warnings"] = [notice._asdict() for notice in call.warnings + result.warnings]

@@ -1,7 +1,6 @@
 """Running a `Call`, a block of rows at a time, so that float64 and autograd need little memory at any size."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +8,18 @@ import torch
 from torch import Tensor
 
 from lossd.devices import CPU, to_numpy, to_torch
+from lossd.engine import differentiation
 from lossd.engine.call import Call
 from lossd.engine.non_finite import explain
 from lossd.limits import checkpoint
+from lossd.losses.registry import Kernel
 from lossd.losses.suspicions import Notice
-from lossd.losses.terms import Fused, Terms
+from lossd.losses.terms import Fused
 from lossd_client.errors import InvalidError
 from lossd_client.wire.buffers import allocate
-from lossd_client.wire.dtypes import DTYPES, Array
+from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
+
+FLOAT32_KERNEL_FROM = 1 << 17
 
 
 @dataclass(slots=True)
@@ -25,36 +28,41 @@ class Evaluation:
     grads: dict[str, Array]
     total: float
     weight: float
+    coupled: bool
     warnings: list[Notice]
 
 
+@np.errstate(all="ignore")  # what is not finite gets a warning of ours
 def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
     """With `overwrite`, nobody else holds the inputs, and a gradient may take its input's memory."""
-    run = _Run(call, {name: to_torch(array, call.device) for name, array in call.inputs.items()})
-    if call.grad:
-        run.grads = {name: _gradient_buffer(call, name, run.inputs[name], overwrite) for name in call.grad}
+    run = _Run(call, _kernel_for(call))
     if call.block_rows is None:
         run.add(None)
-    else:
-        for rows in _blocks(call.layout.rows, call.block_rows):
-            checkpoint()
-            run.add(rows)
+        return run.finish()
+    for name in call.grad:
+        array = call.inputs[name]
+        run.grads[name] = array if overwrite and array.flags.carray else allocate(array.shape, array.dtype)
+    for start in range(0, call.layout.rows, call.block_rows):
+        checkpoint()
+        run.add(slice(start, min(start + call.block_rows, call.layout.rows)))
     return run.finish()
 
 
-def terms(call: Call, inputs: dict[str, Tensor]) -> Terms:
-    """The declared function on these tensors, which are widened if it expects that."""
-    if call.loss.widened:
-        inputs = {name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
-    result = call.loss.function(**inputs, **call.params)
-    return result if isinstance(result, Terms) else Terms(result)
+def _kernel_for(call: Call) -> Kernel | None:
+    if call.loss.kernel is None or call.device != CPU:
+        return None
+    name, first = next(iter(call.inputs.items()))
+    ordinary = all(upstream.ndim == 0 and 1e-6 < abs(float(upstream)) < 1e6 for upstream in call.grad_outputs.values())
+    return call.loss.kernel if ordinary and first.ndim and first.size and call.grad in ((), (name,)) else None
 
 
 @dataclass(slots=True)
 class _Run:
+    """Where `rows` is None, the block is the whole call."""
+
     call: Call
-    inputs: dict[str, Tensor]
-    grads: dict[str, Tensor] = field(default_factory=dict)
+    kernel: Kernel | None
+    grads: dict[str, Array] = field(default_factory=dict)
     outputs: dict[str, Array] = field(default_factory=dict)
     totals: list[float] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
@@ -63,29 +71,14 @@ class _Run:
     warning: Notice | None = None
     reduction: str = "none"
     empty_mean: float = math.nan
+    coupled: bool = False
 
     def add(self, rows: slice | None) -> None:
-        call = self.call
-        inputs = self._block(self.inputs, rows)
-        fused = self._try_kernel(inputs)
-        if fused:
-            result = fused.terms
+        inputs = self._block(self.call.inputs, rows)
+        if self.kernel and (fused := self.kernel(**self._for_kernel(inputs), **self.call.params)):
+            self._add_fused(fused, rows)
         else:
-            inputs |= {name: inputs[name].detach().requires_grad_() for name in call.grad}
-            with torch.set_grad_enabled(bool(call.grad)):
-                result = terms(call, inputs)
-        self.reduction, self.empty_mean = result.reduction, result.empty_mean
-
-        total = _sum(result.values if result.summands is None else result.summands)
-        weight = float(result.values.numel()) if result.weights is None else _sum(result.weights)
-        self.totals.append(total)
-        self.weights.append(weight)
-        self.sums.append(total if result.summands is None else _sum(result.values))
-        if not math.isfinite(total) and not self.warning:
-            self.warning = explain(call, call.loss.outputs[0], rows, to_numpy(result.values))
-        self._keep_outputs(result, rows)
-        if call.grad:
-            self._backward(result, fused, inputs, rows)
+            self._add_declared(inputs, rows)
 
     def finish(self) -> Evaluation:
         call, main = self.call, self.call.loss.outputs[0]
@@ -94,50 +87,81 @@ class _Run:
             value = _add_up(self.sums) if self.reduction == "sum" else total / weight if weight else self.empty_mean
             self.outputs = {main: _rounded(np.array(value), call), **self.outputs}
         if self.reduction == "mean":
-            for rows, divisor in self.divisors:
-                if divisor != weight or not weight:
-                    for grad in self._block(self.grads, rows).values():
-                        grad.mul_(divisor / weight) if weight else grad.zero_()
-            if not weight:
-                message = (
-                    f"the mean is over nothing (no rows, or all ignored or of weight 0), so it is {self.empty_mean}"
-                )
-                self.warning = Notice("empty_mean", message)
+            self._finish_mean(weight)
         if not self.warning and not _finite(self.outputs[main]):
-            self.warning = Notice(
-                "not_finite", f"{main} is too large for {self.outputs[main].dtype}; ask for a wider dtype"
-            )
-        _check_upstream_shapes(call, self.outputs)
-        grads = {name: to_numpy(grad) for name, grad in self.grads.items()}
-        return Evaluation(self.outputs, grads, total, weight, [self.warning] if self.warning else [])
+            message = f"{main} is too large for {self.outputs[main].dtype}; ask for a wider dtype"
+            self.warning = Notice("not_finite", message)
+        differentiation.check_upstream_shapes(call, self.outputs)
+        return Evaluation(self.outputs, self.grads, total, weight, self.coupled, [self.warning] if self.warning else [])
 
-    def _try_kernel(self, inputs: dict[str, Tensor]) -> Fused | None:
+    def _for_kernel(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        # float32 is for large calls alone, so that totals elsewhere do not depend on how the rows were split.
         call = self.call
-        if call.loss.kernel is None or call.grad not in ((), (next(iter(inputs)),)):
-            return None
-        if any(upstream.ndim for upstream in call.grad_outputs.values()):
-            return None
-        return call.loss.kernel(**inputs, **call.params)
+        narrow = call.layout.elements >= FLOAT32_KERNEL_FROM and call.dtype.itemsize < 8 and not call.row_totals
+        dtype = np.float32 if narrow else np.float64
+        return {name: np.asarray(each, dtype, "C") if each.dtype in FLOATS else each for name, each in inputs.items()}
 
-    def _block(self, tensors: dict[str, Tensor], rows: slice | None) -> dict[str, Tensor]:
-        if rows is None:
-            return dict(tensors)
-        axes, count = self.call.layout.row_axes, rows.stop - rows.start
-        return {
-            name: tensor.narrow(axes[name], rows.start, count) if name in axes else tensor
-            for name, tensor in tensors.items()
-        }
-
-    def _keep_outputs(self, result: Terms, rows: slice | None) -> None:
+    def _add_fused(self, fused: Fused, rows: slice | None) -> None:
         call = self.call
-        unreduced = {call.loss.outputs[0]: result.values} if result.reduction == "none" else {}
-        for name, tensor in (unreduced | (result.extras or {})).items():
+        self.reduction = call.params["reduction"]
+        weight = fused.values.size if fused.kept is None else np.count_nonzero(fused.kept)
+        self._count(fused.total, float(weight), fused.total)
+        if self.reduction == "none":
+            self._keep("loss", _rounded(fused.values, call), rows)
+        if call.row_totals:
+            self._keep_row_totals(fused.values, fused.kept, rows)
+        for name in call.grad:
+            if rows is None:
+                self.grads[name] = allocate(call.inputs[name].shape, call.dtype)
+            out = self._block(self.grads, rows)[name]
+            fused.backward(float(call.grad_outputs.get("loss", 1)) / self._divisor(rows, fused.kept is None), out)
+            if out.itemsize == 2 and not self.warning and not _finite(out):
+                self.warning = explain(call, f"the gradient of {name}", None, None, read=False)
+
+    def _add_declared(self, inputs: dict[str, Array], rows: slice | None) -> None:
+        call, main = self.call, self.call.loss.outputs[0]
+        terms, leaves = differentiation.forward(call, inputs)
+        self.reduction, self.empty_mean, self.coupled = terms.reduction, terms.empty_mean, terms.coupled
+        summands = terms.values if terms.summands is None else terms.summands
+        total = _sum(summands)
+        weight = float(terms.values.numel()) if terms.weights is None else _sum(terms.weights)
+        self._count(total, weight, total if terms.summands is None else _sum(terms.values))
+        if not math.isfinite(total) and not self.warning:
+            self.warning = explain(call, main, rows, to_numpy(terms.values))
+        unreduced = {main: terms.values} if terms.reduction == "none" else {}
+        for name, tensor in (unreduced | (terms.extras or {})).items():
             self._keep(name, _rounded(to_numpy(tensor), call), rows)
         if call.row_totals:
-            count = call.layout.rows if rows is None else rows.stop - rows.start
-            weights = torch.ones_like(result.values) if result.weights is None else result.weights
-            self._keep("row_sum", _by_row(result.values if result.summands is None else result.summands, count), rows)
-            self._keep("row_weight", _by_row(weights, count), rows)
+            weights = torch.ones_like(terms.values) if terms.weights is None else terms.weights
+            self._keep_row_totals(to_numpy(summands), to_numpy(weights), rows)
+        if leaves:
+            divisor = self._divisor(rows, terms.weights is None)
+            self._keep_grads(differentiation.backward(call, terms, leaves, divisor, rows), rows)
+
+    def _count(self, total: float, weight: float, plain_sum: float) -> None:
+        self.totals.append(total)
+        self.weights.append(weight)
+        self.sums.append(plain_sum)
+
+    def _divisor(self, rows: slice | None, unweighted: bool) -> float:
+        """A mean's whole weight is not known yet. This block's, scaled up, usually equals it; the rest is mended."""
+        if self.reduction != "mean":
+            return 1.0
+        share = 1 if rows is None else self.call.layout.rows / (rows.stop - rows.start)
+        divisor = (round(self.weights[-1] * share) if unweighted else self.weights[-1] * share) or 1.0
+        self.divisors.append((rows, divisor))
+        return divisor
+
+    def _finish_mean(self, weight: float) -> None:
+        if not weight:
+            self.grads = {name: np.zeros_like(grad) for name, grad in self.grads.items()}
+            message = f"the mean is over nothing (no rows, or all ignored or of weight 0), so it is {self.empty_mean}"
+            self.warning = Notice("empty_mean", message)
+            return
+        for rows, divisor in self.divisors:
+            if rows is not None and divisor != weight:
+                for name, grad in self.grads.items():
+                    self._rows_of(to_torch(grad), name, rows).mul_(divisor / weight)
 
     def _keep(self, name: str, part: Array, rows: slice | None) -> None:
         if rows is None:
@@ -147,87 +171,36 @@ class _Run:
             self.outputs[name] = allocate((self.call.layout.rows, *part.shape[1:]), part.dtype)
         self.outputs[name][rows] = part
 
-    def _backward(self, result: Terms, fused: Fused | None, inputs: dict[str, Tensor], rows: slice | None) -> None:
-        call, main = self.call, self.call.loss.outputs[0]
-        divisor = 1.0
-        if result.reduction == "mean":
-            # The whole weight is not known yet. This block's, scaled up, usually equals it; `finish` corrects the rest.
-            share = 1 if rows is None else call.layout.rows / (rows.stop - rows.start)
-            divisor = self.weights[-1] * share or 1.0
-            if result.weights is None and rows is not None:
-                divisor = round(divisor)
-            self.divisors.append((rows, divisor))
-        out = self._block(self.grads, rows)
-        if fused:
-            fused.backward(float(call.grad_outputs.get(main, 1.0)) / divisor, out[call.grad[0]])
-            grads = out
-        else:
-            with torch.enable_grad():
-                grads = _differentiate(call, _final_outputs(call, result, divisor), inputs, rows)
+    def _keep_row_totals(self, summands: Array, weights: Array | None, rows: slice | None) -> None:
+        if self.coupled:
+            message = f"{self.call.loss.name} has no totals by row: on these inputs its rows interact"
+            raise InvalidError(message, "row_totals", "coupled")
+        count = self.call.layout.rows if rows is None else rows.stop - rows.start
+        width = summands.size // max(count, 1)
+        self._keep("row_sum", _by_row(summands, count), rows)
+        self._keep("row_weight", np.full(count, float(width)) if weights is None else _by_row(weights, count), rows)
+
+    def _keep_grads(self, grads: dict[str, Tensor], rows: slice | None) -> None:
+        # All are looked at before any is stored, since storing may overwrite the input that a warning points to.
         for name, grad in grads.items():
             if not self.warning and not math.isfinite(float(grad.sum())) and not grad.isfinite().all():
-                self.warning = explain(call, f"the gradient of {name}", None if fused else rows, None, read=not fused)
-        if not fused:
-            for name, grad in grads.items():
-                out[name].copy_(grad)
+                self.warning = explain(self.call, f"the gradient of {name}", rows, None)
+        for name, grad in grads.items():
+            if rows is None:
+                self.grads[name] = to_numpy(grad.contiguous())
+            else:
+                self._rows_of(to_torch(self.grads[name]), name, rows).copy_(grad)
 
+    def _rows_of(self, tensor: Tensor, name: str, rows: slice) -> Tensor:
+        return tensor.narrow(self.call.layout.row_axes[name], rows.start, rows.stop - rows.start)
 
-def _final_outputs(call: Call, result: Terms, divisor: float) -> dict[str, Tensor]:
-    main = result.values
-    if result.reduction == "sum":
-        main = main.sum()
-    elif result.reduction == "mean":
-        # A few frameworks divide by weights that depend on the targets.
-        moving = result.weights is not None and result.weights.requires_grad
-        total = (main if result.summands is None else result.summands).sum(dtype=torch.float64)
-        main = total / (result.weights.sum() if moving and result.weights is not None else divisor)
-    return {call.loss.outputs[0]: main, **(result.extras or {})}
-
-
-def _differentiate(
-    call: Call, outputs: dict[str, Tensor], inputs: dict[str, Tensor], rows: slice | None
-) -> dict[str, Tensor]:
-    main = call.loss.outputs[0]
-    if rows is None:
-        _check_upstream_shapes(call, outputs)
-    pairs = []
-    for name, output in outputs.items():
-        if name in call.grad_outputs:
-            upstream = call.grad_outputs[name]
-            if rows is not None:
-                _check_upstream_shape(name, upstream, (call.layout.rows, *output.shape[1:]) if output.ndim else ())
-                upstream = upstream[rows] if upstream.ndim else upstream
-            pairs.append((output, to_torch(upstream, call.device).to(output.dtype)))
-        elif name == main and not call.grad_outputs:
-            pairs.append((output, output.new_ones(()).expand(output.shape)))
-    leaves = {name: inputs[name] for name in call.grad}
-    if not (pairs := [pair for pair in pairs if pair[0].requires_grad]):
-        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
-    roots, upstreams = zip(*pairs, strict=True)
-    grads = torch.autograd.grad(roots, list(leaves.values()), upstreams, materialize_grads=True)
-    return dict(zip(leaves, grads, strict=True))
-
-
-def _check_upstream_shapes(call: Call, outputs: dict[str, Tensor] | dict[str, Array]) -> None:
-    for name, upstream in call.grad_outputs.items():
-        _check_upstream_shape(name, upstream, tuple(outputs[name].shape))
-
-
-def _check_upstream_shape(name: str, upstream: Array, shape: tuple[int, ...]) -> None:
-    if upstream.shape != shape:
-        message = f"grad_outputs.{name} has shape {list(upstream.shape)}, but {name} has shape {list(shape)}"
-        raise InvalidError(message, f"grad_outputs.{name}", "shape")
-
-
-def _gradient_buffer(call: Call, name: str, tensor: Tensor, overwrite: bool) -> Tensor:
-    array = call.inputs[name]
-    if call.device != CPU or (overwrite and call.block_rows and array.flags.writeable):
-        return tensor if call.block_rows else torch.empty_like(tensor)
-    return to_torch(allocate(array.shape, array.dtype))
-
-
-def _blocks(rows: int, most: int) -> Iterator[slice]:
-    return (slice(start, min(start + most, rows)) for start in range(0, rows, most))
+    def _block(self, arrays: dict[str, Array], rows: slice | None) -> dict[str, Array]:
+        if rows is None:
+            return arrays
+        axes = self.call.layout.row_axes
+        return {
+            name: each[*(slice(None),) * axes[name], rows] if name in axes else each for name, each in arrays.items()
+        }
 
 
 def _sum(tensor: Tensor) -> float:
@@ -239,16 +212,14 @@ def _add_up(parts: list[float]) -> float:
     return math.fsum(parts) if len(parts) > 2 and math.isfinite(plain) else plain
 
 
-def _by_row(tensor: Tensor, rows: int) -> Array:
-    return to_numpy(tensor.detach().reshape(rows, tensor.numel() // max(rows, 1)).sum(1, dtype=torch.float64))
+def _by_row(parts: Array, rows: int) -> Array:
+    if parts.size == rows:
+        return np.asarray(parts, np.float64).reshape(rows)
+    return np.asarray(parts.reshape(rows, -1).sum(1, np.float64))
 
 
 def _rounded(array: Array, call: Call) -> Array:
-    dtype = DTYPES.get(call.params.get("dtype") or "", call.dtype)
-    if array.dtype == dtype:
-        return array
-    with np.errstate(all="ignore"):
-        return array.astype(dtype)
+    return array.astype(DTYPES.get(call.params.get("dtype") or "", call.dtype), copy=False)
 
 
 def _finite(array: Array) -> bool:

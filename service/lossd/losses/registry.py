@@ -132,14 +132,15 @@ def loss(
     return declare
 
 
-def kernel(name: str) -> Callable[[Kernel], Kernel]:
+def kernel(plain: Callable[..., Terms | Tensor]) -> Callable[[Kernel], Kernel]:
     """Declare a faster implementation of a plain loss, with the same arguments.
 
-    It gets a block of rows in the call's own type, and returns None for any block on which it would be less accurate.
+    It runs on the CPU, on a block of rows in contiguous numpy arrays of float32 or float64, and returns None for any
+    block on which it would be less accurate.
     """
 
     def declare(function: Kernel) -> Kernel:
-        LOSSES[name].kernel = function
+        LOSSES[plain.__name__].kernel = function
         return function
 
     return declare
