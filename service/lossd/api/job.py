@@ -129,6 +129,9 @@ async def _read_announced(length: int, scope: Scope, receive: Receive) -> memory
         _check_connected(message["type"])
         buffer[filled : (filled := filled + len(message["body"]))] = message["body"]
         more = message.get("more_body", False)
+        if more and filled < length and "lossd.receive_into" in scope:
+            scope["lossd.receive_into"](buffer[filled:])
+            filled = length
     return buffer[:filled]
 
 

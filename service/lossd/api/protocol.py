@@ -1,14 +1,15 @@
-"""uvicorn's HTTP protocol, with the deadlines that it lacks."""
+"""uvicorn's HTTP protocol, with the deadlines that it lacks and a way to receive a body without copying it."""
 
 import asyncio
 from time import monotonic
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from lossd.api.messages import as_error
 from lossd.settings import Settings
-from lossd_client.errors import LimitError, LossdError, UnavailableError
+from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
 
 _MOST_HEADER_BYTES = 1 << 16
 # An upload earns a second for each of these, so that a trickle cannot hold its memory for ever.
@@ -38,13 +39,17 @@ class Protocol(HttpToolsProtocol):
             self._request_due = monotonic() + self._patience
         if self._header_bytes is not None:
             self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            data = self._feed(data)
         if self._header_bytes is not None and self._header_bytes > _MOST_HEADER_BYTES:
             self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            self._header_bytes = None
+            self.scope["lossd.receive_into"] = self._receive_into  # type: ignore[typeddict-unknown-key]
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         if not self.cycle.response_complete:
@@ -52,6 +57,8 @@ class Protocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._request_due, self._header_bytes = None, 0
         super().on_message_complete()
         if self.cycle.response_complete:  # refused early; its arriving body has cancelled uvicorn's idle timer
@@ -64,6 +71,30 @@ class Protocol(HttpToolsProtocol):
     def resume_writing(self) -> None:
         self._reply_due = None
         super().resume_writing()
+
+    def _feed(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client and `curl --http2` offer HTTP/2 with every request, and the parser then skips the body.
+            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
+            lines += [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+            if len(lines) <= len(self.headers):
+                self._restart_parser()
+                return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+            self._refuse(UnreadableError("lossd is not a proxy"))
+        return b""
+
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+
+    def _receive_into(self, rest: memoryview) -> None:
+        """Read the rest of the body from the socket straight into `rest`. The next ASGI message marks its end."""
+        self.transport.set_protocol(_DirectUpload(self, rest))
 
     def _credit(self, count: int) -> None:
         latest = monotonic() + self._patience
@@ -92,3 +123,30 @@ class Protocol(HttpToolsProtocol):
             if in_body:
                 self.cycle.scope["lossd.status"] = reply.status  # type: ignore[typeddict-unknown-key]
         self.transport.close()
+
+
+class _DirectUpload(asyncio.BufferedProtocol):
+    """Stands in for a `Protocol` until a buffer is full, which saves the four copies of the usual way."""
+
+    def __init__(self, owner: Protocol, rest: memoryview) -> None:
+        self._owner, self._rest = owner, rest
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._rest
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._rest = self._rest[nbytes:]
+        self._owner._credit(nbytes)
+        if not self._rest:
+            self._owner.transport.set_protocol(self._owner)
+            self._owner._restart_parser()
+            self._owner.on_message_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._owner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._owner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._owner.resume_writing()
