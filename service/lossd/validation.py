@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails, core_schema
 
-from lossd_client.errors import DTypeError, InvalidError, LossdError, clip, suggest
+from lossd_client.errors import DTypeError, InvalidError, LimitError, LossdError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, name_of
 from lossd_client.wire.tensors import WireTensor, read_tensor
 
@@ -47,19 +47,23 @@ class Model(BaseModel):
 
 M = TypeVar("M", bound=BaseModel)
 
+MAX_OPTION_VALUES = 1 << 18
 _TENSOR_SECTIONS = ("inputs", "targets", "grad_outputs", "weights")
+_MOST_SLIPS = 1000
 _SPELT = {"Infinity": math.inf, "-Infinity": -math.inf}
 _CODES = {"params": "param", "inputs": "input", "targets": "input", "grad": "grad", "device": "device"}
 
 
 def parse(model: type[M], document: Mapping[str, Any], at: str = "") -> M:
     """Validate a document, or the part of one at the dotted path `at`."""
+    _check_size(document)
     try:
         return model.model_validate(document)
-    except ValidationError:
-        pass
+    except ValidationError as error:
+        if error.error_count() <= _MOST_SLIPS:
+            document = _as_meant(model, document)
     try:
-        return model.model_validate(_as_meant(model, document))
+        return model.model_validate(document)
     except ValidationError as error:
         problems = error.errors(include_url=False, include_input=False)
         # A misspelt name also leaves the right one missing; the misspelling is the cause.
@@ -69,15 +73,29 @@ def parse(model: type[M], document: Mapping[str, Any], at: str = "") -> M:
 def read_tensors(
     document: Mapping[str, Any], sections: tuple[str, ...] = _TENSOR_SECTIONS, at: str = ""
 ) -> dict[str, Any]:
-    """A copy of a request with the tensors of its `sections` decoded. A null tensor stays None, meaning absent."""
+    """A copy of a request with the tensors of its `sections` decoded. Null, and R's `{}` for it, mean absent."""
     decoded = dict(document)
     for section in sections:
-        if isinstance(tensors := document.get(section), Mapping):
+        if isinstance(tensors := document.get(section), Mapping) and len(tensors) <= MAX_OPTION_VALUES:
             decoded[section] = {
-                name: None if value is None else read_tensor(value, f"{at}{section}.{name}")
+                name: None
+                if value is None or (type(value) is dict and not value)
+                else read_tensor(value, f"{at}{section}.{name}")
                 for name, value in tensors.items()
             }
     return decoded
+
+
+def _check_size(document: Mapping[str, Any]) -> None:
+    """Pydantic keeps an error for every bad value, and a body can hold millions."""
+    pending: list[Any] = [document]
+    count = 0
+    for parent in pending:
+        if (count := count + len(parent)) > MAX_OPTION_VALUES:
+            raise LimitError(f"the request holds over {MAX_OPTION_VALUES} values besides those in its tensors")
+        for child in parent if type(parent) is list else parent.values():
+            if type(child) is dict or type(child) is list:
+                pending.append(child)
 
 
 def _as_meant(model: type[BaseModel], document: Any) -> Any:
@@ -87,16 +105,15 @@ def _as_meant(model: type[BaseModel], document: Any) -> Any:
     meant = {}
     for name, value in document.items():
         field = model.model_fields.get(name)
-        if field is None:
+        if field is None or _accepts(model, name, value):
             meant[name] = value
+        elif value is None or (isinstance(value, str | dict | list) and not value):
+            if field.is_required():
+                meant[name] = {} if value == [] and _inner_model(field.annotation) else value
         elif inner := _inner_model(field.annotation):
-            if value is not None or field.is_required():
-                meant[name] = _as_meant(inner, {} if isinstance(value, list) and not value else value)
+            meant[name] = _as_meant(inner, value)
         else:
-            readings = (reading for reading in _readings(value) if _accepts(model, name, reading))
-            unset = value is None or (isinstance(value, str | dict | list) and not value)
-            if (reading := next(readings, value)) is not value or not unset or _accepts(model, name, value):
-                meant[name] = reading
+            meant[name] = next((reading for reading in _readings(value) if _accepts(model, name, reading)), value)
     return meant
 
 
@@ -104,8 +121,8 @@ def _readings(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic) and value.size <= 64:
         value = value.tolist()
     if isinstance(value, list | tuple):
-        items = [_whole(item) for item in value]
-        return [list(value), items, *(_readings(value[0]) if len(value) == 1 and np.isscalar(value[0]) else ())]
+        unboxed = _readings(value[0]) if len(value) == 1 and np.isscalar(value[0]) else []
+        return [[_whole(item) for item in value], *unboxed]
     if isinstance(value, str):
         return [value, _SPELT.get(value, value), [value]]
     return [value, name_of(value) or _whole(value)]
@@ -128,6 +145,11 @@ def _inner_model(annotation: Any) -> type[BaseModel] | None:
     return next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
 
 
+def _section_with(model: type[BaseModel], name: str) -> str | None:
+    sections = {key: _inner_model(field.annotation) for key, field in model.model_fields.items()}
+    return next((key for key, inner in sections.items() if inner and name in inner.model_fields), None)
+
+
 def _explain(model: type[BaseModel], problem: ErrorDetails, at: str) -> LossdError:
     path: list[str] = at.split(".") if at else []
     owner: type[BaseModel] | None = model
@@ -146,7 +168,9 @@ def _explain(model: type[BaseModel], problem: ErrorDetails, at: str) -> LossdErr
     code = next((_CODES[step] for step in path if step in _CODES), "invalid")
     match problem["type"]:
         case "extra_forbidden":
-            message = f"{where} is unknown" + (f"; {suggest(path[-1], known)}" if owner is None and known else "")
+            hint = f"; {suggest(path[-1], known)}" if owner is None and known else ""
+            home = _section_with(model, path[-1])
+            message = f"{where} belongs under {home}" if home else f"{where} is unknown{hint}"
         case "missing":
             message = f"{where} is required"
         case "model_type" | "dict_type":

@@ -36,7 +36,7 @@ def decode(text: bytes | memoryview | str, what: str = "the body") -> Document:
     return document
 
 
-def encode(document: Mapping[str, Any]) -> bytes:
+def encode(document: Mapping[str, Any] | list[Any]) -> bytes:
     try:
         return orjson.dumps(_prepare(document), _dtype_name, orjson.OPT_SERIALIZE_NUMPY)
     except TypeError as error:
@@ -58,6 +58,8 @@ def _prepare(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _prepare(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
+        if value.dtype not in NAMES:
+            raise TypeError(f"it is an array of {clip(value.dtype)}")
         return {"dtype": NAMES[value.dtype], "shape": value.shape, "data": numbers(value.ravel())}
     if isinstance(value, float | np.floating):
         return float(value) if math.isfinite(value) else _spell(float(value))

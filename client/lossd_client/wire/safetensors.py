@@ -28,7 +28,8 @@ def decode(buffer: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]
     if header_bytes > MAX_HEADER_BYTES:
         raise LimitError(f"the safetensors header is over {MAX_HEADER_BYTES} bytes")
     header = json_form.decode(view[8 : 8 + header_bytes], "the safetensors header")
-    metadata = header.pop("__metadata__", None) or {}
+    if (metadata := header.pop("__metadata__", None)) is None:
+        metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
         raise UnreadableError("safetensors metadata must map strings to strings")
 
@@ -58,8 +59,9 @@ def encode(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = No
 
 def _offsets(name: str, entry: object) -> tuple[int, int]:
     match entry:
-        case {"dtype": str(), "shape": list(), "data_offsets": [int(start), int(end)]} if 0 <= start <= end:
-            return start, end
+        case {"dtype": str(), "shape": list(), "data_offsets": [start, end]}:
+            if type(start) is type(end) is int and 0 <= start <= end:
+                return start, end
     raise UnreadableError(f"the safetensors entry {clip(name)} needs a dtype, a shape and two data_offsets", name)
 
 
@@ -73,6 +75,11 @@ def _read(name: str, entry: dict[str, Any], data: memoryview) -> Array:
     shape = read_shape(entry["shape"], name)
     if math.prod(shape) * dtype.itemsize != len(data):
         raise UnreadableError(f"{clip(name)} has {len(data)} bytes, which does not match its shape and dtype", name)
+    return view_of(data, dtype, shape, name)
+
+
+def view_of(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Array:
+    """Raw bytes as an array, copied only if they are misaligned."""
     array: Array = np.frombuffer(data, dtype).reshape(shape)
     if dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
         raise UnreadableError(f"{clip(name)} is BOOL, but holds a byte other than 0 and 1", name)

@@ -1,6 +1,8 @@
 """The one strict reading of a tensor, whether it came as JSON or as a Python value."""
 
 import math
+import re
+from array import array as Packed
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeAlias
@@ -14,6 +16,8 @@ MAX_RANK = 32
 # An empty tensor costs no bytes to send, yet a result can have an element for each of its rows.
 MAX_EMPTY_EXTENT = 1 << 24
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_INDEXED_HINT = "; use Array.from in JavaScript, or .to_numpy().tolist() in pandas"
+_BASE64 = re.compile(r"(?=.*[A-Z])([\w+/]{2}[\w+/=]{2})+")
 _EXACT_INTEGERS = 2.0**53
 
 
@@ -35,11 +39,13 @@ def read_tensor(value: object, field: str) -> WireTensor:
     """Read a number, nested lists, a `{dtype, shape, data}` object or anything array-like."""
     if isinstance(value, Bare):
         return value
-    if isinstance(value, list | tuple | int | float) or (isinstance(value, str) and value in _NON_FINITE):
+    if isinstance(value, list | tuple | int | float | Overflow) or (isinstance(value, str) and value in _NON_FINITE):
         return np.asarray(value) if isinstance(value, np.generic) else Bare(_read_nested(value, field))
     if isinstance(value, dict):
         return _read_object(value, field)
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+    if isinstance(value, range):
+        return read_tensor(list(value), field)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__") or isinstance(value, memoryview | Packed):
         return _read_array_like(value, field)
     raise DTypeError(f"{short(field)} is {_describe(value)}; send a number, nested lists or a tensor object", field)
 
@@ -108,9 +114,7 @@ def _read_array_like(value: Any, field: str) -> Array:
         if np.ma.is_masked(value):
             raise DTypeError(f"{short(field)} has masked elements; fill them first", field)
         if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            if str(value.dtype) == "torch.bfloat16":  # torch will not hand this type to numpy
-                return np.asarray(value.float()).astype(DTYPES["bfloat16"])
+            value = _from_torch(value, field)
     array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
@@ -120,9 +124,18 @@ def _read_array_like(value: Any, field: str) -> Array:
     return array
 
 
+def _from_torch(tensor: Any, field: str) -> Any:
+    try:
+        if str(tensor.dtype) == "torch.bfloat16":  # torch will not hand this type to numpy
+            return tensor.float().numpy(force=True).astype(DTYPES["bfloat16"])
+        return tensor.numpy(force=True) if "torch" in str(tensor.dtype) else tensor.detach().cpu()
+    except (TypeError, RuntimeError) as error:
+        raise DTypeError(f"{short(field)} cannot be read as an array: {clip(error, 150)}", field) from None
+
+
 def _read_object(value: dict[Any, Any], field: str) -> Array:
     if value.keys() != {"dtype", "shape", "data"}:
-        hint = "; use Array.from in JavaScript, or .to_numpy().tolist() in pandas" if _has_indices(value) else ""
+        hint = _INDEXED_HINT if _has_indices(value) else ""
         raise DTypeError(f"{short(field)} must have exactly the keys dtype, shape and data{hint}", field)
     name, data = value["dtype"], value["data"]
     if isinstance(name, list) and len(name) == 1:  # R boxes every scalar
@@ -130,6 +143,9 @@ def _read_object(value: dict[Any, Any], field: str) -> Array:
     if not isinstance(name, str) or name not in DTYPES:
         raise DTypeError(f"{short(field)} has the unknown dtype {clip(name)}; {suggest(name, DTYPES)}", field)
     dtype, shape = DTYPES[name], read_shape(value["shape"], field)
+    if isinstance(data, dict | str) and data not in tuple(_NON_FINITE):
+        hint = _INDEXED_HINT if isinstance(data, dict) else ""
+        raise DTypeError(f"the data of {short(field)} is {_describe(data)}, not a list{hint}", field)
     array = data.array if isinstance(data, Bare) else _read_nested(data, field, exact=dtype == np.int64)
     if array.dtype == np.bool_ and dtype != np.bool_:
         raise DTypeError(f"{short(field)} is declared {name}, but holds true and false", field)
@@ -186,6 +202,8 @@ def _not_a_number(leaf: object, place: str, field: str) -> Exception:
         return InvalidError(f"{place} is a list, but its neighbours are numbers", field, "shape")
     if isinstance(leaf, Overflow):
         return InvalidError(f"{place} is {clip(leaf)}, which overflows float64", field, "out_of_range")
+    if isinstance(leaf, dict):
+        return DTypeError(f"{place} is an object, not a number{_INDEXED_HINT}", field)
     hint = '; write non-finite ones as "NaN", "Infinity" or "-Infinity"' if leaf is None or type(leaf) is str else ""
     return DTypeError(f"{place} is {_describe(leaf)}, not a number{hint}", field)
 
@@ -194,6 +212,8 @@ def _describe(value: object) -> str:
     if value is None:
         return "null"
     if isinstance(value, str):
-        base64 = " (Go writes []uint8 as base64; use []int)" if value.endswith("=") else ""
+        base64 = " (Go writes []uint8 as base64; use []int)" if _BASE64.fullmatch(value[-64:]) else ""
         return f"the text {clip(value, 20)!r}{base64}"
+    if isinstance(value, dict):
+        return "an object"
     return str(value).lower() if isinstance(value, bool) else f"of type {type(value).__name__}"

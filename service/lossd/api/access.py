@@ -8,7 +8,7 @@ from lossd_client.errors import AccessError, clip
 
 _LOOPBACK_HOSTS = "localhost,127.0.0.1,[::1]"
 _HEALTH_PATHS = ("/healthz", "/readyz")
-_OPEN_PATHS = frozenset({*_HEALTH_PATHS, "/v2/health/live", "/v2/health/ready", "/", "/docs", "/openapi.json"})
+_OPEN_PATHS = frozenset({*_HEALTH_PATHS, "/", "/docs", "/openapi.json"})
 _STATIC_PREFIXES = ("/page/", "/docs/")
 _PORT = re.compile(rb":\d*$")
 

@@ -1,12 +1,13 @@
 """The application: FastAPI's routes, behind the gate."""
 
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import version
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from lossd.api import losses, networks, open_inference, openapi, operations, page, verify
 from lossd.api.gate import Gate
@@ -14,6 +15,7 @@ from lossd.api.messages import as_error
 from lossd.api.service import Service
 from lossd.settings import Settings
 from lossd_client.errors import InvalidError, LossdError, NotFoundError, clip
+from lossd_client.wire import json_form
 
 
 def create_app(settings: Settings) -> Gate:
@@ -29,7 +31,11 @@ def create_app(settings: Settings) -> Gate:
     )
     for module in (operations, losses, verify, networks, open_inference, page):
         routes.include_router(module.router)
-    routes.openapi = cache(partial(openapi.document, routes))  # type: ignore[method-assign]
+    # FastAPI's own route would build the document, which takes a second or two, on the event loop.
+    document = cache(lambda: json_form.encode(openapi.document(routes)))
+    routes.router.routes.insert(
+        0, Route("/openapi.json", lambda _: Response(document(), media_type=json_form.MEDIA_TYPE))
+    )
     # Errors must reach the gate unanswered, so the stack starts below Starlette's own handler of last resort.
     routes.middleware_stack = routes.build_middleware_stack().app  # type: ignore[attr-defined]
     return Gate(routes, Service(settings))

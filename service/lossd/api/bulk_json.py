@@ -51,9 +51,10 @@ class _Reader:
                 if holds_tensors:
                     value = self._read_tensor(value, exact=False)
                 elif key == "data":
-                    value = self._read_tensor(
-                        value, exact=source.get("dtype", source.get("datatype")) in ("int64", "INT64")
-                    )
+                    declared = source.get("dtype", source.get("datatype"))
+                    if type(declared) is not str:
+                        raise ValueError
+                    value = self._read_tensor(value, exact=declared in ("int64", "INT64", "UINT64"))
                 else:
                     value = self._read_list(value)
             document[key] = value

@@ -12,6 +12,8 @@ router = APIRouter(tags=["operations"])
 
 @router.get("/healthz", summary="Whether the process can compute; restart it if not")
 @router.get("/readyz", summary="Whether to send requests here")
+@router.head("/healthz", include_in_schema=False)
+@router.head("/readyz", include_in_schema=False)
 async def health() -> dict[str, str]:
     if devices.spoiled():
         raise UnavailableError("CUDA has failed, and only a restart mends that", code="device_lost")
