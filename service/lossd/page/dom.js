@@ -1,0 +1,35 @@
+// Building elements. A string always becomes a text node, so no text can turn into markup.
+
+/** Attributes that are false or missing are left out, and `onclick` and its like are listeners. */
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, children);
+}
+
+/** Children may be nested lists, and those that are false or missing are left out. */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child !== false && child != null));
+  return element;
+}
+
+export const code = (text) => h("code", {}, text);
+export const hint = (...text) => h("p", { class: "hint" }, text);
+export const notice = (kind, ...text) => h("p", { class: `notice ${kind}`, role: kind === "bad" && "alert" }, text);
+export const bullets = (sentences) => h("ul", {}, sentences.map((sentence) => h("li", {}, prose(sentence))));
+
+/** A sentence of the catalogue, where `backticks` mark code. */
+export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? code(part) : part));
+
+/** For what may be wider than the screen. It takes the focus so that the arrow keys can scroll it. */
+export const scroller = (label, ...content) =>
+  h("div", { class: "scroller", tabindex: 0, role: "group", "aria-label": label }, content);
+
+export function table(label, headings, rows, className) {
+  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
+  return scroller(label, h("table", { class: className }, h("thead", {}, head), h("tbody", {}, body)));
+}

@@ -1,0 +1,33 @@
+// Getting a verdict on pasted numbers, which have often lost digits in printing.
+
+import { verify } from "./api.js";
+import { typeOfDigits, unrounded } from "./tensors/rounding.js";
+
+const COARSE = ["float16", "bfloat16"];
+
+/**
+ * `mine` and `right` both have `outputs` and `grads`: pasted tensors, and the server's.
+ * The reply gains `rounded` if the numbers agree only as far as they were printed, and `slight` if they differ by no
+ * more than a few of their last digits.
+ */
+export async function judge(name, request, mine, right) {
+  const pasted = Object.values(mine).flatMap(Object.values);
+  const ask = (typeOf) => verify(name, { ...request, grad: false, candidate: candidate(mine, right, typeOf) });
+  const strict = await ask(() => request.dtype);
+  const coarse = pasted.some((each) => COARSE.includes(typeOfDigits(each))) && !COARSE.includes(request.dtype);
+  if (strict.verdict !== "fail") return { ...strict, rounded: coarse };
+  if (!coarse || strict.causes.every(({ slug }) => slug !== "unexplained")) return strict;
+  // A fault cannot match to seven digits what was printed with four, so the search is run again at that precision.
+  const lenient = await ask((each) => (COARSE.includes(typeOfDigits(each)) ? typeOfDigits(each) : request.dtype));
+  return lenient.verdict === "fail" ? { ...strict, causes: lenient.causes } : { ...strict, slight: true, causes: [] };
+}
+
+function candidate(mine, right, typeOf) {
+  const section = (part) =>
+    Object.entries(mine[part]).map(([name, pasted]) => {
+      const comparable = pasted.shape.join() === right[part][name].shape.join();
+      const data = comparable ? unrounded(pasted, right[part][name]) : pasted.data;
+      return [name, { dtype: typeOf(pasted), shape: pasted.shape, data }];
+    });
+  return { outputs: Object.fromEntries(section("outputs")), grads: Object.fromEntries(section("grads")) };
+}

@@ -1,0 +1,65 @@
+// One chart of lines, drawn by uPlot in the colours of the style sheet.
+
+import { h } from "../dom.js";
+import { numberText } from "../tensors/display.js";
+
+// Dashes keep curves apart where they coincide, and for those who cannot tell the colours.
+const DASHES = [[], [9, 6], [2, 5], [14, 5, 3, 5], [5, 5], [1, 9]];
+export const MOST_LINES = DASHES.length;
+
+const dark = matchMedia("(prefers-color-scheme: dark)");
+const colour = (name) => () => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+
+export function chart(title, xLabel) {
+  const holder = h("div", { class: "chart" });
+  let [plot, names] = [null, null];
+  const size = () => ({ width: holder.clientWidth, height: Math.min(300, Math.max(220, 0.62 * holder.clientWidth)) });
+  const repaint = () => plot?.redraw(false);
+  const observer = new ResizeObserver(() => {
+    if (holder.isConnected) return plot?.setSize(size());
+    observer.disconnect();
+    dark.removeEventListener("change", repaint);
+    plot?.destroy();
+  });
+  observer.observe(holder);
+  dark.addEventListener("change", repaint);
+
+  /** Each line is `{name, style, ys}`. A value that is not finite leaves a gap. */
+  function draw(xs, lines) {
+    const data = [xs, ...lines.map(({ ys }) => ys.map((y) => (Number.isFinite(y) ? y : null)))];
+    const drawn = lines.map(({ name }) => name).join(", ");
+    if (drawn === names) return plot.setData(data);
+    names = drawn;
+    plot?.destroy();
+    plot = new uPlot({ ...size(), ...options(xLabel, lines) }, data, holder);
+    Object.assign(plot.ctx.canvas, { role: "img", ariaLabel: `${title} against the ${xLabel}, for ${names}` });
+  }
+  return { element: h("figure", {}, h("figcaption", {}, title), holder), draw };
+}
+
+function options(xLabel, lines) {
+  const font = "12px system-ui, sans-serif";
+  const rule = { stroke: colour("rule"), width: 1 };
+  const axis = { stroke: colour("faint"), font, grid: rule, ticks: { ...rule, size: 4 }, values: (_, ticks) => ticks.map(tickText) };
+  const value = (_, number) => (number == null ? "" : numberText(number, 5));
+  return {
+    scales: { x: { time: false } },
+    axes: [{ ...axis, label: xLabel, labelFont: font, labelSize: 18, size: 28 }, { ...axis, size: 52 }],
+    cursor: { y: false, drag: { x: false }, sync: { key: "curves" } },
+    legend: { markers: { dash: (_, index) => (lines[index - 1].style ? "dashed" : "solid"), width: 2 } },
+    series: [
+      { label: xLabel, value },
+      ...lines.map(({ name, style }) => ({
+        label: name,
+        value,
+        stroke: colour(`line-${style}`),
+        width: 2.25,
+        dash: DASHES[style].map((length) => length * devicePixelRatio),
+        points: { show: false },
+        pxAlign: 0,
+      })),
+    ],
+  };
+}
+
+const tickText = (tick) => (Math.abs(tick) >= 1e5 ? tick.toExponential(0) : numberText(tick, 6));
