@@ -2,54 +2,73 @@
 
 import math
 import mmap
+import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
-from typing import IO, TypeAlias
+from tempfile import TemporaryFile
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.lib import format as npy
 
-from lossd.files.blocks import Block, Column, Request, any_in_row, block_rows, find_columns, side_by_side, tidy
+from lossd.files.blocks import Block, Column, Request, any_in_row, find_columns, side_by_side, tidy
 from lossd_client.errors import DTypeError, InvalidError, LossdError, UnreadableError, clip, suggest
 from lossd_client.wire import safetensors
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
 
 
-class _Stream:
-    """An array in the `.npy` format, inside an archive or not, that is read only where it is sliced."""
+class _Source(Protocol):
+    """An array that is read only where it is sliced."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self._column_major, self.dtype = read_header(file)
-        self._file, self._start, self._path = file, file.tell(), path
-        self._whole: Array | None = None
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice | tuple[()]) -> Array: ...
+
+
+class _Mapped:
+    def __init__(self, array: Array, pages: mmap.mmap) -> None:
+        self.shape, self._array, self._pages = array.shape, array, pages
 
     def __getitem__(self, rows: slice | tuple[()]) -> Array:
-        if self.dtype.hasobject:
-            raise DTypeError(f"{self._path} holds Python objects, which are never unpickled; save plain arrays")
-        if isinstance(rows, slice) and not self._column_major:
-            start, stop, _ = rows.indices(self.shape[0])
-            row = math.prod(self.shape[1:])
-            return self._read(start * row, (stop - start) * row).reshape(stop - start, *self.shape[1:])
-        if self._whole is None:
-            order = "F" if self._column_major else "C"
-            self._whole = self._read(0, math.prod(self.shape)).reshape(self.shape, order=order)  # type: ignore[call-overload]
-        return np.asarray(self._whole[rows])
-
-    def _read(self, first: int, count: int) -> Array:
-        self._file.seek(self._start + first * self.dtype.itemsize)
-        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype, count)
+        copied = np.array(self._array[rows], order="C")
+        if hasattr(mmap, "MADV_DONTNEED"):  # or the pages read so far would all count as our memory
+            self._pages.madvise(mmap.MADV_DONTNEED)
+        return copied
 
 
-_Source: TypeAlias = Array | _Stream
+class _Member:
+    """An array in an archive, which may be compressed."""
+
+    def __init__(self, file: IO[bytes], path: Path, opened: ExitStack) -> None:
+        self.shape, self._column_major, self._dtype = _read_header(file)
+        self._file, self._start, self._path, self._opened = file, file.tell(), path, opened
+
+    def __getitem__(self, rows: slice | tuple[()]) -> Array:
+        _refuse_objects(self._dtype, self._path)
+        if self._column_major or not isinstance(rows, slice):
+            return self._unpacked[rows]
+        start, stop, _ = rows.indices(self.shape[0])
+        row = math.prod(self.shape[1:]) * self._dtype.itemsize
+        self._file.seek(self._start + start * row)
+        return np.frombuffer(self._file.read((stop - start) * row), self._dtype).reshape(stop - start, *self.shape[1:])
+
+    @cached_property
+    def _unpacked(self) -> _Source:
+        copy = self._opened.enter_context(TemporaryFile())  # noqa: SIM115
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, copy)
+        copy.seek(0)
+        return _Mapped(*_map_npy(copy, self._path))
 
 
 def whole_array(path: Path, kind: str, spec: str | None) -> Array:
     with ExitStack() as opened:
         chosen = _choose(_open(path, kind, opened), spec, path)
-        return side_by_side([_numbers(np.array(source[()]), name, path) for name, source in chosen], path)
+        return side_by_side([_numbers(source[()], name, path) for name, source in chosen], path)
 
 
 def array_blocks(request: Request, kind: str) -> Iterator[Block]:
@@ -61,7 +80,7 @@ def array_blocks(request: Request, kind: str) -> Iterator[Block]:
             listed = ", ".join(f"{clip(key or 'the array')} has shape {list(shape)}" for key, shape in shapes.items())
             raise InvalidError(f"{path}: every array needs one entry for each row, but {listed}", code="shape")
         [rows] = {shape[0] for shape in shapes.values()}
-        step = block_rows(sum(math.prod(shape[1:]) for shape in shapes.values()))
+        step = request.block_rows(sum(math.prod(shape[1:]) for shape in shapes.values()))
         for start in range(0, rows, step):
             yield _block(request, chosen, start, min(start + step, rows), rows)
 
@@ -81,8 +100,9 @@ def _block(
                 unusable = np.array([not group for group in groups])[piece]
             elif column.classes:
                 codes, names = _encode(cells)
-                places = {each: place for place, each in enumerate(column.classes)}
-                piece = np.array([places.get(each, -1) for each in names])[codes]
+                fold = str.lower if column.ignores_case else str
+                places = {fold(each): place for place, each in enumerate(column.classes)}
+                piece = np.array([places.get(fold(each), -1) for each in names])[codes]
                 unusable = piece < 0
             else:
                 piece = _numbers(cells, key, request.path)
@@ -110,19 +130,36 @@ def _encode(cells: Array) -> tuple[Array, list[str]]:
 def _open(path: Path, kind: str, opened: ExitStack) -> Mapping[str, _Source]:
     if kind == "npz":
         archive = opened.enter_context(zipfile.ZipFile(path))
-        members = (name for name in archive.namelist() if name.endswith(".npy"))
-        return {name.removesuffix(".npy"): _Stream(opened.enter_context(archive.open(name)), path) for name in members}
+        members = {
+            name: opened.enter_context(archive.open(name)) for name in archive.namelist() if name.endswith(".npy")
+        }
+        return {name.removesuffix(".npy"): _Member(file, path, opened) for name, file in members.items()}
     file = opened.enter_context(path.open("rb"))
-    if kind == "safetensors":
-        try:
-            return safetensors.decode(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))[0]
-        except LossdError as error:
-            raise UnreadableError(f"{path}: {error}") from None
-    stream = _Stream(file, path)
-    if stream.dtype.names and not stream.dtype.hasobject:
-        records = np.load(path, mmap_mode="r", allow_pickle=False)
-        return {name: records[name] for name in stream.dtype.names}
-    return {"": stream}
+    if kind == "npy":
+        array, pages = _map_npy(file, path)
+        return {name: _Mapped(array[name] if name else array, pages) for name in array.dtype.names or [""]}
+    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        return {name: _Mapped(array, pages) for name, array in safetensors.decode(memoryview(pages))[0].items()}
+    except LossdError as error:
+        raise UnreadableError(f"{path}: {error}") from None
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+
+
+def _map_npy(file: IO[bytes], path: Path) -> tuple[Array, mmap.mmap]:
+    shape, column_major, dtype = _read_header(file)
+    _refuse_objects(dtype, path)
+    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    flat = np.frombuffer(pages, dtype, math.prod(shape), file.tell())
+    return flat.reshape(shape, order="F" if column_major else "C"), pages
+
+
+def _refuse_objects(dtype: np.dtype[Any], path: Path) -> None:
+    if dtype.hasobject:
+        raise DTypeError(f"{path} holds Python objects, which are never unpickled; save plain arrays")
 
 
 def _choose(sources: Mapping[str, _Source], spec: str | None, path: Path) -> list[tuple[str, _Source]]:

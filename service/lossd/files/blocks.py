@@ -24,6 +24,11 @@ class Column:
     classes: tuple[str, ...] = ()  # the cells are names, to be read as their place in this list
     is_group: bool = False  # the cells are any text, to be read as their place in `Block.groups`
 
+    @property
+    def ignores_case(self) -> bool:
+        """Case matters only where it tells two classes apart."""
+        return len({name.lower() for name in self.classes}) == len(self.classes)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -31,6 +36,11 @@ class Request:
     columns: Mapping[str, Column]
     skip_bad: bool = False
     allow_nan: bool = False
+    least_rows: int = 1  # in a block, where the file allows
+
+    def block_rows(self, row_elements: int) -> int:
+        """Enough rows to make Python's overhead vanish, and few enough to stay in the processor's cache."""
+        return max(self.least_rows, min(_BLOCK_ROWS, _BLOCK_ELEMENTS // max(1, row_elements)))
 
     def refuse(self, row: int, column: str | None, problem: str) -> UnreadableError:
         where = f", column {clip(column)}" if column else ""
@@ -57,11 +67,6 @@ class Block:
 
 def take(tensors: Mapping[str, WireTensor], rows: slice | Array) -> dict[str, WireTensor]:
     return {name: Bare(each.array[rows]) if isinstance(each, Bare) else each[rows] for name, each in tensors.items()}
-
-
-def block_rows(row_elements: int) -> int:
-    """Enough rows to make Python's overhead vanish, and few enough to stay in the processor's cache."""
-    return max(1, min(_BLOCK_ROWS, _BLOCK_ELEMENTS // max(1, row_elements)))
 
 
 def any_in_row(marked: Array) -> Array:

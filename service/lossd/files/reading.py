@@ -1,10 +1,12 @@
 """The two ways to read a file: whole, as one tensor, or as a stream of blocks."""
 
+import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +55,24 @@ def read_array(spec: str) -> WireTensor:
     return Bare(whole) if isinstance(parts[0], Bare) else whole
 
 
-def read_blocks(path: Path, columns: Mapping[str, Column], *, skip_bad: bool = False) -> Iterator[Block]:
+def read_argument(name: str, source: str) -> WireTensor:
+    """The tensor in a command's `NAME=SOURCE`, which is a file as for `read_array`, or JSON."""
+    if is_file_spec(source) or os.path.lexists(source):
+        return read_array(source)
+    try:
+        return read_tensor(_json_value(source, name), name)
+    except UnreadableError:
+        raise InvalidError(f"{clip(name)}={clip(source)} is neither a file nor JSON, such as [0.5, 2]") from None
+
+
+def read_blocks(
+    path: Path, columns: Mapping[str, Column], *, skip_bad: bool = False, least_rows: int = 1
+) -> Generator[Block, None, None]:
     """A file's rows, in order. An empty, unreadable or NaN cell is an error or, with `skip_bad`, marks its row."""
-    return _blocks(Request(path, columns, skip_bad))
+    return _blocks(Request(path, columns, skip_bad, least_rows=least_rows))
 
 
-def _blocks(request: Request) -> Iterator[Block]:
+def _blocks(request: Request) -> Generator[Block, None, None]:
     with _reading(request.path) as kind:
         if kind in _ARRAYS.values():
             yield from arrays.array_blocks(request, kind)
@@ -95,9 +109,12 @@ def _reading(path: Path) -> Iterator[str]:
         raise UnreadableError(f"{path} cannot be read: {reason}") from None
 
 
+def _json_value(text: str, what: str) -> Any:
+    return json_form.decode(f'{{"": {text}}}', what)[""]  # the wire's decoder takes only objects
+
+
 def _read_json(path: Path, key: str | None) -> WireTensor:
-    text = path.read_text(encoding="utf-8-sig")
-    value = json_form.decode(f'{{"": {text}}}', str(path))[""]  # the wire's decoder takes only objects
+    value = _json_value(path.read_text(encoding="utf-8-sig"), str(path))
     if key is not None:
         if not isinstance(value, dict) or key not in value:
             raise InvalidError(f"{path} has no key {clip(key)}")

@@ -1,8 +1,8 @@
 """The SQL that turns cells into numbers. Columns go by position (c0, c1, ...), so no name is ever part of a query."""
 
-from collections.abc import Sequence
-
 import duckdb
+
+from lossd.files.blocks import Column
 
 _SPACES = "' \t\n\u00a0\u202f'"
 # DuckDB's types that numpy and the wire format share.
@@ -32,8 +32,10 @@ def text(cell: str) -> str:
     return f"nullif(nfc_normalize({trimmed(f'{cell}::VARCHAR')}), '')"
 
 
-def class_index(cell: str, classes: Sequence[str]) -> str:
-    return f"(list_position([{', '.join(map(literal, classes))}], {text(cell)}) - 1)::BIGINT"
+def class_index(cell: str, column: Column) -> str:
+    fold = "lower({})" if column.ignores_case else "{}"
+    names = ", ".join(fold.format(literal(name)) for name in column.classes)
+    return f"(list_position([{names}], {fold.format(text(cell))}) - 1)::BIGINT"
 
 
 def typed_number(cell: str, kind: str) -> str:

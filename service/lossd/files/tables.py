@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lossd.files import sources, sql
-from lossd.files.blocks import Block, Column, Request, any_in_row, block_rows, find_columns, side_by_side
+from lossd.files.blocks import Block, Column, Request, any_in_row, find_columns, side_by_side
 from lossd.files.sources import Part
 from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire.dtypes import Array
@@ -63,7 +63,7 @@ class _Table:
         flawed = ", flaw IS NOT NULL" if part.is_text else ""
         query = self._database.sql(f"SELECT {selected}{flawed} FROM {part.relation}")
         offset, (before, after) = 0, part.progress
-        with query.to_arrow_reader(block_rows(sum(math.prod(cell.shape) for cell in cells))) as batches:
+        with query.to_arrow_reader(self._request.block_rows(sum(math.prod(cell.shape) for cell in cells))) as batches:
             for batch in batches:
                 block, faults = self._block(batch, part, before + (after - before) * (offset + len(batch)) / part.rows)
                 if block.bad.any() and not self._request.skip_bad:
@@ -137,9 +137,9 @@ class _Table:
             return sql.text(name)
         if not cell.depth:
             if cell.column.classes:
-                return sql.class_index(name, cell.column.classes)
+                return sql.class_index(name, cell.column)
             return sql.written_number(name, self._decimal_mark or ".") if part.is_text else sql.typed_number(name, kind)
-        element = sql.class_index("x", cell.column.classes) if cell.column.classes else sql.typed_number("x", kind)
+        element = sql.class_index("x", cell.column) if cell.column.classes else sql.typed_number("x", kind)
         lists = self._lists(cell, part)
         return lists if element == "x" else sql.each_element(lists, cell.depth, element)
 
