@@ -2,21 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Path, Response
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, Path, Query, Response
+from pydantic import BaseModel, ConfigDict, Field
 
 from lossd.api.job import Job
-from lossd.api.messages import Incoming, as_json
+from lossd.api.messages import Incoming, Outgoing
 from lossd.api.openapi import CallWarning, schemas
 from lossd.api.service import Service
 from lossd.engine import catalogue
 from lossd.engine.requests import ComputeRequest
 from lossd.engine.task import Task
 from lossd.validation import TensorField
-from lossd.verify import diagnosis
+from lossd.verify import diagnosis, vectors
+from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FloatName
+from lossd_client.wire.json_form import Document
 
 router = APIRouter(prefix="/v1/losses/{name}", tags=["verify"])
+
+_LINES_MEDIA_TYPE = "application/jsonl"
 
 Name = Annotated[str, Path(examples=["cross_entropy"])]
 
@@ -61,6 +65,14 @@ class VerifyReply(BaseModel):
     warnings: list[CallWarning]
 
 
+class _VectorsQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    dtype: FloatName = "float32"
+    seed: int = Field(0, ge=0, lt=1 << 63)
+    strict: bool = Field(False, description="Add kinks, empty means, and inputs on which torch is wrong.")
+
+
 _EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "dtype": "float32"}
 
 
@@ -75,3 +87,20 @@ async def verify_loss(name: Name) -> Response:
 
     catalogue.find(name)
     return Job(prepare)
+
+
+@router.get(
+    "/vectors",
+    summary="Test vectors, one a line: a request, the right numbers, and the error that each is allowed",
+    response_class=Response,
+    responses={200: {"content": {_LINES_MEDIA_TYPE: {"schema": {"type": "string"}}}}},
+)
+async def loss_vectors(name: Name, query: Annotated[_VectorsQuery, Query()]) -> Response:
+    def prepare(service: Service, _: Incoming) -> Task:
+        return vectors.prepare(name, query.dtype, query.seed, service.settings, strict=query.strict)
+
+    return Job(prepare, _as_lines)
+
+
+def _as_lines(reply: Document, _: Incoming) -> Outgoing:
+    return Outgoing([json_form.encode(vector) + b"\n" for vector in reply["vectors"]], _LINES_MEDIA_TYPE)

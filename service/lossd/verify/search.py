@@ -17,6 +17,7 @@ from lossd.verify.tolerance import Reference, errors, format_of
 # A fit counts only if luck is this unlikely to have produced it, given how many variants were tried.
 _LUCK, _LUCK_OF_PAIRS, _LUCK_OF_SUSPICION = 0.2, 0.05, 0.1
 _MUCH_BETTER = 3
+_CONFIRMATIONS = 3  # the most variants whose own tolerance is worked out
 _SUSPICIOUS_FROM = 0.15  # of the allowed error
 _SCREEN_ROUNDINGS, _SCREEN_SHARE = 32, 1e-3
 
@@ -75,7 +76,7 @@ class Search:
         doubtful = [path for path, worst in self.worst.items() if worst > _SUSPICIOUS_FROM]
         if not doubtful:
             return []
-        fits = (self._fit((suspect,), doubtful) for suspect in self.suspects if not suspect.variant.telltale)
+        fits = (self._fit((suspect,), doubtful) for suspect in self._reproducible())
         return _named(
             self._ranked(
                 fit
@@ -90,6 +91,9 @@ class Search:
             if fault not in shown and not variant.rare and self._would_show(variant):
                 shown.add(fault)
         return [fault.slug for fault in self.faults if fault not in shown]
+
+    def _reproducible(self) -> list[Suspect]:
+        return [each for each in self.suspects if not each.variant.telltale and not each.fault.alone]
 
     def _would_show(self, variant: Variant) -> bool:
         for numbers in self._stages(variant):
@@ -134,7 +138,7 @@ class Search:
 
     def _pairings(self) -> Iterator[tuple[Suspect, Suspect]]:
         """The cheap and the likely first. Pairs with the same first member share its forward pass."""
-        able = [each for each in self.suspects if not each.variant.telltale and each.fault.slug != "framework"]
+        able = self._reproducible()
         fronts = [each for each in able if any(each.variant.front)]
         backs = [each for each in able if not any(each.variant.front)]
         usual_fronts, usual_backs = ([each for each in group if not each.variant.rare] for group in (fronts, backs))
@@ -243,7 +247,7 @@ class Search:
                 continue
             numbers = self.subject.numbers(fit.variant)
             if not self._within_rounding(numbers, failed):
-                if (attempts := attempts + 1) > CONFIRMATIONS and not fit.variant.telltale:
+                if (attempts := attempts + 1) > _CONFIRMATIONS and not fit.variant.telltale:
                     continue
                 precisions = {path: fit.variant.precision or self.subject.precisions[path] for path in failed}
                 allowed = tolerance.allowances(self.subject, fit.variant, numbers, precisions)
@@ -261,9 +265,6 @@ class Search:
             for path, form in formats.items()
         }
         return all(self._residue(path, numbers[path], least) <= 1 for path in failed)
-
-
-CONFIRMATIONS = 3
 
 
 def _named(fits: Iterable[Fit]) -> list[Suspect]:

@@ -13,7 +13,7 @@ from lossd.devices import to_torch
 from lossd.engine.call import Call, bind
 from lossd.limits import Limits, checkpoint
 from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import Kind
+from lossd.losses.roles import Kind, Role
 from lossd.losses.terms import Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
@@ -31,7 +31,7 @@ _LOGIT_FAMILIES = {
     "log_softmax",
 }
 # The options by which frameworks say that the prediction holds logits rather than probabilities.
-_LOGIT_SWITCHES = ("from_logits", "with_logits", "use_softmax")
+LOGIT_SWITCHES = ("from_logits", "with_logits", "use_softmax")
 
 
 @dataclass(frozen=True)
@@ -92,15 +92,14 @@ class Subject:
     def family(self) -> str:
         """The plain name of what this call computes."""
         family = family_of(self.loss)
-        logits = next((self.params[name] for name in _LOGIT_SWITCHES if name in self.params), None)
+        logits = next((self.params[name] for name in LOGIT_SWITCHES if name in self.params), None)
         if logits is not None and family.startswith("binary_cross_entropy"):
             return "binary_cross_entropy_with_logits" if logits else "binary_cross_entropy"
         return "cross_entropy_of_probabilities" if family == "cross_entropy" and logits is False else family
 
     @cached_property
     def takes_logits(self) -> bool:
-        role = self.call.roles[self.prediction]
-        return self.family in _LOGIT_FAMILIES or any(word in role.description.lower() for word in ("score", "logit"))
+        return means_logits(self.family, self.call.roles[self.prediction])
 
     def named(self, *kinds: Kind) -> list[str]:
         """The inputs given that are of these kinds, in the order declared."""
@@ -199,6 +198,10 @@ class Subject:
 
 def family_of(loss: Loss) -> str:
     return loss.like or loss.name
+
+
+def means_logits(family: str, role: Role) -> bool:
+    return family in _LOGIT_FAMILIES or any(word in role.description.lower() for word in ("score", "logit"))
 
 
 def terms_of(loss: Loss, inputs: Tensors, params: Params) -> Terms:

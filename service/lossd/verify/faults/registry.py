@@ -27,6 +27,7 @@ class Fault:
     needs: Callable[[Loss], bool] | None  # what else a loss must have for the fault to be possible
     gradient_only: bool
     general: bool  # named after any specific fault that fits as well
+    alone: bool  # a whole other formula: never one of two causes, nor a ground for suspicion
 
     def applies_to(self, loss: Loss, family: str | None = None) -> bool:
         listed = not self.families or (family or family_of(loss)) in self.families
@@ -42,13 +43,14 @@ def fault(
     needs: Callable[[Loss], bool] | None = None,
     gradient_only: bool = False,
     general: bool = False,
+    alone: bool = False,
 ) -> Callable[[Variants], Variants]:
     """Declare a fault. The function's name gives the slug, and its docstring the explanation."""
 
     def declare(variants: Variants) -> Variants:
         slug = variants.__name__.replace("_", "-")
         explanation = inspect.getdoc(variants) or ""
-        FAULTS[slug] = Fault(slug, explanation, fix, variants, families, needs, gradient_only, general)
+        FAULTS[slug] = Fault(slug, explanation, fix, variants, families, needs, gradient_only, general, alone)
         return variants
 
     return declare

@@ -1,0 +1,79 @@
+"""Numbers that are right for another framework's function of the same name."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lossd.devices import to_numpy
+from lossd.dialects.declaration import DIALECTS, Arguments, Dialect, Like
+from lossd.dialects.translation import Translation, arguments_of, back, counterparts, forward
+from lossd.engine.call import Call
+from lossd.losses.registry import LOSSES, Loss, Params
+from lossd.losses.terms import Terms
+from lossd.verify.faults.registry import fault
+from lossd.verify.subject import Subject, Tensors, Variant, family_of, terms_of
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import FLOATS
+
+
+def _has_counterpart(loss: Loss) -> bool:
+    return any(dialect.loss is not loss for dialect, _ in counterparts(LOSSES[family_of(loss)]))
+
+
+@fault(
+    needs=_has_counterpart,
+    general=True,
+    alone=True,
+    fix="Decide whose convention you want; `lossd compare` says how they differ on this input.",
+)
+def framework(subject: Subject) -> Iterator[Variant]:
+    """This is exactly what another framework returns for its function of the same name."""
+    try:
+        plain, arguments = _as_plain(subject.loss, {**subject.inputs, **subject.params})
+    except InvalidError:
+        return
+    for dialect, like in counterparts(plain):
+        tried: list[Params] = [subject.params] if dialect.loss is subject.loss else []
+        for compensate in (True, False):
+            try:
+                translation = forward(dialect, like, arguments, compensate=compensate)
+            except InvalidError:
+                continue
+            call = _checked(subject, dialect.loss, translation)
+            if call and call.params not in tried:
+                tried.append(call.params)
+                yield Variant(dialect.loss.name, formula=partial(_theirs, subject, dialect, like, compensate, call))
+
+
+def _as_plain(loss: Loss, given: dict[str, Any]) -> tuple[Loss, Arguments]:
+    if not loss.plain:
+        loss, given = back(DIALECTS[loss.name], arguments_of(loss, given))
+    return loss, arguments_of(loss, given)
+
+
+def _checked(subject: Subject, loss: Loss, translation: Translation) -> Call | None:
+    inputs = {name: value for name, value in translation.arguments.items() if name in loss.inputs}
+    params = {name: value for name, value in translation.arguments.items() if name not in inputs}
+    return subject.rebound(loss, {name: to_numpy(tensor) for name, tensor in inputs.items()}, params)
+
+
+def _theirs(
+    subject: Subject, dialect: Dialect, like: Like, compensate: bool, call: Call, inputs: Tensors, params: Params
+) -> Terms:
+    translation = forward(dialect, like, _as_plain(subject.loss, {**inputs, **params})[1], compensate=compensate)
+    # Some quirks, such as how 1 - 1e-7 rounds, exist only in float32.
+    width = torch.float64 if subject.call.dtype == np.float64 else torch.float32
+
+    def typed(name: str) -> Tensor:
+        floats = call.inputs[name].dtype in FLOATS
+        return translation.arguments[name].to(width) if floats else subject.widened(call.inputs[name])
+
+    terms = terms_of(dialect.loss, {name: typed(name) for name in call.inputs}, call.params)
+    if translation.then == "batchmean":
+        return replace(terms, reduction="mean", weights=terms.values.new_tensor(subject.call.layout.rows))
+    return replace(terms, reduction="sum" if translation.then == "sum" else "mean") if translation.then else terms
