@@ -71,7 +71,7 @@ def test_weights_save_and_load_bit_for_bit(either_client, name, tmp_path, file):
 
 
 def test_singas_names_and_layouts_are_converted(either_client, name, tmp_path):
-    """The dense layers are square and oblong, so that neither the shape nor a reshape can stand in for the transpose."""
+    """One dense layer is square, so its shape cannot tell that it needs transposing."""
     net = NetworkBuilder({"x": [2, 3, 3]}).add("conv", "conv2d", filters=4, padding="valid").add("bn", "batch_norm")
     net.add("flat", "flatten").add("square", "dense", units=4).add("dense", "dense", units=2)
     shapes = {"conv/weight": (4, 18), "square/weight": (4, 4), "dense/weight": (4, 2), "dense/bias": (2,)}

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lossd.networks.layers_options import LAYER_TYPES
+from lossd.networks.layers.options import LAYER_TYPES
 from lossd_client.errors import LossdError
 
 IMAGE = [4, 7, 8]

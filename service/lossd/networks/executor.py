@@ -41,7 +41,7 @@ class Executor:
     ) -> Plan:
         """Plan a run on these inputs, which are on the CPU and are read only where their values decide a shape.
 
-        `outputs` may name any values of the graph. With `dtype`, every float is computed in that type.
+        `outputs` may name any values of the graph. With `dtype`, floats are computed in that type.
         """
         wanted = tuple(self.graph.outputs if outputs is None else outputs)
         key = (*((name, each.shape, each.dtype) for name, each in inputs.items()), training, gradients, wanted, dtype)

@@ -62,6 +62,8 @@ class Graph:
     def check(self, limits: Limits) -> None:
         """Refuse every fault that shows without knowing the inputs' shapes."""
         limits.check("max_nodes", len(self.nodes), "the number of operators")
+        connections = sum(len(node.inputs) + len(node.outputs) for node in self.nodes)
+        limits.check("max_nodes", connections / 8, "an eighth of the number of the operators' inputs and outputs")
         if not self.outputs:
             raise InvalidError("the network has no outputs", code="graph")
         for name, port in {**self.inputs, **self.outputs, **self.parameters, **self.buffers}.items():

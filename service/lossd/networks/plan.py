@@ -12,6 +12,7 @@ from lossd.networks.operators import Call, Job, Spec
 from lossd_client.errors import InvalidError
 
 _WORK_PER_ELEMENT = 15  # reading or writing one element, on the scale of `Cost.work`
+_TENSORS_PER_STEP = 8  # a node with more inputs and outputs counts as several
 _BACKWARD_FACTOR = 3  # a backward pass takes about twice the forward one
 
 
@@ -28,7 +29,8 @@ class Step:
     @classmethod
     def of(cls, position: int, node: Node, call: Call, inputs: tuple[str, ...], specs: Mapping[str, Spec]) -> "Step":
         touched = [*call.specs, *(call.specs if call.sparse else (specs[name] for name in inputs if name))]
-        work = STEP_WORK + call.work + (0 if call.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched))
+        work = STEP_WORK * max(1, (len(inputs) + len(call.specs)) / _TENSORS_PER_STEP) + call.work
+        work += 0 if call.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched)
         outputs = {name: spec for name, spec in zip(node.outputs, call.specs, strict=False) if name}
         return cls(position, node, call, inputs, outputs, work)
 

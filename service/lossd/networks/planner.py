@@ -10,7 +10,8 @@ from torch import Tensor
 from lossd.devices import CPU
 from lossd.limits import MIB, STEP_WORK, Cost, Limits, checkpoint
 from lossd.networks.graph import Node
-from lossd.networks.operators import OPERATORS, Call, Job, Spec
+from lossd.networks.operators import OPERATORS, Call, Context, Job, Spec
+from lossd.networks.operators.shapes import SHAPE_READERS
 from lossd.networks.operators.spec import require
 from lossd.networks.plan import Plan, Step, price, schedule
 from lossd_client.errors import InvalidError, LimitError, clip
@@ -31,11 +32,11 @@ def infer(node: Node, inputs: Sequence[Spec | None]) -> tuple[Spec, ...]:
     specs = {name: spec for name, spec in zip(node.inputs, inputs, strict=True) if spec}
     with node.blamed():
         OPERATORS[node.op].check(node.inputs, node.outputs, node.attributes)
-        return _bind(node, specs, lambda _: None, training=False)[0].specs
+        return _bind(node, specs, lambda _: None, Context(len(node.outputs)))[0].specs
 
 
 def _bind(
-    node: Node, specs: Mapping[str, Spec], value: Callable[[str], Tensor | None], training: bool
+    node: Node, specs: Mapping[str, Spec], value: Callable[[str], Tensor | None], context: Context
 ) -> tuple[Call, tuple[str, ...]]:
     """Apply a node's operator to its inputs' shapes. Also gives the names of the tensors that its kernel takes."""
     operator = OPERATORS[node.op]
@@ -51,7 +52,7 @@ def _bind(
         else:
             known = value(name) if name else None
             arguments.append(None if known is None else role.read(known))
-    call = operator.apply(arguments, node.attributes, training, len(node.outputs))
+    call = operator.apply(arguments, node.attributes, context)
     require(len(call.specs) >= len(node.outputs), f"it gives {len(call.specs)} outputs, not {len(node.outputs)}")
     return call, tuple(tensors[: call.reads])
 
@@ -71,13 +72,13 @@ class Planner:
         self.reusable = True  # until a shape turns out to depend on an input's values
         self._given, self._inputs, self._limits, self._training, self._dtype = given, inputs, limits, training, dtype
         self._known = dict(constants)
-        self._specs = {name: Spec.of(tensor) for name, tensor in constants.items()} | dict(given)
+        self._specs = {name: Spec.of(tensor) for name, tensor in constants.items()} | _retyped(given, dtype)
+        self._carrying_data = {name for name, spec in given.items() if spec.dtype.is_floating_point}
         self._producers: dict[str, Step] = {}
         self._lookahead = Cost()
-        if dtype:
-            self._specs = {name: _retyped(spec, dtype) for name, spec in self._specs.items()}
 
     def plan(self, nodes: Sequence[Node], outputs: Sequence[str], gradients: bool = False) -> Plan:
+        self._carrying_data.update(outputs)
         for position, node in enumerate(_needed(nodes, outputs)):
             checkpoint()
             with node.blamed():
@@ -85,9 +86,11 @@ class Planner:
         return self._plan_for(outputs, gradients)
 
     def _add(self, position: int, node: Node) -> None:
-        call, inputs = _bind(node, self._specs, self._value, self._training)
-        if self._dtype and any(_retyped(spec, self._dtype) != spec for spec in call.specs):
-            call = _computed_in(call, self._dtype)
+        dtype = self._float_type(node)
+        specs = _retyped({name: self._specs[name] for name in node.inputs if name}, dtype)
+        call, inputs = _bind(node, specs, self._value, Context(len(node.outputs), self._training, dtype))
+        if dtype:
+            call = _computed_in(call, [self._specs[name] for name in inputs if name], dtype)
         for spec in call.specs:
             self._limits.check("max_rank", spec.rank, "the rank of its output")
             self._limits.check("max_memory", spec.nbytes + call.scratch, "its memory")
@@ -96,11 +99,22 @@ class Planner:
         self._specs.update(step.outputs)
         small = step.work <= _FOLDED_WORK and sum(spec.nbytes for spec in call.specs) <= _FOLDED_BYTES
         if small and not (call.random or call.updates) and all(name in self._known for name in filter(None, inputs)):
-            values = {name: self._known[name].to(self._specs[name].dtype) for name in filter(None, inputs)}
+            values = {name: self._known[name] for name in filter(None, inputs)}
             step.run(values, Job(CPU))
             self._known.update((name, values[name]) for name in step.outputs)
         else:
             self._producers.update(dict.fromkeys(step.outputs, step))
+
+    def _float_type(self, node: Node) -> torch.dtype | None:
+        """The type that the job asked for, but float32 at least for sizes, positions and masks, which 16 bits spoil."""
+        if self._dtype is None:
+            return None
+        reads_data = node.op not in SHAPE_READERS and not self._carrying_data.isdisjoint(node.inputs)
+        if reads_data:
+            self._carrying_data.update(filter(None, node.outputs))
+        if self._carrying_data.isdisjoint(node.outputs):
+            return torch.promote_types(self._dtype, torch.float32)
+        return self._dtype
 
     def _value(self, name: str) -> Tensor:
         """The values of a tensor that decides a shape, computed now if need be."""
@@ -140,16 +154,22 @@ def _needed(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
     return needed[::-1]
 
 
-def _retyped(spec: Spec, dtype: torch.dtype) -> Spec:
-    return spec.typed(dtype) if spec.dtype.is_floating_point else spec
+def _retyped(specs: Mapping[str, Spec], dtype: torch.dtype | None) -> dict[str, Spec]:
+    return {name: spec.with_floats(dtype) for name, spec in specs.items()}
 
 
-def _computed_in(call: Call, dtype: torch.dtype) -> Call:
-    """A call that names a float type of its own (a cast, a fill), made to give the type that the job asked for."""
+def _computed_in(call: Call, inputs: Sequence[Spec], dtype: torch.dtype) -> Call:
+    """A call made to take and give floats of this type."""
+    others = [spec for spec in (*inputs, *call.specs) if spec.with_floats(dtype) != spec]
+    if not others:
+        return call
+
+    def converted(values: Iterable[Any]) -> list[Any]:
+        return [each.to(dtype) if isinstance(each, Tensor) and each.is_floating_point() else each for each in values]
 
     def kernel(*arguments: Any) -> list[Tensor]:
-        results = call.kernel(*arguments)
-        tensors = [results] if isinstance(results, Tensor) else results
-        return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
+        results = call.kernel(*converted(arguments))
+        return converted([results] if isinstance(results, Tensor) else results)
 
-    return replace(call, kernel=kernel, outputs=[_retyped(spec, dtype) for spec in call.specs], view=False)
+    outputs, copies = [spec.with_floats(dtype) for spec in call.specs], sum(8 * spec.extent for spec in others)
+    return replace(call, kernel=kernel, outputs=outputs, scratch=call.scratch + copies, view=False, sparse=False)

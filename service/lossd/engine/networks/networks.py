@@ -143,7 +143,7 @@ class Networks:
     ) -> Task:
         graph = structure.graph
         ports = (graph.parameters | graph.buffers).values()
-        cost = self._price_storing(sum(map(bytes_of, ports)))
+        cost = self._price_storing(sum(map(bytes_of, ports)) + sum(each.nbytes for each in graph.constants.values()))
         manifest = Manifest(
             "layers" if structure.definition else "onnx", sum(map(elements_of, graph.parameters.values()))
         )

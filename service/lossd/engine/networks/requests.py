@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from lossd.networks.layers import LossChoice, Seed
 from lossd.networks.optimizers import Optimizer
 from lossd.validation import Model, TensorField
 from lossd_client.wire.dtypes import FloatName
 
-_Names = Annotated[list[str], FailFast()]
+_Names = Annotated[list[str], Field(fail_fast=True)]
 _Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 

@@ -1,19 +1,12 @@
 """The operators of a graph, one family a module. Importing a family registers it."""
 
-from lossd.networks.operators import activations, arithmetic, indexing, linear, normalization, shapes, windows
-from lossd.networks.operators.registry import OPERATORS, Call, Job
+import importlib
+import pkgutil
+
+from lossd.networks.operators.registry import OPERATORS, Call, Context, Job
 from lossd.networks.operators.spec import Spec
 
-__all__ = [
-    "OPERATORS",
-    "Call",
-    "Job",
-    "Spec",
-    "activations",
-    "arithmetic",
-    "indexing",
-    "linear",
-    "normalization",
-    "shapes",
-    "windows",
-]
+__all__ = ["OPERATORS", "Call", "Context", "Job", "Spec"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

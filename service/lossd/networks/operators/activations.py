@@ -1,5 +1,6 @@
 """Functions of one float tensor that keep its shape."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Floats, Job, KnownNumber, Numbers, operator
+from lossd.networks.operators.registry import Call, Flag, Floats, Job, KnownNumber, Numbers, operator
 from lossd.networks.operators.spec import require, require_broadcast_to, same_type
 
 _TRANSCENDENTAL_WORK = 60  # for each element
@@ -30,9 +31,11 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "Cosh": torch.cosh,
     "Erf": torch.erf,
     "Exp": torch.exp,
+    "Expm1": torch.expm1,
     "Floor": torch.floor,
     "HardSwish": F.hardswish,
     "Log": torch.log,
+    "Log1p": torch.log1p,
     "Mish": F.mish,
     "Reciprocal": torch.reciprocal,
     "Round": torch.round,
@@ -105,14 +108,32 @@ def hard_sigmoid(x: Floats, *, alpha: float = 0.2, beta: float = 0.5) -> Call:
     return Call(lambda x: F.hardtanh(alpha * x + beta, 0, 1), x, scratch=2 * x.nbytes)
 
 
-@operator("Softmax")
-def softmax(x: Floats, *, axis: int = -1) -> Call:
-    return _each(partial(torch.softmax, dim=x.axis(axis)), x)
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """torch's own takes log(1 + odds) for the likeliest class, which loses all digits once the odds are small."""
+    if not x.numel():
+        return x
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    largest, top = wide.max(axis, keepdim=True)
+    shifted = (wide - largest).scatter(axis, top, 0)
+    odds = shifted.exp().scatter(axis, top, 0).sum(axis, keepdim=True).where(largest.isfinite(), math.nan)
+    return (shifted - odds.log1p()).to(x.dtype)
 
 
-@operator("LogSoftmax")
-def log_softmax(x: Floats, *, axis: int = -1) -> Call:
-    return _each(partial(torch.log_softmax, dim=x.axis(axis)), x)
+def _softmax(
+    function: Callable[[Tensor, int], Tensor], copies: int, x: Floats, *, axis: int = -1, flatten: Flag = 0
+) -> Call:
+    """With `flatten`, the axes from `axis` on count as one, which is what these operators meant before opset 13."""
+    axis = x.axis(axis)
+    return Call(
+        lambda x: function(x.flatten(axis), axis).reshape(x.shape) if flatten else function(x, axis),
+        x,
+        (_TRANSCENDENTAL_WORK + 30 * copies) * x.extent,
+        scratch=copies * x.extent * max(x.dtype.itemsize, 4),
+    )
+
+
+operator("Softmax")(partial(_softmax, torch.softmax, 0))
+log_softmax = operator("LogSoftmax")(partial(_softmax, _log_softmax, 5))
 
 
 @operator("Dropout", outputs=2)

@@ -6,7 +6,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Indices, Known, KnownInts, NonNegative, operator
+from lossd.networks.operators.registry import (
+    Call,
+    Flag,
+    Indices,
+    Known,
+    KnownInts,
+    KnownNumber,
+    NonNegative,
+    Numbers,
+    operator,
+)
 from lossd.networks.operators.spec import Shape, Spec, checked_indices, positive_axes, require, require_shape, same_type
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
@@ -37,16 +47,21 @@ def take_slice(
 
 
 @operator("Gather")
-def gather(x: Spec, indices: Indices, *, axis: int = 0, wrap: Flag = 1) -> Call:
-    """Beyond ONNX, `wrap=0` refuses negative indices, as an embedding should."""
+def gather(x: Spec, indices: Indices, *, axis: int = 0, wrap: Flag = 1, frozen: NonNegative | None = None) -> Call:
+    """Beyond ONNX, for embeddings: `wrap=0` refuses negative indices, and the entry `frozen` gets no gradient."""
     axis = x.axis(axis)
     result = x.shaped(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
     def kernel(x: Tensor, indices: Tensor) -> Tensor:
         flat = checked_indices(indices, x.shape[axis], wrap=bool(wrap)).flatten()
-        return x.index_select(axis, flat).reshape(result.shape)
+        picked = x.index_select(axis, flat)
+        if frozen is not None and picked.requires_grad:
+            picked = torch.where((flat == frozen).view(-1, *[1] * (x.dim() - 1 - axis)), picked.detach(), picked)
+        return picked.reshape(result.shape)
 
-    return Call(kernel, result, scratch=_INDEX_BYTES * indices.extent, sparse=True)
+    return Call(
+        kernel, result, scratch=_INDEX_BYTES * indices.extent + (frozen is not None) * result.nbytes, sparse=True
+    )
 
 
 def _element_axis(x: Spec, indices: Spec, axis: int) -> int:
@@ -126,6 +141,21 @@ def scatter_nd(x: Spec, indices: Indices, updates: Spec, *, reduction: Reduction
         return _scatter(x.reshape(rows, width), 0, numbers, updates.reshape(count, width), reduction).reshape(x.shape)
 
     return Call(kernel, x, scratch=x.nbytes + updates.nbytes + _INDEX_BYTES * indices.extent)
+
+
+@operator("OneHot")
+def one_hot(indices: Numbers, depth: KnownNumber, values: Spec, *, axis: int = -1) -> Call:
+    require(1 <= depth < 1 << 62, f"its depth is {depth}, but must be 1 or more", "param")
+    require_shape(values, (2,), "values")
+    (axis,), classes = positive_axes([axis], indices.rank + 1), int(depth)
+    result = values.shaped((*indices.shape[:axis], classes, *indices.shape[axis:]))
+
+    def kernel(indices: Tensor, values: Tensor) -> Tensor:
+        places = torch.arange(classes, device=indices.device).view(-1, *[1] * (indices.dim() - axis))
+        indices = indices.long().unsqueeze(axis)
+        return torch.where(torch.where(indices < 0, indices + classes, indices) == places, values[1], values[0])
+
+    return Call(kernel, result, scratch=result.extent + 8 * classes + _INDEX_BYTES * indices.extent)
 
 
 @operator("NonZero")

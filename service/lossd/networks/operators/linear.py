@@ -1,11 +1,18 @@
-"""Matrix products."""
+"""Matrix products, and attention."""
+
+import math
+import re
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, operator
+from lossd.networks.operators.registry import Call, Flag, Floats, Positive, operator
 from lossd.networks.operators.spec import Spec, broadcast, require, require_broadcast_to, same_type
+
+_TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 
 
 def product_work(multiply_adds: float, dtype: torch.dtype) -> float:
@@ -35,9 +42,9 @@ def gemm(
     transA: Flag = 0,
     transB: Flag = 0,
 ) -> Call:
-    """Beyond ONNX, `a` may have any number of leading axes, as the input of a dense layer may."""
-    require(b.rank == 2 and (a.rank == 2 if transA else a.rank), f"it cannot multiply {a} by {b}")
-    *rows, inner = a.shape[::-1] if transA else a.shape
+    require(b.rank == 2 and a.rank, f"it cannot multiply {a} by {b}")
+    swapped = transA and a.rank > 1
+    *rows, inner = (*a.shape[:-2], a.shape[-1], a.shape[-2]) if swapped else a.shape
     expected, columns = b.shape[::-1] if transB else b.shape
     require(inner == expected, f"its input {a} has {inner} features, but its weight {b} takes {expected}")
     result = Spec((*rows, columns), same_type(a, b, c))
@@ -45,10 +52,102 @@ def gemm(
     fused = alpha == beta == 1 and (c is None or c.shape == (columns,))
 
     def kernel(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-        a, weight = a.T if transA else a, b if transB else b.T
+        a, weight = a.mT if swapped else a, b if transB else b.T
         if fused:
             return F.linear(a, weight, c)
         product = alpha * F.linear(a, weight)
         return product if c is None or beta == 0 else product + beta * c
 
     return Call(kernel, result, product_work(result.extent * inner, a.dtype), 0 if fused else 2 * result.nbytes)
+
+
+def _einsum_axes(term: str, operand: Spec) -> list[str | int]:
+    """A label for each axis: its letter, or under an ellipsis its distance from the ellipsis's end."""
+    head, ellipsis, tail = term.partition("...")
+    hidden = operand.rank - len(head) - len(tail)
+    require(hidden >= 0 if ellipsis else hidden == 0, f"the term {term} does not suit the shape {operand}")
+    return [*head, *range(hidden, 0, -1), *tail]
+
+
+@operator("Einsum")
+def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -> Call:
+    equation = equation.replace(" ", "")
+    require(re.fullmatch(rf"{_TERM}(,{_TERM})*(->{_TERM})?", equation), "its equation cannot be read", "param")
+    left, arrow, right = equation.partition("->")
+    terms = left.split(",")
+    require(len(terms) == len(operands), f"its equation has {len(terms)} terms for {len(operands)} inputs")
+    sizes: dict[str | int, int] = {}
+    for term, operand in zip(terms, operands, strict=True):
+        own: dict[str | int, int] = {}
+        for label, size in zip(_einsum_axes(term, operand), operand.shape, strict=True):
+            require(own.setdefault(label, size) == size, f"{operand} has no diagonal {term}")
+            (sizes[label],) = broadcast([sizes.get(label, 1)], [size])
+    if not arrow:
+        right = "..." + "".join(sorted(each for each in sizes if isinstance(each, str) and left.count(each) == 1))
+    head, ellipsis, tail = right.partition("...")
+    hidden = sorted((label for label in sizes if isinstance(label, int)), reverse=True)
+    kept = [*head, *(hidden if ellipsis else ()), *tail]
+    require(len(set(kept)) == len(kept) and set(kept) <= set(sizes), "its equation's result is not made of its terms")
+    everything = Spec(tuple(sizes.values()), same_type(*operands))
+    require(everything.rank <= 24, "its equation has over 24 axes", "unsupported")
+    # Between two operands nothing larger than they are is made; between more, the order of products decides.
+    scratch = 2 * sum(each.nbytes for each in operands) + max(len(operands) - 2, 0) * everything.nbytes
+    return Call(
+        lambda *tensors: torch.einsum(equation, *tensors),
+        everything.shaped(sizes[label] for label in kept),
+        product_work(len(operands) * everything.extent, everything.dtype),
+        scratch,
+    )
+
+
+def _by_head(x: Spec, heads: int | None) -> Spec:
+    """The shape (batch, heads, sequence, features), given that or (batch, sequence, heads * features)."""
+    if x.rank == 3 and heads and x.shape[2] % heads == 0:
+        x = x.shaped((x.shape[0], heads, x.shape[1], x.shape[2] // heads))
+    require(x.rank == 4 and all(x.shape[1:]), f"its input {x} does not divide into heads")
+    return x
+
+
+@operator("Attention")
+def attention(
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    mask: Spec | None = None,
+    *,
+    is_causal: Flag = 0,
+    kv_num_heads: Positive | None = None,
+    q_num_heads: Positive | None = None,
+    qk_matmul_output_mode: int = 0,  # concerns only the fourth output
+    scale: float | None = None,
+    softcap: float = 0.0,
+) -> Call:
+    require(not softcap, "its attribute softcap is not supported", "unsupported")
+    same_type(query, key, value, mask if mask and mask.dtype != torch.bool else None)
+    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    batch, heads, length, features = q.shape
+    fits = k.shape[:3] == v.shape[:3] and (k.shape[0], k.shape[3]) == (batch, features) and heads % k.shape[1] == 0
+    require(fits and query.rank == key.rank == value.rank, f"its inputs {query}, {key} and {value} do not fit together")
+    scores = Spec((batch, heads, length, k.shape[2]), torch.promote_types(q.dtype, torch.float32))
+    require_broadcast_to(mask, scores.shape, "mask")
+    require(not mask or mask.shape[-1:] == scores.shape[-1:], "its mask must cover every key", "unsupported")
+    result = q.resized(3, v.shape[3]) if query.rank == 4 else query.resized(2, heads * v.shape[3])
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        packed = query.dim() == 3
+        query, key, value = (
+            each.unflatten(2, (spec.shape[1], -1)).transpose(1, 2) if packed else each
+            for each, spec in ((query, q), (key, k), (value, v))
+        )
+        if mask is not None:
+            mask = mask[(None,) * (4 - mask.dim())]
+            if is_causal:
+                past = torch.ones(scores.shape[2:], dtype=torch.bool, device=mask.device).tril()
+                mask = mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
+        causal, grouped = bool(is_causal) and mask is None, k.shape[1] != heads
+        y = F.scaled_dot_product_attention(query, key, value, mask, 0, causal, scale=scale, enable_gqa=grouped)
+        return y.transpose(1, 2).flatten(2) if packed else y
+
+    work = product_work(scores.extent * (features + v.shape[3] + 100), q.dtype)
+    repeated = sum(each.resized(1, heads).nbytes for each in (q, k, v))
+    return Call(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)

@@ -75,6 +75,7 @@ def layer_norm(
     epsilon: NonNegativeFloat = 1e-5,
     stash_type: StashType = 1,
     output_count: int,
+    float_type: torch.dtype | None,
 ) -> Call:
     same_type(x, scale, bias)
     require_broadcast_to(scale, x.shape, "scale")
@@ -83,7 +84,8 @@ def layer_norm(
     shape, axes = x.shape[first:], list(range(first, x.rank))
     require(all(shape), f"its input {x} is empty")
     fused = all(each.shape == shape for each in (scale, bias) if each)
-    statistic = Spec(x.shape[:first] + (1,) * len(shape), torch.float32 if stash_type == 1 else torch.float64)
+    double = stash_type == 11 or float_type == torch.float64
+    statistic = Spec(x.shape[:first] + (1,) * len(shape), torch.float64 if double else torch.float32)
 
     def kernel(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> list[Tensor]:
         if fused:

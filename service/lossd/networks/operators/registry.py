@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import torch
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -23,7 +23,7 @@ _MOST_SIZES = 1 << 16
 
 @dataclass(frozen=True)
 class Role:
-    """What an input may hold. With `read`, its values decide shapes: the operator gets them, and the kernel does not."""
+    """What an input may hold. With `read`, its values decide shapes: the operator gets them, not the kernel."""
 
     kind: str = "anything"
     accepts: Callable[[torch.dtype], bool] = lambda _: True
@@ -46,7 +46,7 @@ def _is_integer(dtype: torch.dtype) -> bool:
     return _is_number(dtype) and not _is_float(dtype)
 
 
-def _as_list(tensor: Tensor) -> list[Any]:
+def as_list(tensor: Tensor) -> list[Any]:
     require(tensor.numel() <= _MOST_SIZES, f"{tensor.numel()} numbers stand where a few sizes or axes belong")
     return tensor.flatten().tolist()
 
@@ -61,8 +61,8 @@ Numbers = Annotated[Spec, Role("a number type", _is_number)]
 Indices = Annotated[Spec, Role("an integer type", _is_integer)]
 Bools = Annotated[Spec, Role("bool", lambda dtype: dtype == torch.bool)]
 Known = Annotated[Tensor, Role(read=lambda tensor: tensor)]
-KnownInts = Annotated[list[int], Role("an integer type", _is_integer, _as_list)]
-KnownFloats = Annotated[list[float], Role("a float type", _is_float, _as_list)]
+KnownInts = Annotated[list[int], Role("an integer type", _is_integer, as_list)]
+KnownFloats = Annotated[list[float], Role("a float type", _is_float, as_list)]
 KnownInt = Annotated[int, Role("an integer type", _is_integer, _as_number)]
 KnownNumber = Annotated[float, Role(read=_as_number)]
 
@@ -101,8 +101,12 @@ class Call:
         return (self.outputs,) if isinstance(self.outputs, Spec) else tuple(self.outputs)
 
 
-# Keyword arguments that the planner fills in: the job's mode, and how many outputs the node has.
-_CONTEXT = ("training", "output_count")
+class Context(NamedTuple):
+    """The keyword arguments that the planner fills in, for the operators that ask for them."""
+
+    output_count: int
+    training: bool = False
+    float_type: torch.dtype | None = None  # stands for any float type that the node names
 
 
 @dataclass
@@ -124,7 +128,7 @@ class Operator:
         return {
             name: TypeAdapter(each.annotation, config=ConfigDict(strict=True, allow_inf_nan=False))
             for name, each in self._arguments.items()
-            if each.kind == each.KEYWORD_ONLY and name not in _CONTEXT
+            if each.kind == each.KEYWORD_ONLY and name not in Context._fields
         }
 
     def slots(self, count: int) -> list[tuple[inspect.Parameter, Role]]:
@@ -135,7 +139,8 @@ class Operator:
 
     def check(self, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> None:
         slots = self.slots(len(inputs))
-        require(len(inputs) <= len(slots), f"it has {len(inputs)} inputs, but takes {len(slots)} at most", "graph")
+        too_many = f"it has {len(inputs)} inputs, but only the first {len(slots)} are supported"
+        require(len(inputs) <= len(slots), too_many, "unsupported")
         for (argument, _), name in zip(slots, [*inputs, *[""] * len(slots)], strict=False):
             require(name or argument.default is None, f"its input {argument.name} is missing", "graph")
         require(any(outputs), "it has no output", "graph")
@@ -150,9 +155,9 @@ class Operator:
                 has_default = self._arguments[name].default is not inspect.Parameter.empty
                 require(has_default, f"its attribute {name} is missing", "param")
 
-    def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any], training: bool, output_count: int) -> Call:
-        context = zip(_CONTEXT, (training, output_count), strict=True)
-        return self.rule(*inputs, **attributes, **{name: value for name, value in context if name in self._arguments})
+    def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any], context: Context) -> Call:
+        asked = {name: value for name, value in context._asdict().items() if name in self._arguments}
+        return self.rule(*inputs, **attributes, **asked)
 
 
 def _role(annotation: Any) -> Role:

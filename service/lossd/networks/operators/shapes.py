@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -16,6 +17,7 @@ from lossd.networks.operators.registry import (
     KnownInts,
     NonNegative,
     Positive,
+    as_list,
     operator,
 )
 from lossd.networks.operators.spec import Spec, broadcast, positive_axes, require, same_type, shown
@@ -33,6 +35,7 @@ ELEMENT_TYPES = {
     11: "float64",
     16: "bfloat16",
 }
+SHAPE_READERS = ("EyeLike", "Shape", "Size")  # they never look at their input's values
 _MOST_AXES = 64  # torch's own limit; the planner applies the tighter setting to what an operator gives
 
 
@@ -56,15 +59,19 @@ def identity(x: Spec) -> Call:
     return Call(lambda x: x, x, view=True)
 
 
-def _cast(x: Spec, dtype: torch.dtype) -> Call:
-    return Call(lambda x: x.to(dtype), x.typed(dtype), view=dtype == x.dtype)
+def _element_type(code: int) -> torch.dtype:
+    require(code in ELEMENT_TYPES, f"lossd has no element type with the ONNX code {code}", "unsupported")
+    dtype: torch.dtype = getattr(torch, ELEMENT_TYPES[code])
+    return dtype
 
 
 # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
 @operator("Cast")
-def cast(x: Spec, *, to: int, saturate: Flag = 1, round_mode: str = "up") -> Call:
-    require(to in ELEMENT_TYPES, f"lossd has no element type with the ONNX code {to}", "unsupported")
-    return _cast(x, getattr(torch, ELEMENT_TYPES[to]))
+def cast(x: Spec, *, to: int, saturate: Flag = 1, round_mode: str = "up", float_type: torch.dtype | None) -> Call:
+    dtype = _element_type(to)
+    if float_type and dtype.is_floating_point:
+        dtype = float_type
+    return Call(lambda x: x.to(dtype), x.typed(dtype), view=dtype == x.dtype)
 
 
 @operator("CastLike")
@@ -93,6 +100,20 @@ def constant_of_shape(shape: KnownInts, value: Spec | None = None) -> Call:
         return fill.expand(result.shape)
 
     return Call(kernel, result, takes_job=True)
+
+
+@operator("EyeLike")
+def eye_like(x: Spec, *, dtype: int | None = None, k: int = 0) -> Call:
+    require(x.rank == 2, f"its input {x} is not a matrix")
+    result = x if dtype is None else x.typed(_element_type(dtype))
+    diagonal = min(max(k, -x.shape[0]), x.shape[1])
+
+    def kernel(job: Job) -> Tensor:
+        eye = torch.zeros(result.shape, dtype=result.dtype, device=job.device)
+        eye.diagonal(diagonal).fill_(1)
+        return eye
+
+    return Call(kernel, result, takes_job=True, reads=0)
 
 
 @operator("Range")
@@ -192,6 +213,26 @@ def split(
     fits = len(sizes) == output_count and min(sizes) >= 0 and sum(sizes) == length
     require(fits, f"it cannot split an axis of {length} into {output_count} parts of {shown(sizes)}")
     return Call(lambda x: x.split(sizes, axis), [x.resized(axis, size) for size in sizes], view=True)
+
+
+@operator("SequenceAt")
+def piece(x: Spec, position: KnownInt, sizes: Known | None = None, *, axis: int = 0, keepdims: Flag = 1) -> Call:
+    """One piece of a split. A graph has no sequences, so this takes the arguments of ONNX's `SplitToSequence` too."""
+    axis = x.axis(axis)
+    length = x.shape[axis]
+    if sizes is None or sizes.dim() == 0:
+        step = 1 if sizes is None else int(sizes.long())
+        require(step > 0, f"it cannot split into pieces of {step}")
+        starts: Sequence[int] = range(0, length, step)
+    else:
+        lengths = as_list(sizes.long())
+        require(min(lengths, default=0) >= 0 and sum(lengths) == length, f"{shown(lengths)} is no split of {length}")
+        starts = list(accumulate(lengths, initial=0))[:-1]
+    require(-len(starts) <= position < len(starts), f"there is no piece {position} among {len(starts)}")
+    start, end, *_ = *starts[position % len(starts) :][:2], length
+    if sizes is None and not keepdims:
+        return Call(lambda x: x.select(axis, start), x.shaped(x.shape[:axis] + x.shape[axis + 1 :]), view=True)
+    return Call(lambda x: x.narrow(axis, start, end - start), x.resized(axis, end - start), view=True)
 
 
 @operator("Trilu")

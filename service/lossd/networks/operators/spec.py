@@ -48,6 +48,9 @@ class Spec:
     def typed(self, dtype: torch.dtype) -> "Spec":
         return Spec(self.shape, dtype)
 
+    def with_floats(self, dtype: torch.dtype | None) -> "Spec":
+        return self.typed(dtype) if dtype and self.dtype.is_floating_point else self
+
     def axis(self, axis: int) -> int:
         return positive_axes([axis], self.rank)[0]
 

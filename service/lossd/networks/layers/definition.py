@@ -7,14 +7,14 @@ from functools import reduce
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import FailFast, Field, model_validator
+from pydantic import Field, model_validator
 
 from lossd.devices import to_numpy
 from lossd.limits import Limits, checkpoint
 from lossd.networks.executor import Executor
 from lossd.networks.graph import Graph, Port
-from lossd.networks.layers_lowering import Draft, Value, lower
-from lossd.networks.layers_options import Concat, Embedding, Flatten, Identity, Layer, Name, Size, Split, read_layer
+from lossd.networks.layers.lowering import Draft, Value, lower
+from lossd.networks.layers.options import Concat, Embedding, Flatten, Identity, Layer, Name, Size, Split, read_layer
 from lossd.networks.operators.spec import type_name
 from lossd.validation import Model, parse
 from lossd_client.errors import InvalidError, LossdError, clip, suggest
@@ -51,7 +51,7 @@ class LossChoice(Model):
 class Definition(Model):
     inputs: dict[Name, Input] = Field(min_length=1)
     layers: list[Annotated[Layer, Field(discriminator="type")]] = Field(min_length=1)
-    outputs: Annotated[list[Name], FailFast()] | None = Field(
+    outputs: Annotated[list[Name], Field(fail_fast=True)] | None = Field(
         None, min_length=1, description="By default the layers that nothing reads."
     )
     loss: LossChoice | None = None

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lossd.networks import layers_options as options
 from lossd.networks.graph import Node, Port
+from lossd.networks.layers import options
 from lossd.networks.operators.spec import Spec, require
 from lossd.networks.planner import infer
 from lossd_client.errors import DTypeError, clip

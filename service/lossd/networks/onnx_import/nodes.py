@@ -1,0 +1,150 @@
+"""ONNX's nodes, of any supported opset, as nodes with the one meaning that the graph knows."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, defs
+
+from lossd.limits import Limits, checkpoint
+from lossd.networks.graph import Node
+from lossd.networks.onnx_import.protos import read_attribute, read_name
+from lossd.networks.operators import OPERATORS
+from lossd.networks.operators.spec import require
+from lossd_client.errors import InvalidError, clip
+from lossd_client.wire.dtypes import Array
+
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
+SUPPORTED = frozenset({*OPERATORS, "Constant", "SplitToSequence"})
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_MOST_LISTED = 100  # more than the standard has of unsupported operators
+_SEQUENCES = "the only use of a sequence that is supported is SequenceAt on the output of SplitToSequence"
+_CONSTANT_TYPES = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+# Attributes that are the second input in the graph, as most of them are in later opsets.
+_NOW_INPUTS = {
+    "ConstantOfShape": "value",
+    "Dropout": "ratio",
+    "Split": "split",
+    "Squeeze": "axes",
+    "Unsqueeze": "axes",
+    **{op: "axes" for op in OPERATORS if op.startswith("Reduce")},
+}
+
+
+def read_nodes(model: ModelProto, limits: Limits) -> tuple[list[Node], dict[str, Array]]:
+    """The nodes of a model, and the constants that they held."""
+    _refuse_unsupported(model.graph.node)
+    opset = _opset(model)
+    used = {name for proto in model.graph.node for name in proto.input} | {each.name for each in model.graph.output}
+    nodes: list[Node] = []
+    constants: dict[str, Array] = {}
+    sequences: dict[str, Node] = {}
+    for proto in model.graph.node:
+        checkpoint()
+        inputs, outputs = (tuple(map(read_name, names)) for names in (proto.input, proto.output))
+        node = Node(proto.op_type, _trimmed(inputs), _trimmed(outputs), {}, read_name(proto.name))
+        with node.blamed():
+            node.attributes.update((read_name(each.name), read_attribute(each, limits)) for each in proto.attribute)
+            require(node.outputs, "it has no output", "graph")
+            require(
+                not any(name in sequences for name in node.inputs[node.op == "SequenceAt" :]), _SEQUENCES, "unsupported"
+            )
+            if node.op == "Constant":
+                _keep(constants, node.outputs[0], _constant(node.attributes))
+            elif node.op == "SplitToSequence":
+                sequences[node.outputs[0]] = node
+            else:
+                node = _piece(node, sequences) if node.op == "SequenceAt" else _modernised(node, opset, constants)
+                # Exporters name outputs that nothing reads, and that may be beyond what the operator computes.
+                rest = (name if name in used or node.op == "Split" else "" for name in node.outputs[1:])
+                nodes.append(replace(node, outputs=_trimmed((node.outputs[0], *rest))))
+    return nodes, constants
+
+
+def _refuse_unsupported(protos: Iterable[NodeProto]) -> None:
+    found: dict[str, set[str]] = {"operators": set(), "subgraphs": set(), "custom domains": set()}
+    for proto in protos:
+        op = clip(read_name(proto.op_type), 40)
+        if proto.domain not in _STANDARD_DOMAINS:
+            found["custom domains"].add(f"{clip(proto.domain, 40)}.{op}")
+        elif any(each.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS) for each in proto.attribute):
+            found["subgraphs"].add(op)
+        elif op not in SUPPORTED:
+            found["operators"].add(op)
+    fixes = {
+        "operators": "export the model without them",
+        "subgraphs": "export it without control flow",
+        "custom domains": "export it with standard operators only",
+    }
+    problems = [f"unsupported {kind}: {_listed(ops)} ({fixes[kind]})" for kind, ops in found.items() if ops]
+    require(not problems, "the model has " + "; ".join(problems), "unsupported")
+
+
+def _listed(ops: set[str]) -> str:
+    return ", ".join(sorted(ops)[:_MOST_LISTED]) + ", ..." * (len(ops) > _MOST_LISTED)
+
+
+def _opset(model: ModelProto) -> int:
+    """An older opset will do where each operator in the model still had the same definition in the oldest one."""
+    opset = next((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), 0)
+    ops = {proto.op_type for proto in model.graph.node}
+    if OLDEST_OPSET <= opset <= NEWEST_OPSET or (
+        0 < opset < OLDEST_OPSET
+        and all(defs.has(op, opset) and defs.get_schema(op, OLDEST_OPSET).since_version <= opset for op in ops)
+    ):
+        return opset
+    problem = f"the model has opset {opset}; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
+    raise InvalidError(problem, code="unsupported")
+
+
+def _trimmed(names: tuple[str, ...]) -> tuple[str, ...]:
+    return names[: max((place + 1 for place, name in enumerate(names) if name), default=0)]
+
+
+def _keep(constants: dict[str, Array], name: str, value: Array) -> None:
+    require(name not in constants, f"two values are named {clip(name)}", "graph")
+    constants[name] = value
+
+
+def _array(value: Any, dtype: type[np.generic] | None = None) -> Array:
+    require(not isinstance(value, str), "text stands where numbers belong", "param")
+    no_axes = isinstance(value, list) and not value
+    with np.errstate(all="ignore"):
+        array = np.asarray(value)
+        return array.astype(dtype or (np.int64 if no_axes else array.dtype), copy=False)
+
+
+def _constant(attributes: dict[str, Any]) -> Array:
+    kinds = attributes.keys() & _CONSTANT_TYPES.keys()
+    require(len(kinds) == len(attributes) == 1, "it must have one value, made of numbers", "unsupported")
+    (kind,) = kinds
+    return _array(attributes[kind], _CONSTANT_TYPES[kind])
+
+
+def _piece(node: Node, sequences: dict[str, Node]) -> Node:
+    split = sequences.get(node.inputs[0]) if len(node.inputs) == 2 else None
+    if split is None or not split.inputs:
+        raise InvalidError(_SEQUENCES, code="unsupported")
+    return replace(node, inputs=(split.inputs[0], node.inputs[1], *split.inputs[1:]), attributes=split.attributes)
+
+
+def _modernised(node: Node, opset: int, constants: dict[str, Array]) -> Node:
+    inputs, attributes = node.inputs, dict(node.attributes)
+    if (moved := _NOW_INPUTS.get(node.op)) in attributes and len(inputs) == 1:
+        inputs = (*inputs, f"{node.outputs[0]}::{moved}")
+        _keep(constants, inputs[1], _array(attributes.pop(moved)))
+    if node.op in ("Softmax", "LogSoftmax") and opset < 13:
+        attributes = {"axis": 1, **attributes, "flatten": 1}
+    if node.op == "BatchNormalization" and len(node.outputs) > 1:
+        attributes["training_mode"] = 1  # before opset 14, the further outputs were the only sign of it
+    for name, value in attributes.items():
+        require(not isinstance(value, np.ndarray), f"its attribute {clip(name)} cannot be a tensor", "param")
+    return replace(node, inputs=inputs, attributes=attributes)

@@ -1,0 +1,140 @@
+"""Untrusted protocol buffers into plain values."""
+
+import math
+from typing import Any
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
+
+from lossd.limits import Limits, checkpoint
+from lossd.networks.graph import Port
+from lossd.networks.operators.shapes import ELEMENT_TYPES
+from lossd_client.errors import InvalidError, LimitError, UnreadableError, clip
+from lossd_client.wire.dtypes import Array
+
+_UNREADABLE = "the body is not an ONNX model, or is cut short"
+_FIELDS_PER_NODE = 64  # torch's exporter writes about 45, most of them notes on where the node came from
+_LONGEST_NAME = 1024
+_PACKED_INTEGERS = (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_UINT64)
+_VARINT, _LENGTH_PREFIXED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+
+
+def parse_model(body: bytes | memoryview, limits: Limits) -> ModelProto:
+    try:
+        _price_parsing(memoryview(body), limits)
+        model = ModelProto.FromString(body)
+    except (DecodeError, IndexError, KeyError):
+        raise UnreadableError(_UNREADABLE) from None
+    if not model.HasField("graph"):
+        raise UnreadableError(_UNREADABLE)
+    return model
+
+
+def _price_parsing(body: memoryview, limits: Limits) -> None:
+    """Two bytes of a file can parse to a hundred in memory, so its fields are counted before protobuf sees it."""
+    pending: list[tuple[Any, int, int]] = [(ModelProto.DESCRIPTOR.fields_by_number, 0, len(body))]
+    memory, nodes, fields_left = 2 * len(body), 0, _FIELDS_PER_NODE * max(limits.max_nodes, 1000)
+    while pending:
+        checkpoint()
+        known, at, end = pending.pop()
+        while at < end:
+            if (fields_left := fields_left - 1) < 0:
+                raise LimitError("the model holds more entries than its operators could need (LOSSD_MAX_NODES)")
+            tag, at = _varint(body, at)
+            if tag & 7 not in (_VARINT, _LENGTH_PREFIXED):
+                at += _FIXED_BYTES[tag & 7]
+                continue
+            length, at = _varint(body, at)
+            if tag & 7 == _VARINT:
+                continue
+            if (field := known.get(tag >> 3)) and field.message_type:
+                pending.append((field.message_type.fields_by_number, at, at + length))
+                nodes += field.message_type is NodeProto.DESCRIPTOR
+                limits.check("max_nodes", nodes, "the count of operators so far")
+            elif field and field.type in _PACKED_INTEGERS:
+                memory += 32 * length
+            at += length
+        if at > end:
+            raise DecodeError
+    limits.check("max_memory", memory, "the memory to read this model")
+
+
+def _varint(body: memoryview, at: int) -> tuple[int, int]:
+    if body[at] < 0x80:
+        return body[at], at + 1
+    value = 0
+    for place in range(10):
+        value |= (body[at + place] & 0x7F) << 7 * place
+        if body[at + place] < 0x80:
+            return value, at + place + 1
+    raise DecodeError
+
+
+def read_name(name: str | bytes) -> str:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    if isinstance(name, bytes) or len(name) > _LONGEST_NAME:
+        raise UnreadableError(f"a name in the model is not text of at most {_LONGEST_NAME} characters")
+    return name
+
+
+def _element_type(code: int, name: str) -> str:
+    if code not in ELEMENT_TYPES:
+        kind = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        raise InvalidError(
+            f"{clip(name)} has the element type {kind}, which lossd does not support", code="unsupported"
+        )
+    return ELEMENT_TYPES[code]
+
+
+def read_port(value: ValueInfoProto) -> Port:
+    if value.type.WhichOneof("value") not in ("tensor_type", None):
+        raise InvalidError(f"{clip(value.name)} is not a tensor, and only tensors are supported", code="unsupported")
+    declared = value.type.tensor_type
+    shape = tuple(
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else read_name(axis.dim_param).strip("?") or None
+        for axis in declared.shape.dim
+    )
+    dtype = _element_type(declared.elem_type, value.name) if declared.elem_type else None
+    return Port(dtype, shape if declared.HasField("shape") else None)
+
+
+def read_tensor(tensor: TensorProto, name: str, limits: Limits) -> Array:
+    if tensor.data_location == TensorProto.EXTERNAL or tensor.external_data:
+        raise InvalidError(
+            f"{clip(name)} is external data, kept in another file; upload with `lossd network put`, which inlines it, "
+            "or export with external_data=False",
+            code="unsupported",
+        )
+    dtype = _element_type(tensor.data_type, name)
+    limits.check("max_rank", len(tensor.dims), f"the rank of {clip(name)}")
+    limits.check("max_memory", math.prod(max(size, 1) for size in tensor.dims), f"the tensor {clip(name)}")
+    try:
+        array = numpy_helper.to_array(tensor)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or array.shape != tuple(tensor.dims):
+        raise UnreadableError(f"the data of {clip(name)} does not fill its shape")
+    # torch's kernels take for granted that a bool is the byte 0 or 1.
+    return np.asarray(array.view(np.uint8) != 0) if dtype == "bool" else array
+
+
+def read_attribute(attribute: AttributeProto, limits: Limits) -> Any:
+    match attribute.type:
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            # The shortest decimal that gives this float32 is what the author wrote, and is right in float64 too.
+            return float(str(np.float32(attribute.f)))
+        case AttributeProto.STRING:
+            return attribute.s[:_LONGEST_NAME].decode(errors="replace")
+        case AttributeProto.INTS | AttributeProto.FLOATS:
+            values = attribute.ints if attribute.type == AttributeProto.INTS else attribute.floats
+            limits.check("max_nodes", len(values), f"the length of its attribute {clip(attribute.name)}")
+            return list(values)
+        case AttributeProto.TENSOR:
+            return read_tensor(attribute.t, attribute.t.name or attribute.name, limits)
+    raise InvalidError(f"its attribute {clip(attribute.name)} is of an unsupported kind", code="unsupported")
