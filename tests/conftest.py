@@ -50,15 +50,17 @@ class Awaited:
         return lambda *args, **kwargs: self._runner.run(getattr(self._client, name)(*args, **kwargs))
 
 
-@pytest.fixture(scope="session", params=["sync", "async"])
-def either_client(request, server, client):
-    if request.param == "sync":
-        yield client
-        return
+@pytest.fixture(scope="session")
+def async_client(server):
     with asyncio.Runner() as runner:
         awaited = Awaited(AsyncClient(server.url), runner)
         yield awaited
         awaited.aclose()
+
+
+@pytest.fixture(scope="session", params=["client", "async_client"])
+def either_client(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=[name for name in devices.present() if name != "cuda"])

@@ -29,12 +29,12 @@ def free_port():
 
 
 @contextmanager
-def serving(folder, *flags, **settings):
+def serving(folder, *flags, lossd=(sys.executable, "-m", "lossd"), **settings):
     """Settings are given in lower case, as in `max_body="1MB"`. The store is `folder/store` unless one is named."""
     port, log = free_port(), Path(folder) / f"server-{time.monotonic_ns()}.log"
     settings = {"store": Path(folder) / "store", "workers": 1} | settings
     variables = {f"LOSSD_{name.upper()}": str(value) for name, value in settings.items()}
-    command = [sys.executable, "-m", "lossd", "serve", "--port", str(port), *flags]
+    command = [*lossd, "serve", "--port", str(port), *flags]
     with log.open("wb") as output:
         process = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
     server = Server(port, process, log)

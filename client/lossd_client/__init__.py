@@ -16,6 +16,7 @@ from lossd_client.errors import (
 )
 from lossd_client.losses import Result
 from lossd_client.networks import NetworkResult, Trained
+from lossd_client.verify import Verdict
 
 __all__ = [
     "AccessError",
@@ -34,4 +35,5 @@ __all__ = [
     "Trained",
     "UnavailableError",
     "UnreadableError",
+    "Verdict",
 ]

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
-from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
+from functools import update_wrapper
+from inspect import Parameter, signature
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, get_args
 from urllib.parse import quote
 
 import numpy as np
 
-from lossd_client.errors import InvalidError
+from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import binary_form, json_form, safetensors
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import Bare, WireTensor, read_tensor, values
 
 P = ParamSpec("P")
 T = TypeVar("T")
+M = TypeVar("M", bound=Callable[..., Any])
 
 _BINARY_FROM_ELEMENTS = 256
 
@@ -49,9 +51,9 @@ class Call(Generic[T]):
 
 
 def segment(name: str) -> str:
-    """A name as one step of a path, whatever it holds."""
-    if not name.strip("."):
-        raise InvalidError(f"{name!r} is not a name", "name")
+    """A name as one step of a path. Servers and proxies unescape a slash, which would then reach another route."""
+    if not isinstance(name, str) or not name.strip(".") or "/" in name or not name.isprintable():
+        raise InvalidError(f"{clip(repr(name))} is not a name", "name")
     return quote(name, safe="")
 
 
@@ -59,9 +61,22 @@ def tensors(section: str, given: Mapping[str, object] | None) -> dict[str, WireT
     """The caller's values for one section of a request, such as `inputs`."""
     if given is None:
         return None
-    if not isinstance(given, Mapping):
+    if not _is_named(given):
         raise InvalidError(f"{section} must map names to tensors", section, "input")
     return {name: None if value is None else read_tensor(value, f"{section}.{name}") for name, value in given.items()}
+
+
+def options(section: str, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The caller's parameters, with numpy's and torch's numbers as Python's."""
+    if given is None:
+        return None
+    if not _is_named(given):
+        raise InvalidError(f"{section} must map names to values", section, "param")
+    return {name: value.tolist() if hasattr(type(value), "tolist") else value for name, value in given.items()}
+
+
+def _is_named(given: object) -> bool:
+    return isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
 
 
 def body(document: Mapping[str, Any]) -> Body:
@@ -92,7 +107,7 @@ def blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], T]
     def method(client: _Sender, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return client._send(describe(*args, **kwargs))
 
-    return wraps(describe)(method)
+    return _documented_as(describe, method)
 
 
 def awaitable(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
@@ -101,4 +116,15 @@ def awaitable(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], C
     async def method(client: _AsyncSender, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await client._send(describe(*args, **kwargs))
 
-    return wraps(describe)(method)
+    return _documented_as(describe, method)
+
+
+def _documented_as(describe: Callable[..., Any], method: M) -> M:
+    """For `help` and editors, which would take the call's first argument for `self`, and show a `Call` coming back."""
+    call = signature(describe)
+    update_wrapper(method, describe)
+    method.__signature__ = call.replace(  # type: ignore[attr-defined]
+        parameters=[Parameter("self", Parameter.POSITIONAL_ONLY), *call.parameters.values()],
+        return_annotation=get_args(call.return_annotation)[0],
+    )
+    return method

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -100,12 +100,19 @@ class AsyncClient(AsyncLossMethods, AsyncNetworkMethods, AsyncVerifyMethods):
 
 
 def _options(url: str | None, token: str | None, timeout: float | None) -> dict[str, Any]:
-    url = url or os.environ.get("LOSSD_URL") or DEFAULT_URL
-    if not url.lower().startswith(("http://", "https://")):
-        raise InvalidError(f"the URL {clip(url)} must start with http:// or https://", "url")
     token = (os.environ.get("LOSSD_TOKEN", "") if token is None else token).strip()
+    if not token.isprintable():  # httpx would refuse it too, but quote it in the error
+        raise InvalidError("the token has a line break or another control character", "token")
     return {
-        "base_url": url,
+        "base_url": _address(str(url or os.environ.get("LOSSD_URL") or DEFAULT_URL).strip()),
         "headers": {b"authorization": b"Bearer " + token.encode()} if token else {},
         "timeout": httpx.Timeout(timeout, connect=min(timeout or 10, 10)),
     }
+
+
+def _address(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        address = httpx.URL(url)
+        if address.scheme in ("http", "https") and address.host and 0 <= (address.port or 0) < 2**16:
+            return address
+    raise InvalidError(f"the URL {clip(url)} should look like {DEFAULT_URL}", "url")

@@ -1,14 +1,14 @@
 """Computing a loss, and reading the catalogue."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from lossd_client._calls import Call, Reply, awaitable, blocking, body, segment, tensors
+from lossd_client._calls import Call, Reply, awaitable, blocking, body, options, segment, tensors
 from lossd_client.wire import safetensors
-from lossd_client.wire.dtypes import Array
+from lossd_client.wire.dtypes import Array, name_of
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import read_tensor, values
 
@@ -48,10 +48,10 @@ def compute_request(
 ) -> Document:
     request = {
         "inputs": tensors("inputs", inputs),
-        "params": dict(params) if params else None,
-        "grad": grad or None,
+        "params": options("params", params) or None,
+        "grad": (list(grad) if isinstance(grad, Iterable) and not isinstance(grad, str) else grad) or None,
         "grad_outputs": tensors("grad_outputs", grad_outputs),
-        "dtype": dtype,
+        "dtype": None if dtype is None else name_of(dtype) or str(dtype),
         "device": None if device is None else str(device),
         "row_totals": row_totals or None,
     }

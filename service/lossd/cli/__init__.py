@@ -1,6 +1,8 @@
 """The command line. Exit status: 0 fine, 1 a verification failed, 2 bad input or usage."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
@@ -9,7 +11,7 @@ from lossd.cli import losses, network, score, serve, verify
 from lossd_client import LossdError
 
 app = typer.Typer(
-    help="Loss functions and network evaluation. Commands run in process unless --url or LOSSD_URL names a server.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,6 +20,24 @@ app = typer.Typer(
 for module in (serve, losses, score, verify):
     app.add_typer(module.commands)
 app.add_typer(network.commands, name="network")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lossd {version('lossd')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Loss functions and network evaluation. Commands run in process unless --url or LOSSD_URL names a server.
+
+    \b
+    Example:
+      lossd compute mse_loss 'input=[1, 2]' 'target=[0, 0]'
+    """
 
 
 def main() -> None:

@@ -23,7 +23,8 @@ Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 # Markup is off, so that users' text stays text.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-_PYTHON_WORDS = {"True": True, "False": False, "None": None, "inf": float("inf")}
+# Not Python's None: a null means the default, so `reduction=None` would quietly give the mean.
+_WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
 
 
 def connect(url: str | None, store: str | None = None) -> Client:
@@ -59,7 +60,7 @@ def _value(text: str) -> Any:
             return parse(text)
         except (ValueError, RecursionError):
             continue
-    return _PYTHON_WORDS.get(text, text)
+    return _WORDS.get(text, text)
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -1,22 +1,20 @@
 """`lossd losses` and `lossd compute`."""
 
 import json
-import re
 import shlex
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lossd.cli import common
 from lossd.cli.common import AsJson, Device, DType, ParamList, Url
-from lossd_client.wire import binary_form, json_form
+from lossd.files import read_argument
+from lossd_client.errors import InvalidError
+from lossd_client.wire import binary_form
 from lossd_client.wire.json_form import Document
 
 commands = typer.Typer()
-
-_LITERAL = re.compile(r"\s*(\[.*\]|\{.*\}|-?\d+(\.\d+)?([eE][-+]?\d+)?)\s*", re.DOTALL)
 
 
 @commands.command()
@@ -46,29 +44,33 @@ def losses(
 @commands.command()
 def compute(
     name: Annotated[str, typer.Argument(help="The loss.")],
-    inputs: Annotated[list[str], typer.Argument(help="NAME=FILE, NAME=FILE:COLUMN[,COLUMN...] or NAME=JSON.")],
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT=SOURCE", help="A FILE, FILE:COLUMN[,COLUMN...] or JSON.")
+    ],
     param: ParamList = None,
     grad: Annotated[list[str] | None, typer.Option(metavar="INPUT", help="An input to differentiate by.")] = None,
     dtype: DType = None,
     device: Device = None,
-    out: Annotated[Path | None, typer.Option(help="Also save the whole reply, as safetensors.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also save the whole reply, to a .safetensors file.")] = None,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute a loss and its gradients, on files or on numbers typed in.
+    """Compute a loss and its gradients.
 
-    Files may be .npy, .npz, safetensors, CSV, TSV, Parquet, JSON or JSON Lines.
+    An input is typed in as JSON, or is a file: .npy, .npz, safetensors, CSV, TSV, Parquet, JSON or JSON Lines.
 
     \b
     Examples:
       lossd compute huber_loss input=pred.npy target=y.csv -p delta=2 --grad input
       lossd compute cross_entropy 'input=[[0, 50], [0, -150]]' 'target=[0, 1]'
     """
-    tensors = {role: _read(source) for role, source in common.pairs(inputs).items()}
+    if out and out.suffix.lower() != ".safetensors":
+        raise InvalidError(f"--out writes safetensors, so name the file {out.stem}.safetensors")
+    tensors = {role: read_argument(role, source) for role, source in common.pairs(inputs).items()}
     by = [each for listed in grad or () for each in listed.split(",")]
     with common.connect(url) as client:
         result = client.compute(name, tensors, common.params(param), grad=by, dtype=dtype, device=device)
-    reply = {field: value for field, value in asdict(result).items() if value is not None}
+    reply = {field: value for field, value in vars(result).items() if value is not None}
     if out:
         with out.open("wb") as file:
             file.writelines(binary_form.encode(reply))
@@ -79,14 +81,6 @@ def compute(
     for role, array in result.grads.items():
         common.print_tensor(f"gradient of {role}", array)
     return common.print_warnings(result.warnings)
-
-
-def _read(source: str) -> Any:
-    if _LITERAL.fullmatch(source):
-        return json_form.decode(f'{{"": {source}}}', "the value typed in")[""]
-    from lossd.files import read_array
-
-    return read_array(source)
 
 
 def _print_entry(entry: Document) -> None:
