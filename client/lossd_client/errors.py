@@ -83,7 +83,11 @@ def clip(text: object, length: int = 60) -> str:
 def suggest(wrong: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known names, or else the first few."""
     names = {name.lower(): name for name in known}
-    if near := get_close_matches(clip(wrong).lower(), names, n=3):
+    word = clip(wrong).lower()
+    # difflib alone finds nothing near to `mse` or `hubr`, which are short beside the names that they begin.
+    holding = sorted((name for name in names if word in name), key=len) if len(word) > 2 else []
+    near = list(dict.fromkeys(holding + get_close_matches(word, names, n=3)))[:3]
+    if near := near or [name for name in names if len(word) > 2 and name.startswith(word[:3])][:3]:
         return f"did you mean {' or '.join(names[name] for name in near)}?"
     listed = ", ".join(list(names.values())[:10]) + (", ..." if len(names) > 10 else "")
     return f"choose from {listed}" if names else "there are none"

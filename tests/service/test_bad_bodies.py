@@ -152,7 +152,8 @@ def test_what_is_not_http_gets_an_error_like_any_other(server, request_text):
 
 
 def test_an_unknown_name_or_route_says_what_there_is(http):
-    refused(post(http, "hubber_loss", {}), 404, "huber_loss", code="not_found")
+    for near in ("hubber_loss", "huber", "hubr", "Huber_Loss"):
+        refused(post(http, near, {}), 404, "did you mean huber_loss", code="not_found")
     refused(http.get("/v1/lossess"), 404, "/docs")
     refused(http.delete(MSE), 405, "DELETE")
 

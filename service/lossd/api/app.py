@@ -1,5 +1,9 @@
 """The application: FastAPI's routes, behind the gate."""
 
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cache
 from importlib.metadata import version
 
@@ -23,6 +27,7 @@ def create_app(settings: Settings) -> Gate:
         title="lossd",
         version=version("lossd"),
         description="Loss functions and network evaluation, on CPU or CUDA.",
+        lifespan=_lifespan,
         redoc_url=None,
         static_url="/docs/static",
         swagger_ui_parameters={"docExpansion": "none", "filter": True, "validatorUrl": None},
@@ -32,13 +37,19 @@ def create_app(settings: Settings) -> Gate:
     for module in (operations, losses, verify, networks, open_inference, page):
         routes.include_router(module.router)
     # FastAPI's own route would build the document, which takes a second or two, on the event loop.
-    document = cache(lambda: json_form.encode(openapi.document(routes)))
+    document = cache(lambda: json.dumps(openapi.document(routes)))
     routes.router.routes.insert(
         0, Route("/openapi.json", lambda _: Response(document(), media_type=json_form.MEDIA_TYPE))
     )
     # Errors must reach the gate unanswered, so the stack starts below Starlette's own handler of last resort.
     routes.middleware_stack = routes.build_middleware_stack().app  # type: ignore[attr-defined]
     return Gate(routes, Service(settings))
+
+
+@asynccontextmanager
+async def _lifespan(_: object) -> AsyncIterator[None]:
+    yield
+    await asyncio.sleep(0.1)  # uvicorn has just cancelled the requests that outlasted the shutdown; let them say so
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

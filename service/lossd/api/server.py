@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -57,7 +58,7 @@ def serve(settings: Settings) -> None:
         workers=settings.worker_count,
         http=protocol,
         ws="none",
-        lifespan="off",
+        lifespan="on",
         proxy_headers=False,
         server_header=False,
         date_header=False,
@@ -67,10 +68,12 @@ def serve(settings: Settings) -> None:
         timeout_graceful_shutdown=settings.shutdown_timeout,
         timeout_worker_healthcheck=60,  # decoding a large JSON body can hold the GIL for over the default 5 s
     )
-    listener = config.bind_socket()
+    listener = _bind(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     _log.info("lossd is starting at http://%s:%d", f"[{host}]" if ":" in host else host, port)
     if settings.worker_count == 1:
+        # uvicorn raises the signal again once it has drained. An ordinary exit would wait for the compute threads.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         return uvicorn.Server(config).run([listener])
     with tempfile.TemporaryDirectory(prefix="lossd-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
@@ -79,6 +82,19 @@ def serve(settings: Settings) -> None:
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         sys.exit(2)
     return None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before torch loads, so that a taken port is told at once. Nothing is accepted until a worker is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise InvalidError(f"cannot listen on {host}:{port}: {error.strerror}; change --host or --port") from None
+    listener.set_inheritable(True)
+    return listener
 
 
 def _load_app(settings: Settings) -> ASGIApp:

@@ -10,6 +10,7 @@ from pydantic import Field
 from lossd.api import bulk_json
 from lossd.api.messages import Incoming, Outgoing
 from lossd.limits import Limits
+from lossd.losses.roles import refuse
 from lossd.validation import Model, parse
 from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire import json_form
@@ -114,7 +115,10 @@ def _read(given: InferInput, binary: memoryview | None) -> Array:
         raise InvalidError(f"{clip(given.name)} needs either data or binary_data_size", field, "input")
     if binary is None:
         tensor = {"dtype": NAMES.get(dtype, "int64"), "shape": given.shape, "data": given.data}
-        return values(read_tensor(tensor, field))
+        array = values(read_tensor(tensor, field))
+        if dtype not in NAMES:
+            refuse(array.astype(dtype) != array, array, given.name, f"a {given.datatype}")
+        return array
     shape = read_shape(given.shape, field)
     if math.prod(shape) * dtype.itemsize != len(binary):
         raise UnreadableError(f"the {len(binary)} bytes of {clip(given.name)} do not fit its shape and type", field)

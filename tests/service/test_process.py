@@ -1,0 +1,135 @@
+"""`lossd serve` as a process: its log, its signals and its workers."""
+
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+
+from lossd.settings import cpu_quota
+from tests.servers import serving
+from tests.service.calls import (
+    MSE,
+    SMALL,
+    connection,
+    eventually,
+    head,
+    loss,
+    metric,
+    refused,
+    response_on,
+)
+
+TOKEN = "correct-horse"
+BEARER = f"Authorization: Bearer {TOKEN}"
+TEXT = json.dumps(SMALL).encode()
+ONE_USE = {"connection": "close"}
+
+
+def log_of(server):
+    return [json.loads(line) for line in server.log.read_text().splitlines()]
+
+
+def listens(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) == 0
+
+
+def workers_of(server):
+    pid = server.process.pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.extended)])
+def test_sigterm_finishes_what_began_gives_up_on_a_stalled_upload_and_leaves_a_clean_log(tmp_path, workers):
+    settings = {"token": TOKEN, "shutdown_timeout": 2, "upload_timeout": 600, "workers": workers}
+    with serving(tmp_path, "--access-log", **settings) as server:
+        guessed = httpx.get(f"{server.url}/metrics?token={TOKEN}", headers={"authorization": f"Bearer {TOKEN}x"})
+        refused(guessed, 401)
+        waiting = head(len(TEXT), BEARER, "X-Request-Id: last-call", "Expect: 100-continue")
+        with connection(server, waiting) as begun, connection(server, waiting.replace(b"last", b"lost")) as stalled:
+            assert begun.recv(100).startswith(b"HTTP/1.1 100") and stalled.recv(100).startswith(b"HTTP/1.1 100")
+            server.process.terminate()
+            eventually(lambda: not listens(server))
+            begun.sendall(TEXT)
+            assert loss(response_on(begun)) == 2.5
+            refused(response_on(stalled), 503, "shutting down")
+            assert server.process.wait(60) == 0
+
+    [entry] = [entry for entry in log_of(server) if entry.get("request_id") == "last-call"]
+    assert {"level": "info", "method": "POST", "path": MSE, "status": 200}.items() <= entry.items()
+    assert entry["seconds"] > 0 and entry["time"].endswith("+00:00")
+    assert TOKEN not in server.log.read_text()
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.extended
+def test_sigterm_does_not_wait_for_a_long_computation(tmp_path):
+    definition = {"inputs": {"x": {"shape": [1]}}, "layers": [{"name": "d", "type": "dense", "units": 2}]}
+    batch = {"inputs": {"x": [[1]]}, "targets": {"target": [0]}, "loss": "cross_entropy"}
+    body = json.dumps(batch | {"optimizer": {"name": "sgd", "lr": 0.1}, "epochs": 10**6}).encode()
+    with serving(tmp_path, shutdown_timeout=1, max_work=1e18) as server, httpx.Client(base_url=server.url) as http:
+        http.put("/v1/networks/slow", json=definition, timeout=60).raise_for_status()
+        with connection(server, head(len(body), path="/v1/networks/slow/train") + body) as call:
+            eventually(lambda: metric(http, "lossd_in_flight_calls") == 1)
+            server.process.terminate()
+            refused(response_on(call), 503, "shutting down")
+        assert server.process.wait(60) == 0
+
+
+@pytest.mark.extended
+def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
+    with (
+        serving(tmp_path, workers=2) as server,
+        httpx.Client(base_url=server.url, headers=ONE_USE, timeout=120) as http,
+    ):
+
+        def ready():
+            return sum(entry["message"] == "ready" for entry in log_of(server))
+
+        def call(_):
+            response = http.post(MSE, json=SMALL)
+            assert loss(response) == 2.5
+            return response.headers["x-request-id"].partition("-")[0]
+
+        eventually(lambda: ready() == 2)
+        answered_by = []
+        with ThreadPoolExecutor(8) as pool:
+            eventually(lambda: answered_by.extend(pool.map(call, range(40))) or len(set(answered_by)) == 2)
+        eventually(lambda: metric(http, "lossd_requests_total", loss="mse_loss") == len(answered_by))
+
+        with connection(server, head(10**6)):
+            eventually(lambda: metric(http, "lossd_in_flight_bytes") > 0)
+            for worker in workers_of(server):
+                os.kill(worker, signal.SIGKILL)
+            eventually(lambda: ready() == 4)
+        assert {metric(http, "lossd_requests_total", loss="mse_loss") for _ in range(10)} == {len(answered_by)}
+        assert metric(http, "lossd_in_flight_bytes") == 0
+
+        server.process.kill()
+        eventually(lambda: not listens(server))
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "250000 100000\n"}, 2),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "6400000 100000\n"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path) == cores
