@@ -63,14 +63,12 @@ def main() -> None:
         check(ours.answer, {name: torch.tensor(numbers) for name, numbers in theirs.answer.items()}, floor=1e-5)
     seconds, naive_seconds = (statistics.median(run.seconds for run in runs) for runs in zip(*pairs, strict=True))
     peak, naive_peak = (statistics.median(run.peak for run in runs) for runs in zip(*pairs, strict=True))
-    print(f"naive torch  {naive_seconds:6.2f} s {naive_peak:6.0f} MB")
-    print(
-        f"lossd        {seconds:6.2f} s {peak:6.0f} MB  {naive_seconds / seconds:.2f}x as fast, in {peak / naive_peak:.2f} of the memory"
-    )
     large = measure("lossd", 10 * ROWS)
-    print(
-        f"10x the rows {large.seconds:6.2f} s {large.peak:6.0f} MB  {large.seconds / seconds:.1f}x the time, {large.peak / peak:.2f}x the memory"
-    )
+    print(f"naive torch  {naive_seconds:6.2f} s {naive_peak:6.0f} MB")
+    print(f"lossd        {seconds:6.2f} s {peak:6.0f} MB", end="  ")
+    print(f"{naive_seconds / seconds:.2f}x as fast, in {peak / naive_peak:.2f} of the memory")
+    print(f"10x the rows {large.seconds:6.2f} s {large.peak:6.0f} MB", end="  ")
+    print(f"{large.seconds / seconds:.1f}x the time, {large.peak / peak:.2f}x the memory")
 
 
 if __name__ == "__main__":

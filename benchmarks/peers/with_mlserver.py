@@ -1,4 +1,4 @@
-"""MLServer: Open Inference JSON on PORT. Its fastest binary is safetensors in one BYTES element, by gRPC on PORT + 1."""
+"""MLServer: Open Inference JSON on PORT. Its fastest binary is safetensors in a BYTES element, by gRPC on PORT + 1."""
 
 from typing import Any
 

@@ -38,11 +38,13 @@ def main(scratch: Path) -> None:
     backends, model = shutil.copytree(home / "backends", scratch / "backends"), scratch / "models/loss"
     (model / "1").mkdir(parents=True)
     (model / "config.pbtxt").write_text(CONFIG)
-    (model / "1/model.py").write_text(f"from {__spec__.name} import TritonPythonModel\n")
+    paths = [str(site), str(Path.cwd())]
+    source = f"import sys\nsys.path[:0] = {paths}\nfrom {__spec__.name} import TritonPythonModel\n"
+    (model / "1/model.py").write_text(source)
     stubs = home / f"python_backend_stubs/{sys.version_info.major}.{sys.version_info.minor}"
     shutil.copy(stubs / "triton_python_backend_stub", backends / "python")
     environment = {
-        "PYTHONPATH": f"{site}:{Path.cwd()}",
+        "PYTHONPATH": str(site),
         "PYTHONHOME": sys.base_prefix,
         "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib:{site}/nvidia_pytriton.libs",
     }

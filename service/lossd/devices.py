@@ -1,8 +1,8 @@
 """Choosing a device, and moving arrays to it and back."""
 
 import re
-import warnings
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,6 @@ NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items(
 _LAUNCH_WORK = 2e7
 _COPY_WORK_PER_BYTE = 5
 _PINNED_FROM_BYTES = 1 << 20
-
-# Inputs are only ever read, so an array that numpy calls read-only is safe to wrap.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", UserWarning, __name__)
 
 
 @cache
@@ -48,16 +45,23 @@ def choose(name: str, work: float = 0, copied_bytes: float = 0) -> torch.device:
 
 
 def to_torch(array: Array, device: torch.device = CPU) -> Tensor:
-    """On the CPU the tensor shares the array's memory where it can, and must not be written to."""
+    """On the CPU the tensor shares the array's memory where it can, even if the array is read-only."""
     if not (array.flags.c_contiguous and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = array.copy()
     if array.dtype == DTYPES["bfloat16"]:
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        tensor = _shared(array.view(np.int16)).view(torch.bfloat16)
     else:
-        tensor = torch.from_numpy(array)
+        tensor = _shared(array)
     if device == CPU:
         return tensor
     return (tensor.pin_memory() if array.nbytes >= _PINNED_FROM_BYTES else tensor).to(device, non_blocking=True)
+
+
+def _shared(array: Array) -> Tensor:
+    if not array.flags.writeable:  # torch would warn, though inputs are only ever read
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
 
 
 def to_numpy(tensor: Tensor) -> Array:

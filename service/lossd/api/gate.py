@@ -1,5 +1,6 @@
 """What every request passes through: its id, the access checks, errors, metrics and the log."""
 
+import asyncio
 import itertools
 import logging
 import re
@@ -12,6 +13,7 @@ from lossd.api import losses, metrics
 from lossd.api.access import Access
 from lossd.api.messages import as_error
 from lossd.api.service import Service
+from lossd_client.errors import UnavailableError
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _log = logging.getLogger("lossd")
@@ -50,8 +52,9 @@ class Gate:
         try:
             self._access.check(path, headers)
             await (job or self._routes)(scope, receive, send_with_id)
-        except Exception as error:
-            reply = as_error(error, request_id.decode())
+        except (Exception, asyncio.CancelledError) as error:  # uvicorn cancels what outlasts the shutdown timeout
+            failure = error if isinstance(error, Exception) else UnavailableError(_SHUTTING_DOWN, code="shutting_down")
+            reply = as_error(failure, request_id.decode())
             if not status:
                 await reply.send(send_with_id)
 

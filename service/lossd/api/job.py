@@ -7,7 +7,7 @@ from typing import TypeAlias
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lossd.api.messages import Incoming, Outgoing, as_asked
+from lossd.api.messages import JSON_FACTOR, Incoming, Outgoing, as_asked
 from lossd.api.service import Service
 from lossd.engine.task import Task
 from lossd.limits import Cost
@@ -22,9 +22,8 @@ Encoder: TypeAlias = Callable[[Document, Incoming], Outgoing]
 # Below both of these a call takes about a millisecond at most, and a thread would cost more than it saves.
 _SMALL_BYTES = 1 << 15
 _SMALL_WORK = 1e7
-# JSON takes up to this many times its own size to decode, and to encode a tensor.
+# JSON takes up to this many times its own size to decode.
 _DECODING_FACTOR = 16
-_ENCODING_FACTOR = 5
 
 
 @dataclass
@@ -101,22 +100,21 @@ class Job(Response):
         def work() -> Outgoing:
             incoming.inflate(service.settings)
             task = prepared or self._prepare(service, incoming)
+            if task.cost.reply > _SMALL_BYTES:
+                service.scheduler.check_unsent(task.cost.reply)
             with service.scheduler.memory(task.cost.memory):
                 return self.encode(task.run(), incoming)
 
         outgoing = await service.scheduler.run(work, receive)
-        service.scheduler.hold(outgoing.length)
-        try:
+        with service.scheduler.sending(outgoing.length):
             await outgoing.send(send)
-        finally:
-            service.scheduler.hold(-outgoing.length)
 
     def _prepare(self, service: Service, incoming: Incoming) -> Task:
         task = self.handler(service, incoming)
         if not isinstance(task, Task):
             reply = task
             return Task(Cost(), lambda: reply)
-        text_bytes = task.cost.reply * _ENCODING_FACTOR
+        text_bytes = task.cost.reply * JSON_FACTOR
         if text_bytes > service.settings.max_reply and self.encode is as_asked and not incoming.wants_binary():
             service.settings.check("max_reply", text_bytes, "the reply as JSON, not safetensors,")
         return task

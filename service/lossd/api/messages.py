@@ -17,6 +17,7 @@ from lossd_client.wire import binary_form, json_form, safetensors
 from lossd_client.wire.json_form import Document
 
 ONNX_MEDIA_TYPE = "application/x-onnx"
+JSON_FACTOR = 5  # how many times larger a tensor is as text
 _SLICE_BYTES = 1 << 20
 _log = logging.getLogger("lossd")
 
@@ -122,7 +123,8 @@ _HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1"
 
 def as_error(error: Exception, request_id: str = "") -> Outgoing:
     """The one place where an error gets its status."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    cpu_is_full = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    if cpu_is_full or isinstance(error, MemoryError | torch.OutOfMemoryError):
         error = UnavailableError(
             "the device ran out of memory; try again, or send a smaller batch", code="out_of_memory"
         )

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # More than one, so that a long call or a slow store does not hold up the rest.
 _COMPUTE_THREADS = 3
+_FULL = "the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try again shortly"
 
 
 class Scheduler:
@@ -27,6 +28,7 @@ class Scheduler:
         self._settings = settings
         self._pool = ThreadPoolExecutor(_COMPUTE_THREADS, "compute", _set_threads, (settings.thread_count,))
         self._bytes = 0
+        self._unsent = 0
         self._calls = 0
         self._memory = 0.0
         self._memory_freed = threading.Condition()
@@ -34,13 +36,28 @@ class Scheduler:
     def admit(self, count: int) -> None:
         """Count bytes that are about to arrive, or refuse them. A lone request is never too large for this."""
         if self._bytes and self._bytes + count > self._settings.max_in_flight:
-            raise UnavailableError("the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try again shortly")
+            raise UnavailableError(_FULL)
         self.hold(count)
 
     def hold(self, count: int) -> None:
         """Count bytes that exist already; a negative count releases them."""
         self._bytes += count
         metrics.BYTES_IN_FLIGHT.set(self._bytes)
+
+    @contextmanager
+    def sending(self, count: int) -> Iterator[None]:
+        self._unsent += count
+        self.hold(count)
+        try:
+            yield
+        finally:
+            self._unsent -= count
+            self.hold(-count)
+
+    def check_unsent(self, count: float) -> None:
+        """Before making a large reply. Uploads do not count here, or those admitted would all refuse each other."""
+        if self._unsent and self._unsent + count > self._settings.max_in_flight:
+            raise UnavailableError(_FULL)
 
     def check_queue(self) -> None:
         if self._calls >= _COMPUTE_THREADS + self._settings.max_queue:

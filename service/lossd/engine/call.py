@@ -66,8 +66,8 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
 
     inputs = {name: as_role(tensor, roles[name], dtype, name) for name, tensor in given.items()}
     warnings = check_values(loss, inputs, roles, params, layout)
-    if loss.check:
-        loss.check(inputs, params)
+    if loss.check and (notice := loss.check(inputs, params)):
+        warnings.append(notice)
     if request.row_totals:
         _check_separable(loss, coupling, layout)
     upstream = _upstream(loss, request, dtype) if request.grad_outputs else {}

@@ -74,18 +74,18 @@ def check_values(
 def _check_class_ids(loss: Loss, role: Role, name: str, ids: Array, params: Params, layout: Layout) -> Iterator[Notice]:
     size = role.classes or ""
     classes, ignored = layout[size], params.get(role.ignore or "")
-    lowest, highest = int(np.minimum.reduce(ids, None)), int(np.maximum.reduce(ids, None))
-    if lowest >= 0 and highest < classes:
-        if ignored != 0 and (notice := labels_from_one(name, ids.size, lowest, classes)):
-            yield notice
+    kept = ids if ignored is None else ids[ids != ignored]
+    if not kept.size:
         return
-    outside = ((ids < 0) | (ids >= classes)) & (ids != ignored)
-    if outside.any():
-        place, value = first(outside, ids, name)
+    lowest, highest = kept.item(kept.argmin()), kept.item(kept.argmax())
+    if lowest < 0 or highest >= classes:
+        place, value = first(((ids < 0) | (ids >= classes)) & (ids != ignored), ids, name)
         owner = next((other for other, axes in layout.axes.items() if size in axes), "the prediction")
         span = f" (0 to {classes - 1})" if classes else ""
         hint = "; class ids start at 0" if value == highest == classes and not (ids == 0).any() else ""
         yield _object(loss, role, name, f"{place} is {value}, but {owner} has {classes} classes{span}{hint}")
+    elif ignored != 0 and (notice := labels_from_one(name, kept.size, lowest, classes)):
+        yield notice
 
 
 def _object(loss: Loss, role: Role, name: str, complaint: str) -> Notice:

@@ -11,11 +11,13 @@ from torch import Tensor
 from lossd.limits import ELEMENT_WORK, Cost
 from lossd.losses.roles import Role
 from lossd.losses.shapes import Layout
+from lossd.losses.suspicions import Notice
 from lossd.losses.terms import Fused, Terms
 from lossd_client.wire.dtypes import Array
 
 Params: TypeAlias = Mapping[str, Any]
 Function = TypeVar("Function", bound=Callable[..., Terms | Tensor])
+Check: TypeAlias = Callable[[Mapping[str, Array], Params], Notice | None]
 Kernel: TypeAlias = Callable[..., Fused | None]
 
 # Autograd keeps about this many float64 copies of an input alive.
@@ -49,7 +51,7 @@ class Loss:
     shapes: str | Sequence[str] | Callable[[Params, Mapping[str, tuple[int, ...]]], str | Sequence[str]]
     example: Mapping[str, Any]  # inputs and parameters of a call, by name
     axis: str | None = None  # the parameter that places C in `*A C *B`; null or several axes mean the last
-    check: Callable[[Mapping[str, Array], Params], None] | None = None  # refuses what roles and shapes cannot express
+    check: Check | None = None  # refuses, or warns of, what roles and shapes cannot express
     cost: Callable[[Layout], Cost] | None = None  # default: elementwise
     # Why rows interact, where they do, perhaps depending on the parameters. Such a loss has no totals.
     coupled: str | Callable[[Params], str | None] | None = None
@@ -99,7 +101,7 @@ class Options(TypedDict, total=False):
     """The optional fields of `Loss`."""
 
     axis: str
-    check: Callable[[Mapping[str, Array], Params], None]
+    check: Check
     cost: Callable[[Layout], Cost]
     coupled: str | Callable[[Params], str | None]
     outputs: tuple[str, ...]
