@@ -45,7 +45,11 @@ const squeezed = (text) => text.toLowerCase().replace(/[^\p{L}\d]/gu, "");
 
 /** With the initials, so that `bce` finds binary_cross_entropy and `mae` finds keras.MeanAbsoluteError. */
 function names({ name, like, framework }) {
-  const initials = name.split(".").at(-1).match(/^.|(?<=_).|[A-Z]/g).join("");
+  const initials = name
+    .split(".")
+    .at(-1)
+    .match(/^.|(?<=_).|[A-Z]/g)
+    .join("");
   return [name, like ?? "", framework ? frameworkName(framework) : "", initials].map(squeezed).join(" ");
 }
 

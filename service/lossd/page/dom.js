@@ -19,7 +19,12 @@ export function fill(element, ...children) {
 export const code = (text) => h("code", {}, text);
 export const hint = (...text) => h("p", { class: "hint" }, text);
 export const notice = (kind, ...text) => h("p", { class: `notice ${kind}`, role: kind === "bad" && "alert" }, text);
-export const bullets = (sentences) => h("ul", {}, sentences.map((sentence) => h("li", {}, prose(sentence))));
+export const bullets = (sentences) =>
+  h(
+    "ul",
+    {},
+    sentences.map((sentence) => h("li", {}, prose(sentence))),
+  );
 
 /** A sentence of the catalogue, where `backticks` mark code. */
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? code(part) : part));
@@ -29,7 +34,17 @@ export const scroller = (label, ...content) =>
   h("div", { class: "scroller", tabindex: 0, role: "group", "aria-label": label }, content);
 
 export function table(label, headings, rows, className) {
-  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
+  const head = h(
+    "tr",
+    {},
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      {},
+      cells.map((cell) => h("td", {}, cell)),
+    ),
+  );
   return scroller(label, h("table", { class: className }, h("thead", {}, head), h("tbody", {}, body)));
 }

@@ -17,13 +17,16 @@ export function field(label, control, description = "", beside = null) {
     complain(message) {
       error.textContent = message;
       control.ariaInvalid = Boolean(message);
-      if (message) control.closest("details")?.setAttribute("open", "");
     },
   };
 }
 
 export function select(options, chosen) {
-  return h("select", {}, options.map((option) => h("option", { selected: option === chosen }, option)));
+  return h(
+    "select",
+    {},
+    options.map((option) => h("option", { selected: option === chosen }, option)),
+  );
 }
 
 /** Shows `error` at the field whose path it names, clears the other fields, and tells whether there was one. */

@@ -13,12 +13,13 @@ const COARSE = ["float16", "bfloat16"];
 export async function judge(name, request, mine, right) {
   const pasted = Object.values(mine).flatMap(Object.values);
   const ask = (typeOf) => verify(name, { ...request, grad: false, candidate: candidate(mine, right, typeOf) });
-  const strict = await ask(() => request.dtype);
-  const coarse = pasted.some((each) => COARSE.includes(typeOfDigits(each))) && !COARSE.includes(request.dtype);
+  const [{ dtype }] = Object.values(right.grads);
+  const strict = await ask(() => dtype);
+  const coarse = pasted.some((each) => COARSE.includes(typeOfDigits(each))) && !COARSE.includes(dtype);
   if (strict.verdict !== "fail") return { ...strict, rounded: coarse };
   if (!coarse || strict.causes.every(({ slug }) => slug !== "unexplained")) return strict;
   // A fault cannot match to seven digits what was printed with four, so the search is run again at that precision.
-  const lenient = await ask((each) => (COARSE.includes(typeOfDigits(each)) ? typeOfDigits(each) : request.dtype));
+  const lenient = await ask((each) => (COARSE.includes(typeOfDigits(each)) ? typeOfDigits(each) : dtype));
   return lenient.verdict === "fail" ? { ...strict, causes: lenient.causes } : { ...strict, slight: true, causes: [] };
 }
 

@@ -2,9 +2,10 @@
 
 /**
  * Gives a function that runs `work` and hands the outcome to `show` or `fail`, with `element` marked busy meanwhile.
- * An outcome that a later call has overtaken is dropped. Only one run is in flight, so a slider cannot flood the server.
+ * Only one run is in flight, so a slider cannot flood the server. An outcome that a later call has overtaken is
+ * dropped, unless `interim` asks for it.
  */
-export function newest(element, work, show, fail) {
+export function newest(element, work, show, fail, { interim = false } = {}) {
   let wanted = 0;
   let running = false;
   return async () => {
@@ -12,13 +13,15 @@ export function newest(element, work, show, fail) {
     if (running) return;
     running = true;
     element.setAttribute("aria-busy", "true");
-    let started, finish;
-    do {
-      started = wanted;
-      finish = await work().then((result) => () => show(result), (error) => () => fail(error));
-    } while (started !== wanted);
-    running = false;
+    while (running) {
+      const started = wanted;
+      const finish = await work().then(
+        (result) => () => show(result),
+        (error) => () => fail(error),
+      );
+      running = started !== wanted;
+      if (!running || interim) finish();
+    }
     element.removeAttribute("aria-busy");
-    finish();
   };
 }

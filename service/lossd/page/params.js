@@ -6,14 +6,19 @@ import { field, select } from "./fields.js";
 
 export const alternatives = (schema) => schema.anyOf ?? [schema];
 
-/** A field with `read`, which gives undefined where the default stands. */
+/** A field with `read`, which gives undefined where the default stands. `value` may also be given as text. */
 export function paramField(name, schema, { value = schema.default, sliding = false } = {}) {
   const choices = alternatives(schema).flatMap((each) => each.enum ?? (each.type === "null" ? [null] : []));
   const make = schema.type === "boolean" ? checkbox : alternatives(schema).some((each) => each.enum) ? menu : textbox;
   const { control, read } = make(value, choices, name);
   const range = sliding && alternatives(schema).find((each) => each.type === "number");
   return {
-    ...field(name, control, sliding ? "" : schema.description, range ? slider(name, control, range, value) : null),
+    ...field(
+      name,
+      control,
+      sliding ? "" : schema.description,
+      range ? slider(name, control, range, Number(value) || 0) : null,
+    ),
     read: () => (read() === schema.default ? undefined : read()),
   };
 }
@@ -25,7 +30,7 @@ export function readParams(fields) {
 }
 
 function checkbox(value) {
-  const control = h("input", { type: "checkbox", checked: value });
+  const control = h("input", { type: "checkbox", checked: String(value) === "true" });
   return { control, read: () => control.checked };
 }
 
@@ -35,7 +40,7 @@ function menu(value, choices) {
 }
 
 function textbox(value, _, name) {
-  const text = value == null ? "" : JSON.stringify(value);
+  const text = value == null ? "" : Array.isArray(value) ? JSON.stringify(value) : String(value);
   const control = h("input", { value: text, placeholder: value === null && "none", autocomplete: "off" });
   return { control, read: () => numbersIn(control.value.trim(), name) };
 }
@@ -51,10 +56,10 @@ function numbersIn(text, name) {
 
 /** It covers the usual values. Any other can be typed into the box that it moves. */
 function slider(name, box, schema, value) {
-  const max = schema.maximum ?? (Math.abs(value ?? 0) < 1 ? 1 : Math.max(5, 2 * value));
+  const max = schema.maximum ?? (Math.abs(value) < 1 ? 1 : Math.max(5, 2 * value));
   const step = max / 100;
   const min = schema.minimum ?? (schema.exclusiveMinimum ?? -step) + step;
-  const range = h("input", { type: "range", min, max, step, value: value ?? min, "aria-label": `${name} slider` });
+  const range = h("input", { type: "range", min, max, step, value, "aria-label": `${name} slider` });
   range.addEventListener("input", () => (box.value = range.value));
   box.addEventListener("input", () => (range.value = box.value));
   return range;

@@ -12,11 +12,12 @@ const colour = (name) => () => getComputedStyle(document.documentElement).getPro
 
 export function chart(title, xLabel) {
   const holder = h("div", { class: "chart" });
-  let [plot, names] = [null, null];
+  let [plot, names, shown] = [null, null, false];
   const size = () => ({ width: holder.clientWidth, height: Math.min(300, Math.max(220, 0.62 * holder.clientWidth)) });
   const repaint = () => plot?.redraw(false);
   const observer = new ResizeObserver(() => {
-    if (holder.isConnected) return plot?.setSize(size());
+    shown ||= holder.isConnected;
+    if (holder.isConnected || !shown) return plot?.setSize(size());
     observer.disconnect();
     dark.removeEventListener("change", repaint);
     plot?.destroy();
@@ -40,13 +41,24 @@ export function chart(title, xLabel) {
 function options(xLabel, lines) {
   const font = "12px system-ui, sans-serif";
   const rule = { stroke: colour("rule"), width: 1 };
-  const axis = { stroke: colour("faint"), font, grid: rule, ticks: { ...rule, size: 4 }, values: (_, ticks) => ticks.map(tickText) };
+  const axis = {
+    stroke: colour("faint"),
+    font,
+    grid: rule,
+    ticks: { ...rule, size: 4 },
+    values: (_, ticks) => ticks.map(tickText),
+  };
   const value = (_, number) => (number == null ? "" : numberText(number, 5));
   return {
     scales: { x: { time: false } },
-    axes: [{ ...axis, label: xLabel, labelFont: font, labelSize: 18, size: 28 }, { ...axis, size: 52 }],
+    axes: [
+      { ...axis, label: xLabel, labelFont: font, labelSize: 18, size: 28 },
+      { ...axis, size: 52 },
+    ],
     cursor: { y: false, drag: { x: false }, sync: { key: "curves" } },
-    legend: { markers: { dash: (_, index) => (lines[index - 1].style ? "dashed" : "solid"), width: 2 } },
+    legend: {
+      markers: { dash: (_, index) => ["solid", "dashed", "dotted"][lines[index - 1].style] ?? "dashed", width: 2 },
+    },
     series: [
       { label: xLabel, value },
       ...lines.map(({ name, style }) => ({

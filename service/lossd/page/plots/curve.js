@@ -6,10 +6,15 @@ import { lossLink } from "../links.js";
 import { paramField, readParams } from "../params.js";
 import { shapingParams, sweep } from "./sweeps.js";
 
-/** `style` numbers its colour and dashes. Without `remove` it cannot be taken out of the plot. */
-export function curve(loss, style, remove) {
+/** `style` numbers its colour and dashes. `query` may set parameters, as in `huber_loss.delta=2`. */
+export function curve(loss, style, query, remove) {
+  const initial = (name, schema) =>
+    query.get(`${loss.name}.${name}`) ?? ("default" in schema ? schema.default : loss.example.params[name]);
   const fields = Object.fromEntries(
-    shapingParams(loss).map(([name, schema]) => [name, paramField(name, schema, { sliding: true })]),
+    shapingParams(loss).map(([name, schema]) => [
+      name,
+      paramField(name, schema, { value: initial(name, schema), sliding: true }),
+    ]),
   );
   const byPath = Object.fromEntries(Object.entries(fields).map(([name, each]) => [`params.${name}`, each]));
   const note = hint();
@@ -17,7 +22,12 @@ export function curve(loss, style, remove) {
   const element = h(
     "section",
     { class: "card curve", "aria-label": loss.name },
-    h("h3", {}, lossLink(loss.name), remove && h("button", { "aria-label": `Remove ${loss.name}`, onclick: remove }, "×")),
+    h(
+      "h3",
+      {},
+      lossLink(loss.name),
+      remove && h("button", { "aria-label": `Remove ${loss.name}`, onclick: remove }, "×"),
+    ),
     Object.values(fields).map((each) => each.element),
     note,
     problem,
@@ -27,11 +37,12 @@ export function curve(loss, style, remove) {
   /** Undefined if the call is refused. The card then says why. */
   async function points(xs) {
     try {
-      const { handed, ...swept } = await sweep(loss, readParams(fields), xs);
+      const params = readParams(fields);
+      const { handed, ...swept } = await sweep(loss, params, xs);
       placeError(byPath, null);
       problem.textContent = "";
       note.textContent = handed ? `It is handed ${handed}; the gradient is still by the logit.` : "";
-      return { name: loss.name, style, ...swept };
+      return { name: loss.name, style, params, ...swept };
     } catch (error) {
       problem.textContent = placeError(byPath, error) ? "" : error.message;
       return undefined;

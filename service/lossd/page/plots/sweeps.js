@@ -18,20 +18,44 @@ export const LOGIT = {
 };
 
 // Each kind of curve, with the losses that have it. A framework's loss goes with the plain one that it is like.
+// `others` holds the inputs after the prediction, in order. With `classes` there are two, and the first is the true one.
 const KINDS = [
-  { axis: ERROR, target: 0, link: SCORE, losses: ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "log_cosh_loss", "quantile_loss"] },
-  { axis: LOGIT, target: 1, link: PROBABILITY, losses: ["binary_cross_entropy", "BinaryFocalCrossentropy"] },
+  {
+    axis: ERROR,
+    others: [0],
+    link: SCORE,
+    losses: ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "log_cosh_loss", "quantile_loss"],
+  },
+  { axis: ERROR, others: [0, 1], link: SCORE, losses: ["gaussian_nll_loss"] },
+  { axis: LOGIT, others: [0, 1], link: SCORE, losses: ["margin_ranking_loss"] },
+  { axis: LOGIT, others: [0, 0, 0], link: SCORE, losses: ["dpo_loss"] },
+  { axis: LOGIT, others: [1], link: PROBABILITY, losses: ["binary_cross_entropy", "BinaryFocalCrossentropy"] },
   {
     axis: LOGIT,
-    target: 1,
+    others: [1],
     link: SCORE,
-    losses: ["binary_cross_entropy_with_logits", "sigmoid_focal_loss", "soft_margin_loss", "multilabel_soft_margin_loss", "hinge_loss", "Hinge", "SquaredHinge"],
+    losses: [
+      "binary_cross_entropy_with_logits",
+      "sigmoid_focal_loss",
+      "soft_margin_loss",
+      "multilabel_soft_margin_loss",
+      "hinge_loss",
+      "Hinge",
+      "SquaredHinge",
+    ],
   },
   {
     axis: LOGIT,
     classes: true,
     link: SCORE,
-    losses: ["cross_entropy", "focal_loss", "multi_margin_loss", "CategoricalHinge", "CategoricalFocalCrossentropy", "SparseCategoricalFocalCrossentropy"],
+    losses: [
+      "cross_entropy",
+      "focal_loss",
+      "multi_margin_loss",
+      "CategoricalHinge",
+      "CategoricalFocalCrossentropy",
+      "SparseCategoricalFocalCrossentropy",
+    ],
   },
   { axis: LOGIT, classes: true, link: LOG_PROBABILITY, losses: ["nll_loss"] },
 ];
@@ -41,7 +65,8 @@ const LAYOUT_PARAMS = ["reduction", "axis", "ignore_index", "ignore_class", "sof
 
 /** Undefined for a loss that has no curve. A line of the listing is enough. */
 export const kindOf = ({ name, like }) =>
-  KINDS.find(({ losses }) => losses.includes(name.split(".").at(-1))) ?? KINDS.find(({ losses }) => losses.includes(like));
+  KINDS.find(({ losses }) => losses.includes(name.split(".").at(-1))) ??
+  KINDS.find(({ losses }) => losses.includes(like));
 
 export const shapingParams = (loss) => Object.entries(loss.params).filter(([name]) => !LAYOUT_PARAMS.includes(name));
 
@@ -50,18 +75,22 @@ export async function sweep(loss, params, xs) {
   const kind = kindOf(loss);
   const link = linkOf(kind, { ...loss.defaults, ...params });
   const [prediction] = loss.example.grad;
-  const target = Object.keys(loss.inputs).find((name) => name !== prediction);
-  const trueClass = loss.inputs[target].kind === "integer" ? 0 : [1, 0];
+  const others = Object.keys(loss.inputs).filter((name) => name !== prediction);
+  const rows = kind.classes
+    ? [loss.inputs[others[0]].kind === "integer" ? 0 : [1, 0]]
+    : kind.others.map((value) => [value]);
   const reply = await compute(loss.name, {
     inputs: {
       [prediction]: xs.map((x) => (kind.classes ? [link.of(x), link === SCORE ? 0 : link.of(-x)] : [link.of(x)])),
-      [target]: xs.map(() => (kind.classes ? trueClass : [kind.target])),
+      ...Object.fromEntries(rows.map((row, index) => [others[index], xs.map(() => row)])),
     },
     params: { ...params, ...("reduction" in loss.params && { reduction: "none" }) },
     grad: [prediction],
   });
-  const values = reply.outputs.loss.data.map(Number);
-  if (values.length !== xs.length) throw new Refusal(`${loss.name} does not give a loss for each point`);
+  const terms = reply.outputs.loss.data.map(Number);
+  const perClass = terms.length === 2 * xs.length;
+  if (terms.length !== xs.length && !perClass) throw new Refusal(`${loss.name} does not give a loss for each point`);
+  const values = perClass ? xs.map((_, row) => terms[2 * row] + terms[2 * row + 1]) : terms;
   const grads = reply.grads[prediction].data.map(Number);
   const slopes = xs.map((x, row) => {
     if (!kind.classes) return grads[row] * link.slope(x);

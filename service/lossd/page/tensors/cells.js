@@ -12,7 +12,8 @@ export function readCells(text, whole) {
   const separator = separatorOf(lines, whole);
   const all = lines.map((line) => (separator.test(" ") ? line.trim() : line).split(separator).map(unquoted));
   const start = all.findIndex((row) => !isHeading(row));
-  if (start < 0) throw new Unreadable(lines.length ? `${cited(lines[0].trim())} is not a number` : "there are no numbers");
+  if (start < 0)
+    throw new Unreadable(lines.length ? `${cited(lines[0].trim())} is not a number` : "there are no numbers");
   let rows = all.slice(start);
   const notes = start ? [start === 1 ? "the heading" : `${start} rows of headings`] : [];
   if (start && hasIndex(all[start - 1], rows)) {
@@ -23,11 +24,12 @@ export function readCells(text, whole) {
 }
 
 function separatorOf(lines, whole) {
-  const numeric = lines.map((line) => line.trim()).filter((line) => !isHeading(line.split(/[\s,;]+/).map(unquoted)));
+  const numeric = lines.map((line) => line.trim()).filter((line) => !isHeading([unquoted(line.split(/[\s,;]/)[0])]));
   const text = numeric.join("\n");
   if (lines.some((line) => line.includes("\t"))) return /\t/;
   if (text.includes(";")) return /;/;
-  if (!text.includes(",") || /[\w.] +[-+\w.]/.test(text)) return / +/;
+  if (/[\w.] +[-+\w.]/.test(text)) return / +/;
+  if (!text.includes(",")) return /\t/; // one column, whose heading may have spaces in it
   const oneNumber = (line) => DECIMAL_COMMA.test(line) || THOUSANDS.test(line) || /^[-+]?[\d.]+$/.test(line);
   if (!whole && numeric.every(oneNumber)) {
     const example = cited(numeric.find((line) => line.includes(",")));

@@ -16,7 +16,12 @@ export function numberText(value, digits = 7) {
 /** A single number in full. Anything larger is a grid, with the last axis across and each cell tinted by its value. */
 export function tensorView(label, { dtype, shape, data }) {
   const caption = h("figcaption", {}, label, h("span", { class: "hint" }, `${dtype}, ${shapeText(shape)}`));
-  return h("figure", { class: "tensor" }, caption, shape.length ? grid(label, shape, data) : h("output", {}, String(data[0])));
+  return h(
+    "figure",
+    { class: "tensor" },
+    caption,
+    shape.length ? grid(label, shape, data) : h("output", {}, String(data[0])),
+  );
 }
 
 function grid(label, shape, data) {
@@ -28,7 +33,12 @@ function grid(label, shape, data) {
   );
   const largest = Math.max(...rows.flat().filter(Number.isFinite).map(Math.abs));
   const body = rows.map((values, row) =>
-    h("tr", {}, shape.length > 2 && h("th", { scope: "row" }, indexText(row, shape)), values.map((value) => cell(value, largest))),
+    h(
+      "tr",
+      {},
+      shape.length > 2 && h("th", { scope: "row" }, indexText(row, shape)),
+      values.map((value) => cell(value, largest)),
+    ),
   );
   const cut = height > MOST_ROWS || width > MOST_COLUMNS;
   return [

@@ -11,11 +11,10 @@ import { looksPrinted, readPrinted } from "./printed.js";
 export function readPasted(pasted, { axes = 0, whole = false } = {}) {
   const text = pasted.replaceAll("−", "-").replace(/[\u00a0\u202f]/g, " ");
   const { words, dtype, shape: declared, leftOut } = read(text, axes, whole);
-  const nested = shapeOf(words);
-  const flat = [words].flat(Infinity);
-  const [shape, data] = [declared ?? nested, flat.map(valueOf)];
-  const tensor = dtype || declared ? { dtype, shape, data: declared ? deepValues(words) : data } : deepValues(words);
-  return { tensor, shape, dtype, data, fineness: fineness(flat), leftOut };
+  const values = deepValues(words);
+  const [shape, data] = [declared ?? shapeOf(values), [values].flat(Infinity)];
+  const tensor = dtype ? { dtype, shape, data: Array.isArray(values) ? values : data } : values;
+  return { tensor, shape, dtype, data, fineness: fineness([words].flat(Infinity)), leftOut };
 }
 
 function read(text, axes, whole) {
@@ -23,9 +22,9 @@ function read(text, axes, whole) {
   if (trimmed.startsWith("{")) return readObject(trimmed);
   if (/^[[(]/.test(trimmed) || looksPrinted(trimmed)) return readPrinted(trimmed);
   const { rows, leftOut } = readCells(text, whole);
-  const [height, width] = shapeOf(rows);
-  if (axes === 0 && height * width === 1) return { words: rows[0][0], leftOut };
-  return { words: axes <= 1 && (height === 1 || width === 1) ? rows.flat() : rows, leftOut };
+  const isLine = rows.length === 1 || rows.every((row) => row.length === 1);
+  const words = axes <= 1 && isLine ? rows.flat() : rows;
+  return { words: axes === 0 && words.length === 1 ? words[0] : words, leftOut };
 }
 
 /** The wire's own form. Its data is read as text, since Python writes NaN into JSON and digits are to be counted. */
@@ -33,7 +32,7 @@ function readObject(text) {
   const data = /(?<="data"\s*:)\s*(?:\[[^:}]*\]|[^,}]*)/;
   try {
     const { dtype, shape, ...rest } = JSON.parse(text.replace(data, "0"));
-    if (Object.keys(rest).join() === "data" && typeof dtype === "string" && Array.isArray(shape)) {
+    if (Object.keys(rest).join() === "data" && dtype && typeof dtype === "string" && Array.isArray(shape)) {
       return { dtype, shape, words: readPrinted(text.match(data)[0]).words };
     }
   } catch (error) {
@@ -49,6 +48,7 @@ export function shapeOf(nested) {
   const [first = [], ...others] = nested.map(shapeOf);
   const odd = others.findIndex((shape) => shape.join() !== first.join());
   if (odd < 0) return [nested.length, ...first];
-  const size = (shape) => (shape.length ? `has ${shape.join(" × ")} ${shape.join() === "1" ? "value" : "values"}` : "is a bare number");
+  const size = (shape) =>
+    shape.length ? `has ${shape.join(" × ")} ${shape.join() === "1" ? "value" : "values"}` : "is a bare number";
   throw new Unreadable(`row ${odd + 2} ${size(others[odd])}, but row 1 ${size(first)}`);
 }

@@ -8,13 +8,15 @@ const KEYWORD = /\b(?!numpy=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/
 const TITLE = /^(?:Parameter containing:|<tf\.Tensor:|Out ?\[\d+\]:|\w+ ?[=:](?=\s*[\w.]*[[(]))/;
 const MOST_AXES = 32;
 
-export const looksPrinted = (text) => /[[(]\s*(?:[-+.\d[\]"]|nan|inf|true|false|shape=)/i.test(text) && /[\])>],?$/.test(text);
+export const looksPrinted = (text) =>
+  /[[(]\s*(?:[-+.\d[\]"]|nan|inf|true|false|shape=)/i.test(text) && /[\])>],?$/.test(text);
 
 /** Nested lists of words, and the dtype if one is named. */
 export function readPrinted(text) {
   if (/\.\.\.|…/.test(text)) {
     throw new Unreadable("“...” stands for values that were not printed; print x.tolist() to get them all");
   }
+  if (/^\([\d.]+\)/.test(text)) throw new Unreadable("parentheses round one number may mean a minus; write it without");
   const dtypes = [...text.matchAll(new RegExp(DTYPE, "g"))].map((match) => match[1] ?? match[2]);
   const tokens = withoutWrappers(text).match(/[[\],]|[^\s[\],]+/g) ?? [];
   const words = nest(tokens.map((token) => token.replace(/^"(.*)"$/, "$1")));
@@ -24,7 +26,11 @@ export function readPrinted(text) {
 /** `tensor(` and its like are dropped with their keywords. Other parentheses are a tuple's, and count as brackets. */
 function withoutWrappers(text) {
   const closers = [];
-  const bare = text.replace(TITLE, "").replace(KEYWORD, "").replace(/numpy=|>$/g, "").replace(/\b[a-z]+\.(?=[a-z])/gi, "");
+  const bare = text
+    .replace(TITLE, "")
+    .replace(KEYWORD, "")
+    .replace(/numpy=|>$/g, "")
+    .replace(/\b[a-z]+\.(?=[a-z])/gi, "");
   return bare.replace(WRAPPER, "\0").replace(/[\0(]|(?:,\s*)?\)/g, (mark) => {
     if (mark.endsWith(")")) return closers.pop() ?? "]";
     closers.push(mark === "(" ? "]" : " ");

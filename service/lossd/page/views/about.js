@@ -11,14 +11,23 @@ export async function aboutView(loss) {
   const related = await Promise.all(loss.related.map(describeLoss));
   const params = Object.entries(loss.params);
   return [
-    loss.description.split("\n\n").slice(1).map((paragraph) => h("p", {}, prose(paragraph))),
+    loss.description
+      .split("\n\n")
+      .slice(1)
+      .map((paragraph) => h("p", {}, prose(paragraph))),
     loss.source && hint(`${loss.framework ? "It answers as" : "Its arguments follow"} ${loss.source}.`),
     loss.quirks.length > 0 && [h("h2", {}, "Quirks"), bullets(loss.quirks)],
     h("h2", {}, "Inputs"),
     table("Inputs", ["Name", "Meaning", "Gradient"], Object.entries(loss.inputs).map(inputRow)),
     loss.shapes.length > 0 && shapes(loss.shapes),
-    params.length > 0 && [h("h2", {}, "Parameters"), table("Parameters", ["Name", "Default", "Values", "Meaning"], params.map(paramRow))],
-    related.length > 0 && [h("h2", {}, "How each framework differs"), h("div", { class: "cards wide" }, related.map(relative))],
+    params.length > 0 && [
+      h("h2", {}, "Parameters"),
+      table("Parameters", ["Name", "Default", "Values", "Meaning"], params.map(paramRow)),
+    ],
+    related.length > 0 && [
+      h("h2", {}, "How each framework differs"),
+      h("div", { class: "cards wide" }, related.map(relative)),
+    ],
   ];
 }
 
@@ -32,7 +41,11 @@ function shapes(signatures) {
     "details",
     {},
     h("summary", {}, "Shapes"),
-    h("ul", {}, signatures.map((signature) => h("li", {}, code(signature)))),
+    h(
+      "ul",
+      {},
+      signatures.map((signature) => h("li", {}, code(signature))),
+    ),
     hint(prose("A letter is the length of one axis, `*` marks any number of axes, and `~` a shape that is broadcast.")),
   );
 }
@@ -44,7 +57,9 @@ function paramRow([name, schema]) {
 
 function valuesText(schema) {
   if (schema.enum) return schema.enum.join(", ");
-  const bounds = Object.entries(BOUNDS).filter(([key]) => key in schema).map(([key, sign]) => `${sign}\u00a0${schema[key]}`);
+  const bounds = Object.entries(BOUNDS)
+    .filter(([key]) => key in schema)
+    .map(([key, sign]) => `${sign}\u00a0${schema[key]}`);
   return `${schema.type} ${bounds.join(" and ")}`.trim();
 }
 

@@ -27,9 +27,21 @@ export function callView(loss, answer, extra) {
   const result = h("div", { class: "result" });
   const show = (content, error) => {
     const placed = placeError(fields, error);
-    fill(result, error ? (placed ? hint("There is no answer until the marked field is put right.") : notice("bad", error.message)) : content);
+    fill(
+      result,
+      error
+        ? placed
+          ? hint("There is no answer until the marked field is put right.")
+          : notice("bad", error.message)
+        : content,
+    );
   };
-  const refresh = newest(result, async () => answer(form.read()), show, (error) => show(null, error));
+  const refresh = newest(
+    result,
+    async () => answer(form.read()),
+    show,
+    (error) => show(null, error),
+  );
   let pause;
   const oninput = () => {
     result.setAttribute("aria-busy", "true");
@@ -43,11 +55,18 @@ export function callView(loss, answer, extra) {
 const callForm = oncePerLoss((loss) => {
   const { example } = loss;
   const inputs = mapValues(loss.inputs, (input, name) =>
-    tensorField(`inputs.${name}`, name, `${input.required ? "" : "Optional. "}${input.description}`, example.inputs[name]),
+    tensorField(
+      `inputs.${name}`,
+      name,
+      `${input.required ? "" : "Optional. "}${input.description}`,
+      example.inputs[name],
+    ),
   );
   const params = mapValues(loss.params, (schema, name) => paramField(name, schema, { value: example.params[name] }));
   const differentiable = Object.keys(loss.inputs).filter((name) => loss.inputs[name].differentiable);
-  const boxes = differentiable.map((name) => h("input", { type: "checkbox", value: name, checked: example.grad.includes(name) }));
+  const boxes = differentiable.map((name) =>
+    h("input", { type: "checkbox", value: name, checked: example.grad.includes(name) }),
+  );
   const gradError = h("p", { class: "error", role: "alert" });
   const floatType = select(["automatic", ...FLOAT_TYPES]);
   const dtype = field("Float type", floatType);
@@ -55,7 +74,10 @@ const callForm = oncePerLoss((loss) => {
 
   function readInput(each, name) {
     const { kind, required } = loss.inputs[name];
-    const pasted = each.read({ axes: shapeOf(example.inputs[name]).length, whole: ["integer", "mask", "key"].includes(kind) });
+    const pasted = each.read({
+      axes: shapeOf(example.inputs[name]).length,
+      whole: ["integer", "mask", "key"].includes(kind),
+    });
     if (!pasted && required) throw new Refusal(`${name} is required`, `inputs.${name}`);
     return pasted?.tensor;
   }
@@ -71,18 +93,31 @@ const callForm = oncePerLoss((loss) => {
 
   return {
     read,
-    fields: { ...under("inputs", inputs), ...under("params", params), dtype, grad: { complain: (text) => (gradError.textContent = text) } },
+    fields: {
+      ...under("inputs", inputs),
+      ...under("params", params),
+      dtype,
+      grad: { complain: (text) => (gradError.textContent = text) },
+    },
     element: h(
       "section",
       { class: "card", "aria-label": "The call" },
       elements(inputs),
       hint("Paste JSON, a printed numpy or torch tensor, or cells from a spreadsheet."),
       h("div", { class: "params" }, elements(params), dtype.element),
-      h("fieldset", {}, h("legend", {}, "Gradient by"), boxes.map((box) => h("label", {}, box, box.value)), gradError),
+      h(
+        "fieldset",
+        {},
+        h("legend", {}, "Gradient by"),
+        boxes.map((box) => h("label", {}, box, box.value)),
+        gradError,
+      ),
     ),
   };
 });
 
-const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([name, value]) => [name, change(value, name)]));
+const mapValues = (object, change) =>
+  Object.fromEntries(Object.entries(object).map(([name, value]) => [name, change(value, name)]));
 const defined = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== undefined));
-const under = (section, fields) => Object.fromEntries(Object.entries(fields).map(([name, each]) => [`${section}.${name}`, each]));
+const under = (section, fields) =>
+  Object.fromEntries(Object.entries(fields).map(([name, each]) => [`${section}.${name}`, each]));

@@ -6,7 +6,12 @@ import { address } from "../links.js";
 import { plotView } from "./plot.js";
 
 const STARTS = [
-  ["See", "Huber against smooth L1, with a slider for each.", ["huber_loss", "plot"], { with: "smooth_l1_loss" }],
+  [
+    "See",
+    "Huber against smooth L1, with a slider for each.",
+    ["huber_loss", "plot"],
+    { with: "smooth_l1_loss", "huber_loss.delta": 2 },
+  ],
   ["Try", "Paste your tensors. Get the loss, its gradient and the code.", ["cross_entropy", "try"]],
   ["Why is mine different?", "Paste your own number, and learn the cause.", ["cross_entropy", "why"]],
 ];
@@ -23,7 +28,11 @@ export async function homeView() {
     ),
     h("div", { class: "cards" }, STARTS.map(start)),
     h("h2", {}, "One loss, three answers"),
-    h("p", {}, "When a model is confidently wrong, PyTorch's cross-entropy keeps growing, Paddle's stops at 64, and Keras's stops at 16.1 and loses its gradient."),
+    h(
+      "p",
+      {},
+      "When a model is confidently wrong, PyTorch's cross-entropy keeps growing, Paddle's stops at 64, and Keras's, given probabilities, stops at 16.1 and loses its gradient.",
+    ),
     await plotView(await describeLoss("torch.cross_entropy"), new URLSearchParams(SHOWCASE)),
   ];
 }

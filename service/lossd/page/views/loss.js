@@ -19,7 +19,8 @@ const TABS = [
 export async function lossView(name, tabId, query) {
   const loss = await describeLoss(name);
   const open = TABS.find((tab) => tab.id === tabId) ?? TABS[0];
-  const link = (tab) => h("a", { href: address(["losses", name, tab.id]), "aria-current": tab === open && "page" }, tab.title);
+  const link = (tab) =>
+    h("a", { href: address(["losses", name, tab.id]), "aria-current": tab === open && "page" }, tab.title);
   return [
     h("h1", { class: "name" }, loss.name),
     h("p", { class: "lead" }, prose(loss.summary)),

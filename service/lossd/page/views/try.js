@@ -6,7 +6,8 @@ import { asCurl, asPython } from "../snippets.js";
 import { tensorView } from "../tensors/display.js";
 import { callView } from "./call.js";
 
-export const warnings = (reply) => reply.warnings.map(({ message }) => notice("warning", h("strong", {}, "Warning: "), message));
+export const warnings = (reply) =>
+  reply.warnings.map(({ message }) => notice("warning", h("strong", {}, "Warning: "), message));
 
 export function tryView(loss) {
   return callView(loss, async (request) => {
@@ -31,7 +32,10 @@ function snippet(title, text) {
   async function copy() {
     getSelection().selectAllChildren(listing);
     // Browsers lend the clipboard only to HTTPS and localhost.
-    button.textContent = await (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(() => "Copied", () => "Selected");
+    button.textContent = await (navigator.clipboard?.writeText(text) ?? Promise.reject()).then(
+      () => "Copied",
+      () => "Selected",
+    );
   }
   return h("section", { class: "card snippet" }, h("h3", {}, title, button), scroller(title, listing));
 }

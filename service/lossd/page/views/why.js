@@ -24,14 +24,17 @@ export function whyView(loss) {
   return callView(loss, answer, own);
 
   async function answer(call) {
-    const request = { ...call, dtype: call.dtype ?? own.precision.value, grad: [prediction] };
+    const request = { ...call, dtype: precisionOf(call, own), grad: [prediction] };
     const right = await compute(loss.name, request);
     const value = own.value.read({ axes: right.outputs[output].shape.length });
     const gradient = own.gradient.read({ axes: right.grads[prediction].shape.length });
     const mine = { outputs: value ? { [output]: value } : {}, grads: gradient ? { [prediction]: gradient } : {} };
     const [verdict, frameworks] = await Promise.all([
       (value || gradient) && judge(loss.name, request, mine, right),
-      compare(loss.name, call).then((reply) => comparison(reply, value), (error) => hint(error.message)),
+      compare(loss.name, call).then(
+        (reply) => comparison(reply, value),
+        (error) => hint(error.message),
+      ),
     ]);
     return [
       h(
@@ -41,19 +44,43 @@ export function whyView(loss) {
         warnings(right),
         verdict ? verdictView(verdict) : hint("Paste what your code gave for these inputs, above."),
       ),
-      h("section", { class: "card", "aria-label": "Frameworks" }, h("h3", {}, "The same call in each framework"), frameworks),
+      h(
+        "section",
+        { class: "card", "aria-label": "Frameworks" },
+        h("h3", {}, "The same call in each framework"),
+        frameworks,
+      ),
     ];
   }
 }
 
-const ownForm = oncePerLoss(({ outputs: [output], example: { grad: [prediction] } }) => {
-  const paths = [`candidate.outputs.${output}`, `candidate.grads.${prediction}`];
-  const value = tensorField(paths[0], `Your ${output}`, "With all the digits that you have.");
-  const gradient = tensorField(paths[1], `Your gradient by ${prediction}`, "Optional.");
-  const precision = select(FLOAT_TYPES, "float32");
-  const element = h("section", { class: "card own", "aria-label": "Your numbers" }, value.element, field("Computed in", precision).element, gradient.element);
-  return { element, value, gradient, precision, fields: { [paths[0]]: value, [paths[1]]: gradient } };
-});
+/** Most code computes in float32, so that is assumed unless something says otherwise. */
+function precisionOf(call, own) {
+  const printed = [own.value.read(), own.gradient.read(), ...Object.values(call.inputs)].map((tensor) => tensor?.dtype);
+  return [own.precision.value, call.dtype, ...printed].find((dtype) => FLOAT_TYPES.includes(dtype)) ?? "float32";
+}
+
+const ownForm = oncePerLoss(
+  ({
+    outputs: [output],
+    example: {
+      grad: [prediction],
+    },
+  }) => {
+    const paths = [`candidate.outputs.${output}`, `candidate.grads.${prediction}`];
+    const value = tensorField(paths[0], `Your ${output}`, "With all the digits that you have.");
+    const gradient = tensorField(paths[1], `Your gradient by ${prediction}`, "Optional.");
+    const precision = select(["automatic", ...FLOAT_TYPES]);
+    const element = h(
+      "section",
+      { class: "card own", "aria-label": "Your numbers" },
+      value.element,
+      field("Computed in", precision).element,
+      gradient.element,
+    );
+    return { element, value, gradient, precision, fields: { [paths[0]]: value, [paths[1]]: gradient } };
+  },
+);
 
 function verdictView({ verdict, checks, causes, undetectable, rounded, slight }) {
   const [tone, sentence] = slight ? ["warning", "Yours differs, but only slightly."] : VERDICTS[verdict];
@@ -63,22 +90,35 @@ function verdictView({ verdict, checks, causes, undetectable, rounded, slight })
       "div",
       { class: `notice ${tone}`, role: "status" },
       h("strong", {}, sentence),
-      rounded && " That is, as far as its digits go; paste more for a stricter check.",
+      verdict === "pass" &&
+        (rounded
+          ? " That is, as far as its digits go; paste more for a stricter check."
+          : ` That is, within the rounding of ${Object.values(checks)[0].dtype}.`),
       slight && " Inputs that were rounded in printing can do that. Paste both with all their digits, from x.tolist().",
       failed.map(([path, check]) => h("div", {}, checkText(path, check))),
     ),
     causes.map(({ slug, explanation, fix, detail }) =>
-      h("div", { class: "cause" }, h("h3", {}, code(slug), h("span", { class: "hint" }, detail)), h("p", {}, prose(explanation)), h("p", {}, h("strong", {}, "Fix: "), prose(fix))),
+      h(
+        "div",
+        { class: "cause" },
+        h("h3", {}, code(slug), h("span", { class: "hint" }, detail)),
+        h("p", {}, prose(explanation)),
+        h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
+      ),
     ),
-    undetectable.length > 0 && h("details", {}, h("summary", {}, "Faults that these inputs cannot reveal"), hint(undetectable.join(", "))),
+    undetectable.length > 0 &&
+      h("details", {}, h("summary", {}, "Faults that these inputs cannot reveal"), hint(undetectable.join(", "))),
   ];
 }
 
 function checkText(path, { shape, want_shape: wanted, index, got, want, wrong, count }) {
   const what = path.replace("outputs.", "The ").replace("grads.", "The gradient by ");
-  if (!index) return `${what} is ${shape.length ? "of " : ""}${shapeText(shape)}, but should be ${wanted.length ? "of " : ""}${shapeText(wanted)}.`;
+  if (!index)
+    return `${what} is ${shape.length ? "of " : ""}${shapeText(shape)}, but should be ${wanted.length ? "of " : ""}${shapeText(wanted)}.`;
   const numbers = `is ${numberText(got, 9)}, but should be ${numberText(want, 9)}.`;
-  return count === 1 ? `${what} ${numbers}` : `${what} is wrong in ${wrong} of ${count} places. At [${index.join(", ")}] it ${numbers}`;
+  return count === 1
+    ? `${what} ${numbers}`
+    : `${what} is wrong in ${wrong} of ${count} places. At [${index.join(", ")}] it ${numbers}`;
 }
 
 function comparison({ results, skipped }, mine) {
@@ -89,21 +129,40 @@ function comparison({ results, skipped }, mine) {
       ...(mine && matches(tensor, mine) ? [["matches yours", "mine"]] : []),
     ];
     return [
-      [lossLink(name), hint(code(call.text), call.then && `, then the ${call.then}`), reasons.length > 0 && bullets(reasons)],
-      [h("div", { class: "value" }, valuesText(tensor)), badges.map(([text, tone]) => h("span", { class: `badge ${tone}` }, text))],
+      [
+        lossLink(name),
+        hint(code(call.text), call.then && `, then the ${call.then}`),
+        reasons.length > 0 && bullets(reasons),
+      ],
+      [
+        h("div", { class: "value" }, valuesText(tensor)),
+        badges.map(([text, tone]) => h("span", { class: `badge ${tone}` }, text)),
+      ],
     ];
   });
   return [
     table("Frameworks", ["Call", "Value"], rows, "comparison"),
-    skipped.length > 0 && h("details", {}, h("summary", {}, `${skipped.length} cannot take this call`), bullets(skipped.map(({ name, reason }) => `\`${name}\`: ${reason}`))),
+    skipped.length > 0 &&
+      h(
+        "details",
+        {},
+        h("summary", {}, `${skipped.length} cannot take this call`),
+        bullets(skipped.map(({ name, reason }) => `\`${name}\`: ${reason}`)),
+      ),
   ];
 }
 
 function matches({ data }, mine) {
-  const close = (value, index) => printsAs(value, mine.data[index], mine.fineness) || Math.abs(value / mine.data[index] - 1) < 1e-6;
+  const close = (value, index) =>
+    printsAs(value, mine.data[index], mine.fineness) || Math.abs(value / mine.data[index] - 1) < 1e-6;
   return data.length === mine.data.length && data.every(close);
 }
 
 function valuesText({ data }) {
-  return data.slice(0, MOST_VALUES).map((value) => numberText(value)).join(", ") + (data.length > MOST_VALUES ? ", …" : "");
+  return (
+    data
+      .slice(0, MOST_VALUES)
+      .map((value) => numberText(value))
+      .join(", ") + (data.length > MOST_VALUES ? ", …" : "")
+  );
 }
