@@ -79,6 +79,7 @@ def complete_box_iou_loss(
     """CIoU loss: the DIoU loss, plus a term for the difference in aspect ratio.
 
     The gradient is the true derivative; `constant_alpha` gives torchvision's. A box that is a point has an angle of 0.
+    `eps` stands in every denominator, where torchvision passes it to alpha alone.
     """
     iou_loss = _Strips.of(boxes1, boxes2).iou_loss(eps)
     aspect = (2 / math.pi * _turn(boxes1, boxes2)).square()

@@ -17,6 +17,7 @@ from lossd.losses.calculus import ClosedForm, closed_form
 from lossd.losses.registry import Params, loss
 from lossd.losses.roles import Kind, Lengths, LogProbabilities, Role, refuse
 from lossd.losses.shapes import Layout, Shape
+from lossd.losses.suspicions import Notice
 from lossd.losses.terms import Reduction, Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
@@ -58,9 +59,22 @@ def check_ctc(
     refuse(read & wrong, labels, labels_name, f"a class id below {classes} other than the blank, {blank}")
 
 
-def _check(inputs: Mapping[str, Array], params: Params) -> None:
-    lengths = inputs["input_lengths"], inputs["target_lengths"]
-    check_ctc(inputs["log_probs"].shape, inputs["targets"], *lengths, params["blank"])
+def _check(inputs: Mapping[str, Array], params: Params) -> Notice | None:
+    labels, frames, lengths = inputs["targets"], inputs["input_lengths"], inputs["target_lengths"]
+    check_ctc(inputs["log_probs"].shape, labels, frames, lengths, params["blank"])
+    return None if params["zero_infinity"] else _too_few_frames(labels, frames.ravel(), lengths.ravel())
+
+
+def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> Notice | None:
+    """A transcript needs a frame for each label, and one more for the blank between two equal labels."""
+    flat = labels.ravel()
+    starts = np.arange(len(lengths)) * labels.shape[1] if labels.ndim == 2 else lengths.cumsum() - lengths
+    repeats = np.concatenate([[0], (flat[1:] == flat[:-1]).cumsum(), [0]])
+    needed = lengths + repeats[starts + (lengths - 1).clip(0)] - repeats[starts]
+    for row in np.flatnonzero(needed > frames)[:1]:
+        message = f"row {row} has {frames[row]} frames, but its transcript needs {needed[row]}, so its loss is infinite"
+        return Notice("no_alignment", f"{message}; zero_infinity makes it 0")
+    return None
 
 
 @loss(
@@ -124,8 +138,12 @@ def _states(targets: Tensor, lengths: Tensor, followed: Tensor, blank: int) -> T
 def _surprisal(log_probs: Tensor, states: Tensor, frame_counts: Tensor, state_counts: Tensor) -> ClosedForm:
     classes = states.expand(len(log_probs), -1, -1)
     emissions = log_probs.gather(2, classes)
-    arrivals = _arrivals(emissions, states)
     times, rows, places = (torch.arange(size, device=states.device) for size in emissions.shape)
+    past = (times[:, None] >= frame_counts)[..., None]
+    # What a frame takes from every path is set aside, or it would drown the differences between them.
+    tolls = emissions.amax(2, keepdim=True)
+    tolls.masked_fill_(past | (tolls > -1) | tolls.isinf(), 0)
+    arrivals = _arrivals(emissions.sub_(tolls), states)
 
     def slope() -> Tensor:
         # The ways to finish from a state are the ways to arrive at it in the reversed row.
@@ -134,11 +152,11 @@ def _surprisal(log_probs: Tensor, states: Tensor, frame_counts: Tensor, state_co
         reverse = back_times[..., None], rows[:, None], back_places
         through = _arrivals(emissions[reverse], states.gather(1, back_places))[reverse].add_(emissions)
         through.add_(arrivals[:-1]).masked_fill_(places >= state_counts[:, None], -torch.inf)
-        shares = through.softmax(2).masked_fill_((times[:, None] >= frame_counts)[..., None], 0)
+        shares = through.softmax(2).masked_fill_(past, 0)
         return torch.zeros_like(log_probs).scatter_add_(2, classes, shares.neg_())
 
     # Every whole alignment can step into the last blank, one frame past the end.
-    return 0 - arrivals[frame_counts, rows, state_counts - 1][:, None], slope
+    return 0 - arrivals[frame_counts, rows, state_counts - 1][:, None] - tolls.sum(0), slope
 
 
 def _arrivals(emissions: Tensor, states: Tensor) -> Tensor:

@@ -32,9 +32,12 @@ KlReduction = Annotated[
 ]
 
 
-def _check_kl_target(inputs: Mapping[str, Array], params: Params) -> None:
-    if not params["log_target"]:
-        refuse(inputs["target"] < 0, inputs["target"], "target", "0 or more; for logarithms set log_target")
+def _check_kl_target(inputs: Mapping[str, Array], params: Params) -> suspicions.Notice | None:
+    target = inputs["target"]
+    if params["log_target"]:
+        return suspicions.unnormalised_log_probabilities("target", target, None)
+    refuse(target < 0, target, "target", "0 or more; for logarithms set log_target")
+    return suspicions.unnormalised_probabilities("target", target, None)
 
 
 @loss(

@@ -13,7 +13,7 @@ from lossd.losses.params import Epsilon, Margin, Swap
 from lossd.losses.registry import elementwise, loss
 from lossd.losses.roles import Embeddings, Signs
 from lossd.losses.terms import Reduction, Terms
-from lossd.losses.vectors import cosine, dot, norm
+from lossd.losses.vectors import cosine, norm
 
 
 def _not_nan(number: float) -> float:
@@ -75,16 +75,9 @@ def triplet_margin_loss(
 
     A distance of 0 has a gradient of 0, so `eps` may be 0.
     """
-
-    def distance(a: Tensor, b: Tensor) -> Tensor:
-        return norm(a - b + eps, p)
-
-    if p == 2:
-        lag = _euclidean_lag(anchor, positive, negative, eps)
-    else:
-        lag = distance(anchor, positive) - distance(anchor, negative)
+    lag = _lag(anchor, positive, negative, eps, eps, p)
     if swap:
-        lag = torch.maximum(lag, distance(anchor, positive) - distance(positive, negative))
+        lag = torch.maximum(lag, _lag(positive, anchor, negative, -eps, eps, p))
     return Terms(hinge(lag + margin).squeeze(-1), reduction)
 
 
@@ -109,11 +102,17 @@ def triplet_margin_with_distance_loss(
 
 
 @closed_form
-def _euclidean_lag(anchor: Tensor, positive: Tensor, negative: Tensor, eps: float) -> ClosedForm:
-    """How much farther the positive is than the negative. Where that is little, it comes from the step between them."""
-    pull, push, step = anchor - positive + eps, anchor - negative + eps, negative - positive
-    far, near = norm(pull), norm(push)
-    close = (far - near).abs() < far / 4
-    lag = torch.where(close, dot(step, (pull + push) / (far + near)), far - near)
-    pull, push = pull / far.masked_fill(far == 0, 1), push / near.masked_fill(near == 0, 1)
-    return lag, lambda: torch.where(close, (step - push * lag) / far, pull - push), lambda: -pull, lambda: push
+def _lag(centre: Tensor, first: Tensor, second: Tensor, first_eps: float, second_eps: float, p: float) -> ClosedForm:
+    """How much farther `first` is from the centre than `second`. Where that is little, it comes from their step."""
+    pull, push = centre - first + first_eps, centre - second + second_eps
+    (far, by_pull), (near, by_push) = norm(pull, p), norm(push, p)
+    lag, by_centre = far - near, by_pull - by_push
+    if 0 < abs(p) < math.inf:
+        growth = ((second - first) + (first_eps - second_eps)) / push
+        logs, alike = growth.log1p(), growth.abs() * max(abs(p), 1) < 0.5
+        shares = (push / near).abs() ** p
+        total = torch.where(alike, shares * (p * logs).expm1(), (pull / near).abs() ** p - shares).sum(-1, keepdim=True)
+        stretch, close = total.log1p() / p, total.abs() < 0.5
+        lag = torch.where(close, near * stretch.expm1(), lag)
+        by_centre = torch.where(close & alike, by_push * ((p - 1) * (logs - stretch)).expm1(), by_centre)
+    return lag, lambda: by_centre, lambda: -by_pull, lambda: by_push

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from lossd.limits import ELEMENT_WORK, Cost, checkpoint
 from lossd.losses.calculus import times
 from lossd.losses.classification import cross_entropy, label_weights
-from lossd.losses.params import Smoothing
+from lossd.losses.params import IgnoreIndex, Smoothing
 from lossd.losses.registry import elementwise, loss
 from lossd.losses.roles import ClassTarget, ClassWeight, Embeddings, Kind, Role
 from lossd.losses.shapes import Layout
@@ -58,7 +57,7 @@ def linear_cross_entropy(
     weight: ClassWeight | None = None,
     *,
     reduction: Reduction = "mean",
-    ignore_index: Annotated[int | None, Field(description="Targets with this id are left out; null is -100.")] = None,
+    ignore_index: IgnoreIndex = -100,
     label_smoothing: Smoothing = 0.0,
 ) -> Terms:
     """Cross-entropy of a linear layer's output, as at the head of a language model, without holding all the logits.
@@ -70,16 +69,19 @@ def linear_cross_entropy(
     head = _Head(
         linear_weight.shape[:-1],
         None if weight is None else weight.double(),
-        -100 if ignore_index is None else ignore_index,
+        ignore_index,
         label_smoothing,
         eager=reduction != "none",
     )
-    weights = None
-    if not target.is_floating_point():
-        kept, weights = target != head.ignore_index, label_weights(target, head.weight, head.ignore_index)[1]
-        # An unused row may hold NaN, which a gradient of 0 would not keep out of the matrix products.
-        used = (kept if label_smoothing else weights)[..., None].flatten(1).any(1, keepdim=True)
-        hidden = hidden if used.all() else hidden.where(used, 0)
+    if target.is_floating_point():
+        weights, used = None, target
+    else:
+        weights = label_weights(target, head.weight, ignore_index)[1]
+        used = target != ignore_index if label_smoothing else weights
+    # An unused row may hold NaN, which a gradient of 0 would not keep out of the matrix products.
+    if not (label_smoothing and weights is None):
+        unused = ~used[..., None].flatten(1).any(1, keepdim=True)
+        hidden = hidden.masked_fill(unused & ~hidden.isfinite(), 0) if unused.any() else hidden
 
     def losses(dtype: torch.dtype) -> Tensor:
         bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
@@ -123,7 +125,9 @@ class _Head:
             if hidden.dtype == torch.float32 and target.ndim == 1:
                 scale = self._quickly(logits, target[rows], given, values[rows]).float()
             else:
-                self._carefully(logits, target[rows], given, values[rows], None if by_target is None else by_target[rows])
+                self._carefully(
+                    logits, target[rows], given, values[rows], None if by_target is None else by_target[rows]
+                )
                 scale = logits.new_ones(len(logits), 1)
             if by_hidden is not None:
                 torch.mm(logits, matrix, out=by_hidden[rows]).mul_(scale)
@@ -157,7 +161,9 @@ class _Head:
         if not self.smoothing:
             logits.scatter_(1, ids, -others.float())
             return own * upstream[:, None] / total
-        logits.mul_(((own + shared) / total).float()).scatter_(1, ids, ((shared * right - own * others) / total).float())
+        logits.mul_(((own + shared) / total).float()).scatter_(
+            1, ids, ((shared * right - own * others) / total).float()
+        )
         logits -= spread
         return kept * upstream[:, None]
 
@@ -176,9 +182,10 @@ class _Head:
                 values = cross_entropy(
                     scores, truth, self.weight, ignore_index=self.ignore_index, label_smoothing=self.smoothing
                 ).values
+                total = None if upstream is None else (values * upstream[rows]).sum()
             out[rows] = values.detach()
-            if upstream is not None:
-                found = torch.autograd.grad(values, [scores] if by_target is None else [scores, truth], upstream[rows])
+            if total is not None:
+                found = torch.autograd.grad(total, [scores] if by_target is None else [scores, truth])
                 logits[rows] = found[0].flatten(1)
                 if by_target is not None:
                     by_target[rows] = found[1]

@@ -79,16 +79,23 @@ class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, dim: int) -> Tensor:
         top, logs, each, against = _odds(logits, dim)
-        ctx.kept = dim, top, each, against
+        ctx.kept = dim, logits.detach(), top, each, against
         return logs.sub_(against.log1p())
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        dim, top, each, against = ctx.kept
+        dim, logits, top, each, against = ctx.kept
         at_top, gradient = upstream.gather(dim, top), upstream.scatter(dim, top, 0)
         elsewhere, total = gradient.sum(dim, keepdim=True), against + 1
         gradient.addcmul_(each, (at_top + elsewhere) / total, value=-1)
         gradient.scatter_(dim, top, (at_top * against - elsewhere) / total)
+        classes = logits.shape[dim] if logits.ndim else 1
+        if (level := total > classes - 0.01).any():
+            # Nearly equal logits have probabilities that round to 1/C, which an even upstream gradient cancels.
+            dips, centred = (logits - logits.gather(dim, top)).expm1_(), upstream - at_top
+            even = centred * classes - centred.sum(dim, keepdim=True)
+            uneven = upstream * dips.sum(dim, keepdim=True) - dips * (at_top + elsewhere)
+            gradient = torch.where(level, (even + uneven) / total, gradient)
         return _unless_unused(gradient, upstream, dim), None
 
 

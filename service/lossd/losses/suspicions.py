@@ -42,12 +42,8 @@ def probabilities_as_binary_logits(name: str, values: Array, class_axis: int | N
 
 
 def unnormalised_log_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
-    if not values.size:
-        return None
-    # With no class axis declared, any axis may be the one.
-    axes = range(values.ndim) if class_axis is None else [class_axis]
     with np.errstate(all="ignore"):
-        if not axes or any(_sum_to_one(np.exp(_sample(values, axis))).all() for axis in axes):
+        if _normalised(values, class_axis, np.exp):
             return None
     message = f"exp({name}) does not sum to 1 over the classes, but log-probabilities are due; apply log_softmax"
     return Notice("not_normalised", message)
@@ -60,7 +56,7 @@ def positive_log_probabilities(name: str, values: Array, class_axis: int | None)
 
 
 def unnormalised_probabilities(name: str, values: Array, class_axis: int | None) -> Notice | None:
-    if class_axis is None or not values.size or _sum_to_one(_sample(values, class_axis)).all():
+    if _normalised(values, class_axis, np.positive):
         return None
     return Notice("not_normalised", f"{name} does not sum to 1 over the classes")
 
@@ -70,6 +66,14 @@ def labels_from_one(name: str, count: int, lowest: int, classes: int) -> Notice 
     if lowest == 1 and classes > 2 and (1 - 1 / classes) ** count < 0.01:
         return Notice("labels_start_at_one", f"{name} has no 0 among {count} labels; class ids start at 0, not at 1")
     return None
+
+
+def _normalised(values: Array, class_axis: int | None, to_probabilities: np.ufunc) -> bool:
+    """With no class axis declared, any axis may be the one."""
+    if not values.size or not values.ndim:
+        return True
+    axes = range(values.ndim) if class_axis is None else [class_axis]
+    return any(_sum_to_one(to_probabilities(_sample(values, axis))).all() for axis in axes)
 
 
 def _sample(values: Array, class_axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""Lengths and angles along the last axis, which the results keep. No square overflows, and a zero vector has slope 0."""
+"""Lengths and angles along the last axis, which results keep. No square overflows, and a zero vector has slope 0."""
 
 import torch
 from torch import Tensor
@@ -11,17 +11,16 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
 
 
-@closed_form
-def norm(x: Tensor, p: float = 2) -> ClosedForm:
-    """The p-norm as torch extends it: p may be negative or infinite, and 0 counts the elements that are not 0."""
+def norm(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The p-norm and its slope. As in torch p may be negative or infinite, and 0 counts the elements that are not 0."""
     sizes = x.abs()
     if not p or not x.numel():
-        return (sizes.sign() + nan_or_zero(x)).sum(-1, keepdim=True), lambda: nan_or_zero(x)
+        return (sizes.sign() + nan_or_zero(x)).sum(-1, keepdim=True), nan_or_zero(x)
     scale = sizes.amax(-1, keepdim=True) if p > 0 else sizes.amin(-1, keepdim=True)
     ratios = (sizes / scale).masked_fill_(sizes == scale, 1)
     total = (ratios**p).sum(-1, keepdim=True)
     slope_scale = total ** (1 / p - 1) + nan_or_zero(total)
-    return scale * total ** (1 / p), lambda: times(x.sign(), ratios ** (p - 1)) * slope_scale
+    return scale * total ** (1 / p), times(x.sign(), ratios ** (p - 1)) * slope_scale
 
 
 def unit(x: Tensor) -> Tensor:
