@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lossd_client._calls import Body, Call, Reply, awaitable, blocking, body, segment, tensors
+from lossd_client._calls import Body, Call, Reply, awaitable, blocking, body, options, segment, tensors
 from lossd_client.builder import NetworkBuilder
 from lossd_client.errors import InvalidError
 from lossd_client.losses import Result, compute_request
@@ -137,7 +137,8 @@ def train(
 
     request = compute_request(inputs, dtype=dtype, device=device)
     request |= {"targets": tensors("targets", targets), "loss": loss, "grad": grad, "training": training, "seed": seed}
-    request |= {"optimizer": optimizer, "epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
+    request |= {"epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
+    request["optimizer"] = options("optimizer", optimizer)
     content = body(request | {"base_version": base_version})
     return Call("POST", _path(name, "/train"), read, content, repeatable=base_version is not None)
 

@@ -72,8 +72,8 @@ class EncoderDecoder(nn.Module):
             nn.LeakyReLU(0.2),
             nn.AvgPool2d(2),
         )
-        self.up = nn.Sequential(nn.ConvTranspose2d(4, 4, 3, 2, 1, 1), nn.InstanceNorm2d(4, affine=True), nn.PReLU(4))
-        self.shuffle = nn.Sequential(nn.Conv2d(4, 4, 1), nn.PixelShuffle(2), nn.InstanceNorm2d(1))
+        self.up = nn.Sequential(nn.ConvTranspose2d(4, 4, 3, 2, 1, 1), nn.PReLU(4), nn.InstanceNorm2d(4, affine=True))
+        self.shuffle = nn.Sequential(nn.Conv2d(4, 4, 1), nn.PixelShuffle(2), nn.Tanh(), nn.InstanceNorm2d(1))
         self.out = nn.Conv2d(17, 2, 3, padding=1, padding_mode="replicate")
 
     def forward(self, x):
@@ -92,15 +92,12 @@ class Assorted(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(3, 4, (3, 2), padding="same")
-        self.activations = nn.ModuleList(
-            [nn.ELU(0.7), nn.SELU(), nn.CELU(1.3), nn.GELU(), nn.GELU("tanh"), nn.Mish(), nn.Softplus(), nn.Softsign()]
-            + [nn.Tanh(), nn.Sigmoid(), nn.LogSigmoid(), nn.Hardtanh(-0.3, 0.4), nn.Softmax(1), nn.Softmin(2)]
-        )
-        self.pools = nn.ModuleList(
-            [nn.MaxPool2d(3, 2, ceil_mode=True), nn.MaxPool2d(2, dilation=2), nn.AvgPool2d(3, 2, 1)]
-            + [nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AdaptiveAvgPool2d(4), nn.AdaptiveAvgPool2d((1, 2))]
-            + [nn.ZeroPad2d((1, 0, 2, -1)), nn.GLU(1), nn.PixelUnshuffle(2)]
-        )
+        self.activations = nn.Sequential(nn.ELU(0.7), nn.SELU(), nn.CELU(1.3), nn.GELU(), nn.GELU("tanh"), nn.Mish())
+        self.activations.extend([nn.Softplus(), nn.Softsign(), nn.Tanh(), nn.Sigmoid(), nn.LogSigmoid()])
+        self.activations.extend([nn.Hardtanh(-0.3, 0.4), nn.Softmax(1), nn.Softmin(2), nn.GLU(1)])
+        self.pools = nn.Sequential(nn.MaxPool2d(3, 2, ceil_mode=True), nn.MaxPool2d(2, dilation=2))
+        self.pools.extend([nn.AvgPool2d(3, 2, 1), nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.PixelUnshuffle(2)])
+        self.pools.extend([nn.AdaptiveAvgPool2d(4), nn.AdaptiveAvgPool2d((1, 2)), nn.ZeroPad2d((1, 0, 2, -1))])
         self.line = nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 2, 5, 3), nn.MaxPool1d(2), nn.AvgPool1d(2))
         self.volume = nn.Sequential(nn.Conv3d(1, 2, 3), nn.BatchNorm3d(2), nn.MaxPool3d(2))
 
@@ -133,6 +130,8 @@ class Decoder(nn.Module):
         self.words, self.positions = nn.Embedding(30, 8), nn.Embedding(64, 8)
         self.norm, self.qkv, self.head = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 30, bias=False)
         self.head.weight = self.words.weight
+        self.register_buffer("visible", torch.ones(64, 64).tril())
+        self.register_buffer("penalty", torch.full((64, 64), -math.inf).triu(3))
         self.temperature = nn.Parameter(torch.tensor(0.7))
 
     def forward(self, ids, mask):
@@ -141,7 +140,8 @@ class Decoder(nn.Module):
         q, k, v = (each.view(batch, length, 2, 4).transpose(1, 2) for each in self.qkv(self.norm(x)).split(8, -1))
         hidden = torch.ones(length, length).triu(1).bool() | (mask[:, None, None] == 0)
         scores = torch.einsum("bhqd,bhkd->bhqk", q, k) / math.sqrt(4) * self.temperature
-        spelt = scores.masked_fill(hidden, -math.inf).softmax(-1) @ v
+        spelt = scores.masked_fill(self.visible[:length, :length] == 0, -math.inf).softmax(-1) @ v
+        spelt = spelt + (scores + self.penalty[:length, :length]).softmax(-1) @ v
         fused = F.scaled_dot_product_attention(q, k, v, is_causal=True) + F.scaled_dot_product_attention(
             q, k, v, ~hidden
         )

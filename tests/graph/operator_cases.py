@@ -119,6 +119,8 @@ CASES = [
     case("Einsum", reals(2, 3, 4), reals(2, 5, 4), equation="...qd,...kd->...qk"),
     case("Attention", reals(2, 4, 3, 5), reals(2, 2, 6, 5), reals(2, 2, 6, 5), reals(3, 6)),
     case("Attention", *(reals(2, 3, 4) for _ in "qkv"), q_num_heads=2, kv_num_heads=2, is_causal=1),
+    case("RotaryEmbedding", reals(2, 3, 5, 4), reals(6, 2), reals(6, 2), integers(2, 5)),
+    case("RotaryEmbedding", reals(2, 3, 8), reals(2, 3, 2), reals(2, 3, 2), num_heads=2, interleaved=1),
     case("Conv", _IMAGE, reals(6, 2, 3, 2), reals(6), group=2, pads=[1, 0, 2, 1], strides=[2, 1], dilations=[1, 2]),
     case("Conv", reals(2, 3, 7), reals(4, 3, 2), auto_pad="SAME_LOWER"),
     case("Conv", reals(1, 2, 3, 4, 5), reals(2, 2, 2, 3, 2), pads=[1] * 6),

@@ -20,6 +20,7 @@ from lossd_client.wire.json_form import Document
 router = APIRouter(prefix="/v1/networks", tags=["networks"])
 
 _JSON_FACTOR = 5  # a tensor's size as text
+_ONNX_START = b"\x08"  # the tag of a model's first field
 
 
 class _NoQuery(BaseModel):
@@ -65,6 +66,8 @@ async def put_network(name: Name, query: WriteQuery) -> Response:
             return service.networks.put_onnx(name, bytes(incoming.body), query.base_version)
         if incoming.binary:
             raise UnreadableError("a network is defined by JSON layers or an ONNX model; weights go to its /weights")
+        if incoming.body[:1] == _ONNX_START:
+            raise UnreadableError(f"the body looks like an ONNX model; send it with Content-Type: {ONNX_MEDIA_TYPE}")
         return service.networks.put(name, json_form.decode(incoming.body), query.base_version)
 
     return Job(prepare, as_json)

@@ -71,6 +71,8 @@ class Graph:
         defined: set[str] = set()
         for name in (*self.inputs, *self.parameters, *self.buffers, *self.constants):
             _define(name, defined)
+        if "__metadata__" in defined:
+            raise InvalidError("the name __metadata__ is reserved by the safetensors format", code="graph")
         for node in self.nodes:
             with node.blamed():
                 if node.op not in OPERATORS:

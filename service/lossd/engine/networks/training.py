@@ -62,8 +62,8 @@ class Training:
         for start in self._starts[1:-1]:  # a wrong label should not wait its turn
             checkpoint()
             self._price_batch(start)
-        weights = dict(network.weights(device))
-        weights |= {name: weights[name].clone() for name in self._pass.grad}
+        stored = network.weights(device)
+        weights = {**stored, **{name: stored[name].clone() for name in self._pass.grad}}
         state: State = network.optimizer_state(device) if before.optimizer == optimizer.name else {}
         warnings: dict[str, Notice] = {}
         if before.optimizer not in (None, optimizer.name):
@@ -76,8 +76,8 @@ class Training:
             score = self._step(weights, state, rows, len(losses))
             losses.append(float(score.reply["outputs"]["loss"]))
             warnings = {notice.code: notice for notice in score.warnings} | warnings
-        changed = {name: tensor for name, tensor in weights.items() if name in network.graph.buffers}
-        for name, tensor in (changed | {name: weights[name] for name in self._pass.grad} | state).items():
+        changed = {name: tensor for name, tensor in weights.items() if tensor is not stored[name]}
+        for name, tensor in (changed | state).items():
             if not tensor.isfinite().all():
                 raise _diverged(f"{clip(name)} is no longer finite; lower lr")
 

@@ -44,7 +44,8 @@ def fit_weights(network: StoredNetwork, given: Mapping[str, WireTensor | None]) 
 def _check_names(ports: Mapping[str, Port], given: Mapping[str, WireTensor]) -> None:
     missing = [name for name in ports if name not in given]
     for name in given:
-        if name not in ports:
+        # A state_dict has these counts, and an ONNX model has no use for them.
+        if name not in ports and name.replace("num_batches_tracked", "running_mean") not in ports:
             hint = suggest(name, missing or ports)
             raise InvalidError(f"the network has no weight {clip(name)}; {hint}", f"weights.{name}", "input")
     if missing:

@@ -20,6 +20,7 @@ def import_model(body: bytes | memoryview, limits: Limits) -> tuple[Graph, dict[
     model = parse_model(body, limits)
     nodes, literals = read_nodes(model, limits)
     require(not model.graph.sparse_initializer, "sparse initializers are not supported", "unsupported")
+    limits.check("max_nodes", len(model.graph.initializer), "the number of initializers")
     tensors: dict[str, Array] = {}
     for tensor in model.graph.initializer:
         name = read_name(tensor.name)

@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from lossd.networks.graph import Node
 from lossd.networks.operators import OPERATORS
-from lossd.networks.operators.shapes import SHAPE_READERS
+from lossd.networks.operators.shapes import ELEMENT_TYPES, SHAPE_READERS
 from lossd_client.wire.dtypes import FLOATS, Array
 
 Kind = Literal["parameter", "buffer", "constant"]
@@ -33,6 +33,8 @@ _SETTINGS: dict[str, dict[int, Kind]] = {
 _GENERATED_NAME = re.compile(r"\d+|/.*|val_\d+")
 _MOST_SIZES = 32  # a float tensor with more elements is no list of sizes or scales
 _MASKING = 1e30
+_DISCRETE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin", *SHAPE_READERS}
+_DISCRETE_TYPES = [code for code, name in ELEMENT_TYPES.items() if "float" not in name]
 
 
 def untie_copies(model: ModelProto, nodes: Sequence[Node], tensors: dict[str, Array]) -> list[Node]:
@@ -68,7 +70,7 @@ def sort_tensors(model: ModelProto, nodes: Sequence[Node], tensors: Mapping[str,
     for node in nodes:
         for position, name in enumerate(node.inputs):
             uses[name].add(_SETTINGS.get(node.op, {}).get(position, "parameter"))
-    shaping = _shaping(nodes)
+    shaping, differentiable = _shaping(nodes), _differentiable(nodes, [each.name for each in model.graph.output])
 
     def kind(name: str, array: Array) -> Kind:
         is_float = array.dtype in FLOATS
@@ -80,15 +82,25 @@ def sort_tensors(model: ModelProto, nodes: Sequence[Node], tensors: Mapping[str,
             return "constant"
         if "buffer" in uses[name]:
             return "buffer"
+        # Exporters store attention masks, and numbers from the model's code, beside the weights.
+        is_mask = name not in differentiable or float(np.min(array, initial=0)) <= -_MASKING
         generated = "." not in name if notes else _GENERATED_NAME.fullmatch(name)
-        return "constant" if generated and _is_literal(array) else "parameter"
+        if generated and (is_mask or array.size <= 1):
+            return "constant"
+        return "buffer" if is_mask else "parameter"
 
     return {name: kind(name, array) for name, array in tensors.items()}
 
 
-def _is_literal(array: Array) -> bool:
-    """Optimisers store numbers from the model's code, and attention masks, beside the weights that they rename."""
-    return array.size <= 1 or float(np.min(array)) <= -_MASKING
+def _differentiable(nodes: Sequence[Node], outputs: Sequence[str]) -> set[str]:
+    """The values that some node's gradient can reach. Any value may be asked for, so unread ones count as outputs."""
+    read = {name for node in nodes for name in node.inputs}
+    reached = {*outputs, *(node.outputs[0] for node in nodes if node.outputs[0] not in read)}
+    for node in reversed(nodes):
+        to_integer = node.op == "Cast" and node.attributes.get("to") in _DISCRETE_TYPES
+        if not (to_integer or node.op in _DISCRETE or reached.isdisjoint(node.outputs)):
+            reached.update(filter(None, node.inputs))
+    return reached
 
 
 def _shaping(nodes: Sequence[Node]) -> set[str]:

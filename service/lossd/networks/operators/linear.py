@@ -1,6 +1,5 @@
-"""Matrix products, and attention."""
+"""Matrix products."""
 
-import math
 import re
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, Positive, operator
+from lossd.networks.operators.registry import Call, Flag, Floats, operator
 from lossd.networks.operators.spec import Spec, broadcast, require, require_broadcast_to, same_type
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
@@ -98,56 +97,3 @@ def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -
         product_work(len(operands) * everything.extent, everything.dtype),
         scratch,
     )
-
-
-def _by_head(x: Spec, heads: int | None) -> Spec:
-    """The shape (batch, heads, sequence, features), given that or (batch, sequence, heads * features)."""
-    if x.rank == 3 and heads and x.shape[2] % heads == 0:
-        x = x.shaped((x.shape[0], heads, x.shape[1], x.shape[2] // heads))
-    require(x.rank == 4 and all(x.shape[1:]), f"its input {x} does not divide into heads")
-    return x
-
-
-@operator("Attention")
-def attention(
-    query: Floats,
-    key: Floats,
-    value: Floats,
-    mask: Spec | None = None,
-    *,
-    is_causal: Flag = 0,
-    kv_num_heads: Positive | None = None,
-    q_num_heads: Positive | None = None,
-    qk_matmul_output_mode: int = 0,  # concerns only the fourth output
-    scale: float | None = None,
-    softcap: float = 0.0,
-) -> Call:
-    require(not softcap, "its attribute softcap is not supported", "unsupported")
-    same_type(query, key, value, mask if mask and mask.dtype != torch.bool else None)
-    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
-    batch, heads, length, features = q.shape
-    fits = k.shape[:3] == v.shape[:3] and (k.shape[0], k.shape[3]) == (batch, features) and heads % k.shape[1] == 0
-    require(fits and query.rank == key.rank == value.rank, f"its inputs {query}, {key} and {value} do not fit together")
-    scores = Spec((batch, heads, length, k.shape[2]), torch.promote_types(q.dtype, torch.float32))
-    require_broadcast_to(mask, scores.shape, "mask")
-    require(not mask or mask.shape[-1:] == scores.shape[-1:], "its mask must cover every key", "unsupported")
-    result = q.resized(3, v.shape[3]) if query.rank == 4 else query.resized(2, heads * v.shape[3])
-
-    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        packed = query.dim() == 3
-        query, key, value = (
-            each.unflatten(2, (spec.shape[1], -1)).transpose(1, 2) if packed else each
-            for each, spec in ((query, q), (key, k), (value, v))
-        )
-        if mask is not None:
-            mask = mask[(None,) * (4 - mask.dim())]
-            if is_causal:
-                past = torch.ones(scores.shape[2:], dtype=torch.bool, device=mask.device).tril()
-                mask = mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
-        causal, grouped = bool(is_causal) and mask is None, k.shape[1] != heads
-        y = F.scaled_dot_product_attention(query, key, value, mask, 0, causal, scale=scale, enable_gqa=grouped)
-        return y.transpose(1, 2).flatten(2) if packed else y
-
-    work = product_work(scores.extent * (features + v.shape[3] + 100), q.dtype)
-    repeated = sum(each.resized(1, heads).nbytes for each in (q, k, v))
-    return Call(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)
