@@ -63,7 +63,7 @@ def timings(rows: int, classes: int, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--count", type=int, default=1200, help="candidates for each wide type; 16-bit types get a third"
+        "--count", type=int, default=1000, help="candidates for each wide type; 16-bit types get a third"
     )
     parser.add_argument("--first-seed", type=int, default=100_000)
     parser.add_argument("--types", nargs="+", default=["float64", "float32", "float16", "bfloat16"])

@@ -58,9 +58,10 @@ def _finding(check: Document) -> str:
     return f"{state}; {where}got {got:.{digits}g}, want {want:.{digits}g}, allowed {allowed:.2g}"
 
 
-def candidate_of(candidate: object) -> Document:
-    if not isinstance(candidate, Mapping):
-        raise InvalidError('candidate must be a dict, such as {"outputs": {"loss": 1.5}}', "candidate", "candidate")
+def _candidate(candidate: object) -> Document:
+    if not isinstance(candidate, Mapping) or not candidate.keys() <= {"outputs", "grads"}:
+        message = 'candidate must be a dict of outputs and grads, such as {"outputs": {"loss": 1.5}}'
+        raise InvalidError(message, "candidate", "candidate")
     return {section: tensors(f"candidate.{section}", given) for section, given in candidate.items()}
 
 
@@ -77,7 +78,7 @@ def verify(
 ) -> Call[Verdict]:
     """Judge the `outputs` and `grads` in `candidate`, whose dtype is the precision that they claim."""
     request = compute_request(inputs, params, grad, grad_outputs, dtype, device)
-    sent = body(request | {"candidate": candidate_of(candidate)})
+    sent = body(request | {"candidate": _candidate(candidate)})
     return Call("POST", f"/v1/losses/{segment(name)}/verify", lambda reply: Verdict._of(reply.document()), sent)
 
 

@@ -118,7 +118,7 @@ _NUMPY_HINT = '; for a numpy function, pass arrays="numpy"'
 
 def _with_numpy(call: _Caller, vector: Document) -> Document | None:
     request = vector["request"]
-    upstream = {"grad_outputs": array for array in request.get("grad_outputs", {}).values()}
+    upstream = {"grad_outputs": request["grad_outputs"][call.loss.outputs[0]]} if "grad_outputs" in request else {}
     result = call({name: array.copy() for name, array in request["inputs"].items()}, request["params"] | upstream)
     if result is NotImplemented:
         return None

@@ -12,6 +12,7 @@ from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
 from lossd.limits import STEP_WORK, Cost, Limits
+from lossd.losses.registry import elementwise
 from lossd.losses.suspicions import Notice
 from lossd.validation import Model, TensorField, parse, read_tensors
 from lossd.verify import tolerance
@@ -29,8 +30,8 @@ UNEXPLAINED = {
     "detail": "",
 }
 
-# The passes, forward or backward, that a diagnosis may make. A small call gets more, for two causes at once.
-_FEWEST_PASSES, _MOST_PASSES, _SEARCH_WORK = 220, 1500, 2e10
+# Passes, forward or backward: about this many try every single cause. Pairs get a fixed amount of work on top.
+_SINGLE_PASSES, _FEWEST_PAIR_PASSES, _PAIR_WORK = 180, 30, 6e9
 _PASS_OVERHEAD = 40 * STEP_WORK
 _BYTES_PER_ELEMENT = 24 * 8  # the candidate, the reference and the allowance, beside a variant and its errors
 
@@ -58,16 +59,16 @@ def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str 
     if unchecked := [each for each in asked if each not in grads]:
         message = f"the candidate has no gradient for {', '.join(unchecked)}, so that was not checked"
         call.warnings.append(Notice("unchecked", message))
-    passes = int(min(max(_SEARCH_WORK / (call.cost.work + _PASS_OVERHEAD), _FEWEST_PASSES), _MOST_PASSES))
-    cost = price(call, passes) + Cost(memory=8 * sum(values(tensor).size for tensor in given.values()))
+    passes = max(int(_PAIR_WORK / (call.cost.work + _PASS_OVERHEAD)), _FEWEST_PAIR_PASSES)
+    cost = price(call, _SINGLE_PASSES + passes) + Cost(memory=8 * sum(values(tensor).size for tensor in given.values()))
     limits.admit(cost)
     return Task(cost, lambda: _diagnose(call, given, limits, passes))
 
 
 def price(call: Call, passes: int) -> Cost:
     """The engine's price counts a forward and a backward pass, and a block of rows; a subject is held whole."""
-    whole = call.layout.rows / call.block_rows if call.block_rows else 1
-    memory = 2 * call.cost.memory * min(whole, 1) + _BYTES_PER_ELEMENT * call.layout.elements
+    whole = (call.loss.cost(call.layout) if call.loss.cost else elementwise(call.layout.elements)).memory
+    memory = 2 * whole + _BYTES_PER_ELEMENT * call.layout.elements
     return Cost(memory, passes * (call.cost.work + _PASS_OVERHEAD))
 
 

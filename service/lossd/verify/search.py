@@ -38,7 +38,7 @@ class Fit:
 
 class Search:
     def __init__(self, subject: Subject, reference: Reference, got: Numbers, passes: int) -> None:
-        """The search for two causes at once stops when the subject has made `passes` passes."""
+        """The search for two causes at once stops after `passes` passes."""
         self.subject, self.got, self.passes = subject, got, passes
         self.want, self.allowed = reference
         self.faults = [fault for fault in FAULTS.values() if fault.applies_to(subject.loss, subject.family)]
@@ -124,11 +124,11 @@ class Search:
         return self._confirmed((fit for fit in fits if fit and self._odds(fit) < _LUCK), failed)
 
     def _pairs(self, failed: list[str], whole: bool) -> list[Fit]:
-        fits, tried = [], 0
+        fits, tried, last_pass = [], 0, self.subject.passes + self.passes
         # An edit of the terms costs a share of a pass, by how many of them there are.
-        edit = min(self.subject.right.values.numel() / self.subject.call.layout.elements / 8 + 0.01, 1)
+        edit = min(self.subject.right.values.numel() / self.subject.call.layout.elements / 8 + 0.02, 1)
         for pair in self._pairings():
-            if self.subject.passes + tried * edit > self.passes:
+            if self.subject.passes + tried * edit > last_pass:
                 break
             tried += 1
             if fit := self._fit(pair, failed):
@@ -168,6 +168,9 @@ class Search:
             for path in numbers.keys() - shares.keys():
                 shares[path] = self._share(path, numbers[path], variant)
                 if path in failed and shares[path] >= 1:
+                    return None
+                # A usual fault may be in the backward pass alone. For the others that is not worth a pass.
+                if shares[path] == math.inf and (variant.rare or len(suspects) > 1):
                     return None
         if not numbers or not shares.keys() >= set(failed) or not self._breaks_alike(numbers):
             return None
@@ -222,7 +225,7 @@ class Search:
         """The best fit of each fault, without those that another fault beats by far."""
         ordered = sorted(fits, key=lambda fit: fit.misfit)
         best = {tuple(each.fault for each in fit.suspects): fit for fit in reversed(ordered)}
-        kept = [fit for fit in best.values() if fit.misfit <= _MUCH_BETTER * ordered[0].misfit]
+        kept = [fit for fit in best.values() if not _beaten(fit, ordered)]
         declared = list(FAULTS.values())
         return sorted(
             kept,
@@ -241,7 +244,7 @@ class Search:
         attempts = 0
         for fit in sorted(fits, key=lambda fit: fit.misfit):
             faults = [each.fault for each in fit.suspects]
-            if confirmed and fit.misfit > _MUCH_BETTER * confirmed[0].misfit:
+            if _beaten(fit, confirmed):
                 break
             if any(faults == [each.fault for each in other.suspects] for other in confirmed):
                 continue
@@ -265,6 +268,11 @@ class Search:
             for path, form in formats.items()
         }
         return all(self._residue(path, numbers[path], least) <= 1 for path in failed)
+
+
+def _beaten(fit: Fit, others: Iterable[Fit]) -> bool:
+    """A framework may match to the last bit, which says nothing against the fault that it has."""
+    return any(fit.misfit > _MUCH_BETTER * other.misfit for other in others if not other.suspects[0].fault.alone)
 
 
 def _named(fits: Iterable[Fit]) -> list[Suspect]:

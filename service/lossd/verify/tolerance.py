@@ -151,12 +151,13 @@ def _floors(subject: Subject, terms: Terms) -> Tensor:
     values = _finite(terms.values)
     if subject.family in _WITHOUT_FLOOR:
         return torch.zeros_like(values)
-    weight = 1.0
-    for name in subject.named(Kind.CONSTANT):
-        if name.endswith("weight"):
-            weight *= max(_largest(subject.inputs[name]), float(name == "pos_weight"))
-    floors = (weight * (1 + _peak_logits(subject, values) / 4)).expand(values.shape)
+    floors = (_largest_weight(subject) * (1 + _peak_logits(subject, values) / 4)).expand(values.shape)
     return floors * values if subject.family == "softmax" else floors
+
+
+def _largest_weight(subject: Subject) -> float:
+    weights = (name for name in subject.named(Kind.CONSTANT) if name.endswith("weight"))
+    return math.prod(max(_largest(subject.inputs[name]), float(name == "pos_weight")) for name in weights)
 
 
 def _peak_logits(subject: Subject, values: Tensor) -> Tensor:
@@ -190,6 +191,10 @@ def _gradient_scale(
     if subject.family == "ctc_loss":
         # The gradient is an exponential of differences between sums as large as the loss.
         size = size * (1 + _largest(terms.values))
+    if subject.family in ("huber_loss", "smooth_l1_loss"):
+        # Written as a square of min(|d|, delta) plus a line, its slope is a difference of two slopes of the line.
+        slope = subject.params.get("delta", 1) if subject.params.get("is_huber", True) else 1
+        floors = floors + min(abs(slope) / 4, 1) * _largest_weight(subject)
     upstream = subject.upstreams(variant, terms).get(subject.main, floors.new_zeros(()))
     floors = _finite(floors * upstream.abs() / divisor(terms).abs())
     if subject.family in _DOT_PRODUCTS:

@@ -39,7 +39,7 @@ def framework(subject: Subject) -> Iterator[Variant]:
         return
     for dialect, like in counterparts(plain):
         tried: list[Params] = [subject.params] if dialect.loss is subject.loss else []
-        for compensate in (True, False):
+        for compensate in (True, False) if like.when(arguments) else ():
             try:
                 translation = forward(dialect, like, arguments, compensate=compensate)
             except InvalidError:
