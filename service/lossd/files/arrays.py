@@ -14,7 +14,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 from numpy.lib import format as npy
 
-from lossd.files.blocks import Block, Column, Request, any_in_row, find_columns, side_by_side, tidy
+from lossd.files.blocks import Block, Column, Header, Request, any_in_row, side_by_side, tidy
 from lossd_client.errors import DTypeError, InvalidError, LossdError, UnreadableError, clip, suggest
 from lossd_client.wire import safetensors
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
@@ -124,7 +124,9 @@ def _problem(text: str, column: Column) -> str:
 
 def _encode(cells: Array) -> tuple[Array, list[str]]:
     distinct, codes = np.unique(cells, return_inverse=True)
-    return codes.reshape(cells.shape), [tidy(name) for name in distinct.astype(str).tolist()]
+    spelt = (np.strings.decode(distinct) if distinct.dtype.kind == "S" else distinct.astype(str)).tolist()
+    names, places = np.unique([tidy(name) for name in spelt], return_inverse=True)
+    return places[codes].reshape(cells.shape), names.tolist()
 
 
 def _open(path: Path, kind: str, opened: ExitStack) -> Mapping[str, _Source]:
@@ -167,7 +169,7 @@ def _choose(sources: Mapping[str, _Source], spec: str | None, path: Path) -> lis
     if spec is not None and "" in sources:
         raise InvalidError(f"{path} is one array, with no column {clip(spec)}; give it as NAME={path}")
     if spec is not None:
-        return [items[place] for place in find_columns(spec, list(sources), path)]
+        return [items[place] for place in Header(list(sources)).find(spec, path)]
     if len(items) != 1:
         raise InvalidError(f"{path} holds {len(items)} arrays, so name one as FILE:KEY; {suggest('', sources)}")
     return items

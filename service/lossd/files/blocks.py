@@ -38,6 +38,10 @@ class Request:
     allow_nan: bool = False
     least_rows: int = 1  # in a block, where the file allows
 
+    @property
+    def specs(self) -> list[str]:
+        return [column.spec for column in self.columns.values() if column.spec is not None]
+
     def block_rows(self, row_elements: int) -> int:
         """Enough rows to make Python's overhead vanish, and few enough to stay in the processor's cache."""
         return max(self.least_rows, min(_BLOCK_ROWS, _BLOCK_ELEMENTS // max(1, row_elements)))
@@ -85,44 +89,49 @@ def side_by_side(arrays: Sequence[Array], path: Path) -> Array:
 
 
 def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).strip()
+    """Without the differences that nobody can see."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
 
 
-def find_columns(spec: str, names: Sequence[str], path: Path) -> list[int]:
-    """The places of the columns that `spec` names. Case matters only where it tells two columns apart."""
-    places = []
-    for wanted in _split(spec, names):
-        found = _named(wanted, names)
-        if len(found) > 1:
-            raise InvalidError(f"{path} has {len(found)} columns named {clip(wanted)}; rename all but one")
-        if not (found := found or _numbered(wanted, names)):
-            known = suggest(wanted, (clip(name) for name in names if name))
-            hint = "* stands for a number, so list other columns as a,b,c" if "*" in wanted else known
-            raise InvalidError(f"{path} has no column {clip(wanted)}; {hint}", code="column")
-        places += found
-    return places
+class Header:
+    """Finds columns by name. Case matters only where it tells two columns apart."""
 
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = [tidy(name) for name in names]
+        self._places: dict[str, list[int]] = {}
+        for place, name in enumerate(self._names):
+            self._places.setdefault(name.casefold(), []).append(place)
 
-def count_found(spec: str, names: Sequence[str]) -> int:
-    """How many of the names in `spec` are among `names`."""
-    return sum(bool(_named(wanted, names) or _numbered(wanted, names)) for wanted in _split(spec, names))
+    def find(self, spec: str, path: Path) -> list[int]:
+        """The places of the columns that `spec` names."""
+        places = []
+        for wanted in self._split(spec):
+            found = self._named(wanted)
+            if len(found) > 1:
+                raise InvalidError(f"{path} has {len(found)} columns named {clip(wanted)}; rename all but one")
+            if not (found := found or self._numbered(wanted)):
+                hint = suggest(wanted, (clip(name) for name in self._names if name))
+                star = "* stands for a number; " if "*" in wanted else ""
+                raise InvalidError(f"{path} has no column {clip(wanted)}; {star}{hint}", code="column")
+            places += found
+        return places
 
+    def count(self, spec: str) -> int:
+        """How many of the names in `spec` are here."""
+        return sum(bool(self._named(wanted) or self._numbered(wanted)) for wanted in self._split(spec))
 
-def _split(spec: str, names: Sequence[str]) -> list[str]:
-    return [spec] if _named(spec, names) else spec.split(",")
+    def _split(self, spec: str) -> list[str]:
+        return [tidy(wanted) for wanted in ([spec] if self._named(tidy(spec)) else spec.split(","))]
 
+    def _named(self, wanted: str) -> list[int]:
+        loose = self._places.get(wanted.casefold(), [])
+        return [place for place in loose if self._names[place] == wanted] or loose
 
-def _named(wanted: str, names: Sequence[str]) -> list[int]:
-    wanted = tidy(wanted)
-    loose = [place for place, name in enumerate(names) if tidy(name).casefold() == wanted.casefold()]
-    return [place for place in loose if tidy(names[place]) == wanted] or loose
-
-
-def _numbered(wanted: str, names: Sequence[str]) -> list[int]:
-    """The columns that match `logit_*`, in the order of their numbers, so that the file's order cannot matter."""
-    before, star, after = tidy(wanted).partition("*")
-    if not star:
-        return []
-    pattern = re.compile(rf"{re.escape(before)}(\d{{1,9}}){re.escape(after)}", re.IGNORECASE)
-    matches = ((pattern.fullmatch(tidy(name)), place) for place, name in enumerate(names))
-    return [place for _, place in sorted((int(match[1]), place) for match, place in matches if match)]
+    def _numbered(self, wanted: str) -> list[int]:
+        """The columns that match `logit_*`, in the order of their numbers, so that the file's order cannot matter."""
+        before, star, after = wanted.partition("*")
+        if not star:
+            return []
+        pattern = re.compile(rf"{re.escape(before)}(\d{{1,9}}){re.escape(after)}", re.IGNORECASE)
+        matches = ((pattern.fullmatch(name), place) for place, name in enumerate(self._names))
+        return [place for _, place in sorted((int(match[1]), place) for match, place in matches if match)]

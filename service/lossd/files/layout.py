@@ -3,18 +3,18 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from lossd.files.blocks import count_found
+from lossd.files.blocks import Header, Request, tidy
 from lossd_client.errors import UnreadableError
 
 # The earlier one wins a tie. Commas come last, because they also stand inside numbers.
 _SEPARATORS = "\t;|,"
 _HEAD_ROWS = 100
-_VALUE = re.compile(r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|inf(inity)?)|nan|true|false|#?n/?a|null|\[.*", re.I | re.S)
+_NUMBER = r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|inf(inity)?)"
+_VALUE = re.compile(rf"{_NUMBER}|nan|true|false|#?n/?a|#[\w/]+[!?]|null|\[.*", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,21 @@ class _Record:
     end: int
 
 
-def find_layout(head: str, specs: Sequence[str], path: Path) -> Layout:
-    """The header is the first line with the columns in `specs`. With none asked for, there need be no header."""
+def find_layout(head: str, request: Request) -> Layout:
+    """The header is the first line with the columns asked for. With none named, there need be no header."""
+    path, specs = request.path, request.specs
     separators = _SEPARATORS + (" " if path.suffix.lower() == ".txt" else "")  # as numpy.savetxt writes
     readings = {separator: _records(head, separator) for separator in separators}
     if not any(readings.values()):
         raise UnreadableError(f"{path} is empty")
     if not specs:
         separator = max(readings, key=lambda each: sum(record.fields > 1 for record in readings[each]))
-        return _layout_of_numbers(readings[separator], separator, path)
+        classes = {name.lower() for column in request.columns.values() for name in column.classes}
+        return _layout_of_values(readings[separator], separator, classes, path)
 
     def fit(candidate: tuple[str, _Record]) -> tuple[int, int, int]:
         cells = candidate[1].cells
-        found = sum(count_found(spec, cells) for spec in specs)
+        found = sum(map(Header(cells).count, specs))
         return (found, -candidate[1].start, candidate[1].fields) if found else (0, len(cells), -candidate[1].start)
 
     separator, header = max(((each, record) for each, records in readings.items() for record in records), key=fit)
@@ -67,14 +69,17 @@ def _records(head: str, separator: str) -> list[_Record]:
     return records
 
 
-def _layout_of_numbers(records: list[_Record], separator: str, path: Path) -> Layout:
+def _layout_of_values(records: list[_Record], separator: str, classes: set[str], path: Path) -> Layout:
+    def has_values(record: _Record) -> bool:
+        return any(_VALUE.fullmatch(cell) or tidy(cell).lower() in classes for cell in record.cells)
+
     width = max(len(record.cells) for record in records)
-    while len(records) > 1 and _is_title(records[0], records[1], width):
+    while len(records) > 1 and not has_values(records[0]) and _is_title(records[0], records[1], width):
         records = records[1:]
     first, *rest = records
     if not first.cells[0]:
         raise UnreadableError(f"{path} starts with an empty cell, as a row index does; name the columns: FILE:a,b")
-    if not _has_values(first):
+    if not has_values(first):
         return Layout(separator, first.cells, first.end)
     counts_up = first.cells == [str(place) for place in range(width)]
     if counts_up and len(rest) > 1 and all("." in cell for record in rest for cell in record.cells):
@@ -86,9 +91,5 @@ def _layout_of_numbers(records: list[_Record], separator: str, path: Path) -> La
 
 
 def _is_title(record: _Record, following: _Record, width: int) -> bool:
-    stands_apart = width > 1 or following.start > record.end or record.cells[0].startswith("sep=")
-    return len(record.cells) == 1 and stands_apart and not _has_values(record)
-
-
-def _has_values(record: _Record) -> bool:
-    return any(_VALUE.fullmatch(cell) for cell in record.cells)
+    stands_apart = width > 1 or following.start > record.end or record.cells[0].startswith(("sep=", "# "))
+    return len(record.cells) == 1 and stands_apart

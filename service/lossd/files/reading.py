@@ -32,8 +32,8 @@ def split_spec(spec: str) -> tuple[Path, str | None]:
     """`PATH` or `PATH:COLUMNS` as its two parts. Either may have colons of its own."""
     ends = [len(spec), *(place for place, character in enumerate(spec) if character == ":")]
     named = [end for end in ends if _kind(spec[:end])]
-    end = next((end for end in named if Path(spec[:end]).exists()), named[0] if named else len(spec))
-    return Path(spec[:end]), spec[end + 1 :] or None
+    end = next((end for end in named if _path(spec[:end]).exists()), named[0] if named else len(spec))
+    return _path(spec[:end]), spec[end + 1 :] or None
 
 
 def is_file_spec(spec: str) -> bool:
@@ -80,6 +80,11 @@ def _blocks(request: Request) -> Generator[Block, None, None]:
             from lossd.files import tables  # DuckDB and Arrow are slow to import
 
             yield from tables.table_blocks(request, "jsonl" if kind == "json" else kind)
+
+
+def _path(name: str) -> Path:
+    """Not every shell expands the tilde in `input=~/a.npy`. `Path.expanduser` would raise for Excel's `~$a.csv`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _kind(name: str) -> str | None:

@@ -14,6 +14,7 @@ import duckdb
 import pyarrow.parquet
 
 from lossd.files import sql
+from lossd.files.blocks import Request
 from lossd.files.layout import Layout, find_layout
 from lossd_client.errors import LimitError, UnreadableError
 
@@ -37,7 +38,8 @@ class Part:
     is_text: bool = True
 
 
-def parquet_parts(database: duckdb.DuckDBPyConnection, path: Path, _specs: Sequence[str]) -> Iterator[Part]:
+def parquet_parts(database: duckdb.DuckDBPyConnection, request: Request) -> Iterator[Part]:
+    path = request.path
     # DuckDB renames columns that differ only in case, so the names come from the file itself.
     with path.open("rb") as file:
         metadata = pyarrow.parquet.read_metadata(file)
@@ -48,7 +50,8 @@ def parquet_parts(database: duckdb.DuckDBPyConnection, path: Path, _specs: Seque
     yield Part(f"(SELECT *, NULL::BOOLEAN AS flaw FROM {scan})", names, types, metadata.num_rows, (0, 1), is_text=False)
 
 
-def json_lines_parts(database: duckdb.DuckDBPyConnection, path: Path, _specs: Sequence[str]) -> Iterator[Part]:
+def json_lines_parts(database: duckdb.DuckDBPyConnection, request: Request) -> Iterator[Part]:
+    path = request.path
     names: list[str] = []
     with _open_text(path) as file:
         while chunk := file.next_chunk():
@@ -69,10 +72,11 @@ def json_lines_parts(database: duckdb.DuckDBPyConnection, path: Path, _specs: Se
                 )
 
 
-def csv_parts(database: duckdb.DuckDBPyConnection, path: Path, specs: Sequence[str]) -> Iterator[Part]:
+def csv_parts(database: duckdb.DuckDBPyConnection, request: Request) -> Iterator[Part]:
+    path = request.path
     with _open_text(path) as file:
         head = file.next_chunk()
-        layout = find_layout(head, specs, path)
+        layout = find_layout(head, request)
         chunk, line = "".join(head.split("\n", layout.lines_above)[layout.lines_above :]), layout.lines_above
         while True:
             following = file.next_chunk()
@@ -156,12 +160,17 @@ def _store_csv(
 
 def _csv_flaw(width: int, rows: int, is_last: bool) -> str:
     cells = _cells(width + _SPARE_COLUMNS)
-    says_total = " OR ".join(f"regexp_full_match({sql.trimmed(cell)}, '{_TOTALS}')" for cell in cells[: min(width, 3)])
+    # A word that other rows have too, such as a rating of "average", is data.
+    says_total = " OR ".join(
+        f"""(SELECT count() = 1 AND max(rowid) = {rows - 1} FROM chunk
+             WHERE regexp_full_match({sql.trimmed(cell)}, '{_TOTALS}'))"""
+        for cell in cells[: min(width, 3) if is_last else 0]
+    )
     return f"""CASE
         WHEN c{width - 1} IS NULL THEN 'it has fewer fields than the table''s {width}'
         WHEN c{width} IS NOT NULL AND {_any_filled(cells[width:])}
             THEN 'it has more fields than the table''s {width}; quote any value with a separator in it'
-        WHEN {is_last} AND rowid = {rows - 1} AND ({says_total}) THEN 'it looks like a row of totals; delete it'
+        WHEN rowid = {rows - 1} AND ({says_total or False}) THEN 'it looks like a row of totals; delete it'
     END"""
 
 

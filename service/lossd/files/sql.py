@@ -29,7 +29,9 @@ def trimmed(cell: str) -> str:
 
 
 def text(cell: str) -> str:
-    return f"nullif(nfc_normalize({trimmed(f'{cell}::VARCHAR')}), '')"
+    """As `tidy` has it, and NULL if that is nothing."""
+    spaced = f"replace({cell}::VARCHAR, '\u00a0', ' ')"
+    return f"nullif(nfc_normalize({trimmed(spaced)}), '')"
 
 
 def class_index(cell: str, column: Column) -> str:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -12,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from lossd.files import sources, sql
-from lossd.files.blocks import Block, Column, Request, any_in_row, find_columns, side_by_side
+from lossd.files.blocks import Block, Column, Header, Request, any_in_row, side_by_side
 from lossd.files.sources import Part
 from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.tensors import MAX_RANK, Bare
 
-_PARTS: dict[str, Callable[[duckdb.DuckDBPyConnection, Path, Sequence[str]], Iterator[Part]]] = {
+_PARTS: dict[str, Callable[[duckdb.DuckDBPyConnection, Request], Iterator[Part]]] = {
     "csv": sources.csv_parts,
     "jsonl": sources.json_lines_parts,
     "parquet": sources.parquet_parts,
@@ -36,11 +35,10 @@ class _Cell:
 
 
 def table_blocks(request: Request, kind: str) -> Iterator[Block]:
-    specs = [column.spec for column in request.columns.values() if column.spec is not None]
     try:
         with sql.connect() as database:
             table = _Table(database, request)
-            for part in _PARTS[kind](database, request.path, specs):
+            for part in _PARTS[kind](database, request):
                 yield from table.read(part)
     except (duckdb.Error, pa.ArrowException) as error:
         reason = clip(str(error).splitlines()[0], 150)
@@ -79,7 +77,7 @@ class _Table:
 
     def _find(self, column: Column, part: Part) -> list[_Cell]:
         path = self._request.path
-        places = range(len(part.names)) if column.spec is None else find_columns(column.spec, part.names, path)
+        places = range(len(part.names)) if column.spec is None else Header(part.names).find(column.spec, path)
         if column.is_group and len(places) > 1:
             raise InvalidError(f"rows are grouped by one column, but {clip(column.spec)} names {len(places)}")
         return [_Cell(place, column) for place in places]
@@ -171,7 +169,9 @@ class _Table:
         ).fetchall()
         if flaw or cell is None:
             return self._request.refuse(row, None, flaw)
-        return self._request.refuse(row, part.names[cell.place], _problem(text, cell, self._decimal_mark))
+        unasked = cell.column.spec is None and len(part.names) > 1 and text is not None
+        hint = "; to read only some columns, name them as FILE:a,b" if unasked else ""
+        return self._request.refuse(row, part.names[cell.place], _problem(text, cell, self._decimal_mark) + hint)
 
 
 def _split_type(kind: str) -> tuple[str, str]:
@@ -191,7 +191,7 @@ def _problem(text: str | None, cell: _Cell, decimal_mark: str | None) -> str:
         return f"{shown} is not one of the classes; {suggest(text, cell.column.classes)}"
     if re.fullmatch(r"[-+]?\d+([.,'\s]\d+)+", text):
         mark = "comma" if decimal_mark == "," else "point"
-        return f"{shown} is ambiguous; write every number with a decimal {mark} and no thousands separator"
+        return f"{shown} cannot be read safely; write every number with a decimal {mark} and no thousands separator"
     return f"{shown} is not a number"
 
 

@@ -123,4 +123,4 @@ class Batches:
 
 def _differ(one: float, other: float) -> bool:
     """By more than bfloat16 could explain."""
-    return math.isfinite(one - other) and not math.isclose(one, other, rel_tol=0.05, abs_tol=1e-3)
+    return math.isfinite(one) and math.isfinite(other) and not math.isclose(one, other, rel_tol=0.05, abs_tol=1e-3)

@@ -47,7 +47,9 @@ def _chart(distribution: Distribution) -> Document:
         "tallest": f"{max(counts):,}",
         "ticks": _ticks(histogram),
         "logarithmic": histogram.logarithmic,
-        "quantiles": {name: f"{distribution.quantile(share):.3g}" for name, share in _QUANTILES.items()},
+        "quantiles": {
+            name: wording.number(float(f"{distribution.quantile(share):.3g}")) for name, share in _QUANTILES.items()
+        },
     }
 
 
@@ -67,7 +69,7 @@ def _spans(groups: list[Document]) -> list[list[float] | None]:
     ends = [(group["loss"], *(group["interval"] or [group["loss"]] * 2)) for group in groups]
     if not (finite := np.array([each for each in ends if math.isfinite(each[0])])).size:
         return [None] * len(groups)
-    margin = np.median(finite[:, 2] - finite[:, 1])
-    low, high = finite[:, 0].min() - margin, finite[:, 0].max() + margin
+    margin = np.ptp(finite[:, 0]) + np.median(finite[:, 2] - finite[:, 1])
+    low, high = max(finite.min(), finite[:, 0].min() - margin), min(finite.max(), finite[:, 0].max() + margin)
     scaled = (100 * (np.array(ends) - low) / (high - low or 1)).clip(0, 100).round(2)
     return [place.tolist() if math.isfinite(each[0]) else None for place, each in zip(scaled, ends, strict=True)]

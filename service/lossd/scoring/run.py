@@ -1,6 +1,7 @@
 """Scoring a whole data set, and the document that tells the result."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,7 +12,7 @@ from lossd.scoring.job import GROUP, Job
 from lossd.scoring.shards import Shard
 from lossd.scoring.tally import Tally
 from lossd.scoring.worst import rank
-from lossd_client.errors import InvalidError
+from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.json_form import Document
 
 
@@ -43,7 +44,8 @@ def run(
             tally.merge(each)
         if not tally.whole.estimates():
             skipped = f": all {tally.skipped.count:,} are bad; run without --skip-bad to see why"
-            raise InvalidError(f"there are no rows to score{skipped if tally.skipped.count else ''}", code="empty")
+            where = shards[0].name if len(shards) == 1 else f"the {len(shards):,} files"
+            raise InvalidError(f"no rows to score in {where}{skipped if tally.skipped.count else ''}", code="empty")
         if out:
             row_file.join(parts, out, grouped=GROUP in shards[0].columns)
     return tally
@@ -56,6 +58,7 @@ def summarize(job: Job, shards: Sequence[Shard], tally: Tally) -> Document:
     if formula.has_perplexity([*shards[0].columns, *formula.constants]):
         for each in (summary, *groups):
             each["perplexity"] = math.inf if each["loss"] > 709 else math.exp(each["loss"])
+    warnings = _warnings(tally, summary) | _look_alikes(sorted(group["group"] for group in groups))
     return {
         "name": formula.name,
         "params": formula.all_params,
@@ -66,7 +69,7 @@ def summarize(job: Job, shards: Sequence[Shard], tally: Tally) -> Document:
         "first_skipped": tally.skipped.first,
         "groups": sorted(groups, key=lambda group: (rank(group["loss"]), group["group"])),
         "worst": tally.worst.rows,
-        "warnings": [{"code": code, "message": message} for code, message in sorted(_warnings(tally, summary).items())],
+        "warnings": [{"code": code, "message": message} for code, message in sorted(warnings.items())],
     }
 
 
@@ -78,3 +81,14 @@ def _warnings(tally: Tally, summary: Document) -> dict[str, str]:
     if not summary["totals"]["weight"]:
         warnings["empty_mean"] = "the mean is over nothing: the rows are all ignored, or their weights add up to 0"
     return warnings
+
+
+def _look_alikes(groups: Sequence[str]) -> dict[str, str]:
+    seen: dict[str, str] = {}
+    for name in groups:
+        other = seen.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()), name)
+        if other != name:
+            return {
+                "similar_groups": f"{clip(other)!r} and {clip(name)!r} are spelt differently, so they are two groups"
+            }
+    return {}
