@@ -30,7 +30,12 @@ def create_app(settings: Settings) -> Gate:
         lifespan=_lifespan,
         redoc_url=None,
         static_url="/docs/static",
-        swagger_ui_parameters={"docExpansion": "none", "filter": True, "validatorUrl": None},
+        swagger_ui_parameters={
+            "docExpansion": "none",
+            "filter": True,
+            "validatorUrl": None,
+            "defaultModelsExpandDepth": -1,
+        },
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
