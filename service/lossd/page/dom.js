@@ -33,7 +33,8 @@ export const prose = (text) => text.split("`").map((part, index) => (index % 2 ?
 export const scroller = (label, ...content) =>
   h("div", { class: "scroller", tabindex: 0, role: "group", "aria-label": label }, content);
 
-export function table(label, headings, rows, className) {
+/** Unless it has a class of its own, a phone shows each row as a paragraph, since columns would not fit. */
+export function table(label, headings, rows, className = "stacking") {
   const head = h(
     "tr",
     {},
@@ -43,7 +44,7 @@ export function table(label, headings, rows, className) {
     h(
       "tr",
       {},
-      cells.map((cell) => h("td", {}, cell)),
+      cells.map((cell, column) => h("td", { "data-heading": headings[column] }, cell)),
     ),
   );
   return scroller(label, h("table", { class: className }, h("thead", {}, head), h("tbody", {}, body)));

@@ -17,6 +17,7 @@ export function field(label, control, description = "", beside = null) {
     complain(message) {
       error.textContent = message;
       control.ariaInvalid = Boolean(message);
+      if (message) control.closest("details")?.setAttribute("open", "");
     },
   };
 }

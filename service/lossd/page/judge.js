@@ -7,8 +7,8 @@ const COARSE = ["float16", "bfloat16"];
 
 /**
  * `mine` and `right` both have `outputs` and `grads`: pasted tensors, and the server's.
- * The reply gains `rounded` if the numbers agree only as far as they were printed, and `slight` if they differ by no
- * more than a few of their last digits.
+ * The reply gains `rounded` if it holds only as far as the digits go, and `slight` if the numbers differ by no more
+ * than half precision would explain.
  */
 export async function judge(name, request, mine, right) {
   const pasted = Object.values(mine).flatMap(Object.values);
@@ -20,7 +20,9 @@ export async function judge(name, request, mine, right) {
   if (!coarse || strict.causes.every(({ slug }) => slug !== "unexplained")) return strict;
   // A fault cannot match to seven digits what was printed with four, so the search is run again at that precision.
   const lenient = await ask((each) => (COARSE.includes(typeOfDigits(each)) ? typeOfDigits(each) : dtype));
-  return lenient.verdict === "fail" ? { ...strict, causes: lenient.causes } : { ...strict, slight: true, causes: [] };
+  return lenient.verdict === "fail"
+    ? { ...strict, rounded: true, causes: lenient.causes }
+    : { ...strict, slight: true, causes: [] };
 }
 
 function candidate(mine, right, typeOf) {

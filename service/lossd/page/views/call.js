@@ -10,6 +10,7 @@ import { shapeOf } from "../tensors/pasted.js";
 
 export const FLOAT_TYPES = ["float64", "float32", "float16", "bfloat16"];
 const TYPING_PAUSE_MS = 250;
+const SIDE_BY_SIDE = matchMedia("(width >= 70rem)"); // otherwise the answer is below the form, which must stay short
 
 /** Makes a thing once for each loss. The catalogue's replies are remembered, so a loss is always the same object. */
 export function oncePerLoss(make) {
@@ -104,13 +105,18 @@ const callForm = oncePerLoss((loss) => {
       { class: "card", "aria-label": "The call" },
       elements(inputs),
       hint("Paste JSON, a printed numpy or torch tensor, or cells from a spreadsheet."),
-      h("div", { class: "params" }, elements(params), dtype.element),
       h(
-        "fieldset",
-        {},
-        h("legend", {}, "Gradient by"),
-        boxes.map((box) => h("label", {}, box, box.value)),
-        gradError,
+        "details",
+        { class: "options", open: SIDE_BY_SIDE.matches },
+        h("summary", {}, "Parameters"),
+        h("div", { class: "params" }, elements(params), dtype.element),
+        h(
+          "fieldset",
+          {},
+          h("legend", {}, "Gradient by"),
+          boxes.map((box) => h("label", {}, box, box.value)),
+          gradError,
+        ),
       ),
     ),
   };

@@ -42,7 +42,6 @@ export async function networkView(name, version) {
     shape(lengths),
     optionsText(options),
   ];
-  const section = (title, headings, rows) => rows.length > 0 && [h("h2", {}, title), table(title, headings, rows)];
   const ports = ["Name", "Kind", "Type", "Shape"];
   return [
     h("h1", { class: "name" }, network.name),
@@ -68,6 +67,21 @@ export async function networkView(name, version) {
     ),
     olderVersions(network),
   ];
+}
+
+/** Columns with nothing in them are left out: the nodes of an ONNX model have no options. */
+function section(title, headings, rows) {
+  const filled = (_, column) => rows.some((row) => row[column] !== "");
+  return (
+    rows.length > 0 && [
+      h("h2", {}, title),
+      table(
+        title,
+        headings.filter(filled),
+        rows.map((row) => row.filter(filled)),
+      ),
+    ]
+  );
 }
 
 function versionRow({ name, version, made_by: origin, optimizer, steps, created }, shown) {
@@ -96,5 +110,5 @@ const when = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "me
 
 function optionsText(options) {
   const set = Object.entries(options).filter(([, value]) => value !== null);
-  return hint(set.map(([key, value]) => `${key}=${JSON.stringify(value)}`).join(", "));
+  return set.length === 0 ? "" : hint(set.map(([key, value]) => `${key}=${JSON.stringify(value)}`).join(", "));
 }

@@ -68,7 +68,7 @@ const ownForm = oncePerLoss(
     },
   }) => {
     const paths = [`candidate.outputs.${output}`, `candidate.grads.${prediction}`];
-    const value = tensorField(paths[0], `Your ${output}`, "With all the digits that you have.");
+    const value = tensorField(paths[0], `Your ${output}`, "All its digits.");
     const gradient = tensorField(paths[1], `Your gradient by ${prediction}`, "Optional.");
     const precision = select(["automatic", ...FLOAT_TYPES]);
     const element = h(
@@ -97,6 +97,7 @@ function verdictView({ verdict, checks, causes, undetectable, rounded, slight })
       slight && " Inputs that were rounded in printing can do that. Paste both with all their digits, from x.tolist().",
       failed.map(([path, check]) => h("div", {}, checkText(path, check))),
     ),
+    causes.length > 1 && hint("Each of these fits your numbers, alone or with another. The likeliest comes first."),
     causes.map(({ slug, explanation, fix, detail }) =>
       h(
         "div",
@@ -106,16 +107,18 @@ function verdictView({ verdict, checks, causes, undetectable, rounded, slight })
         h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
       ),
     ),
+    rounded && causes.length > 0 && hint("With so few digits a cause can fit by chance. Paste more to be sure."),
     undetectable.length > 0 &&
       h("details", {}, h("summary", {}, "Faults that these inputs cannot reveal"), hint(undetectable.join(", "))),
   ];
 }
 
-function checkText(path, { shape, want_shape: wanted, index, got, want, wrong, count }) {
+function checkText(path, { dtype, shape, want_shape: wanted, index, got, want, wrong, count }) {
   const what = path.replace("outputs.", "The ").replace("grads.", "The gradient by ");
   if (!index)
     return `${what} is ${shape.length ? "of " : ""}${shapeText(shape)}, but should be ${wanted.length ? "of " : ""}${shapeText(wanted)}.`;
-  const numbers = `is ${numberText(got, 9)}, but should be ${numberText(want, 9)}.`;
+  const digits = dtype === "float64" ? 16 : 7;
+  const numbers = `is ${numberText(got, digits)}, but should be ${numberText(want, digits)}.`;
   return count === 1
     ? `${what} ${numbers}`
     : `${what} is wrong in ${wrong} of ${count} places. At [${index.join(", ")}] it ${numbers}`;
