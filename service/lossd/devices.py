@@ -15,6 +15,7 @@ from lossd_client.wire.dtypes import DTYPES, Array
 CPU = torch.device("cpu")
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
+_BFLOAT16 = DTYPES["bfloat16"]
 
 # Estimates on the scale of `Cost.work`: a GPU answers sooner once the work outweighs its launches and the copies.
 _LAUNCH_WORK = 2e7
@@ -48,10 +49,7 @@ def to_torch(array: Array, device: torch.device = CPU) -> Tensor:
     """On the CPU the tensor shares the array's memory where it can, even if the array is read-only."""
     if not (array.flags.c_contiguous and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = array.copy()
-    if array.dtype == DTYPES["bfloat16"]:
-        tensor = _shared(array.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = _shared(array)
+    tensor = _shared(array.view(np.int16)).view(torch.bfloat16) if array.dtype == _BFLOAT16 else _shared(array)
     if device == CPU:
         return tensor
     return (tensor.pin_memory() if array.nbytes >= _PINNED_FROM_BYTES else tensor).to(device, non_blocking=True)
@@ -71,7 +69,7 @@ def to_numpy(tensor: Tensor) -> Array:
         pinned = tensor.nbytes >= _PINNED_FROM_BYTES
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned).copy_(tensor)
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
     return tensor.numpy()
 
 

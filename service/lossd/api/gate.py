@@ -16,6 +16,7 @@ from lossd.api.service import Service
 from lossd_client.errors import UnavailableError
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+_SHUTTING_DOWN = "the server is shutting down; try again shortly"
 _log = logging.getLogger("lossd")
 
 

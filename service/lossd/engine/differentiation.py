@@ -27,23 +27,21 @@ def backward(
     call: Call, terms: Terms, leaves: dict[str, Tensor], divisor: float, rows: slice | None
 ) -> dict[str, Tensor]:
     """`divisor` is what a mean divides by."""
-    main = call.loss.outputs[0]
+    # Scalars, since handing autograd an upstream tensor makes it import sympy, which takes over a second.
     with torch.enable_grad():
-        outputs = {main: _reduced(terms, divisor), **(terms.extras or {})}
-    pairs = []
-    for name, output in outputs.items():
-        if name in call.grad_outputs:
-            upstream = call.grad_outputs[name]
-            in_part = rows is not None and output.ndim > 0
-            _check_shape(name, upstream, (call.layout.rows, *output.shape[1:]) if in_part else tuple(output.shape))
-            pairs.append((output, to_torch(upstream[rows] if in_part else upstream, call.device).to(output.dtype)))
-        elif name == main and not call.grad_outputs:
-            pairs.append((output, output.new_ones(()).expand(output.shape)))
-    if not (pairs := [pair for pair in pairs if pair[0].requires_grad]):
+        main = _reduced(terms, divisor)
+        outputs = {call.loss.outputs[0]: main, **(terms.extras or {})}
+        weighed = [outputs[name] * _upstream(call, name, outputs[name], rows) for name in call.grad_outputs]
+        roots = [each.sum() for each in weighed or [main] if each.requires_grad]
+    if not roots:
         return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
-    roots, upstreams = zip(*pairs, strict=True)
-    grads = torch.autograd.grad(roots, list(leaves.values()), upstreams, materialize_grads=True)
-    return dict(zip(leaves, grads, strict=True))
+    return dict(zip(leaves, torch.autograd.grad(roots, list(leaves.values()), materialize_grads=True), strict=True))
+
+
+def _upstream(call: Call, name: str, output: Tensor, rows: slice | None) -> Tensor:
+    upstream, in_part = call.grad_outputs[name], rows is not None and output.ndim > 0
+    _check_shape(name, upstream, (call.layout.rows, *output.shape[1:]) if in_part else tuple(output.shape))
+    return to_torch(upstream[rows] if in_part else upstream, call.device).to(output.dtype)
 
 
 def check_upstream_shapes(call: Call, outputs: Mapping[str, Array]) -> None:

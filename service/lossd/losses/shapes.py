@@ -11,6 +11,7 @@ An input that a signature does not list may not be given with it.
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import zip_longest
@@ -55,9 +56,18 @@ def fit(signatures: tuple[str, ...], shapes: tuple[tuple[str, Shape], ...], axis
     wanted = " or ".join(dict.fromkeys(miss.wanted for miss in misses if miss.name == name))
     lead = next(iter(given))
     beside = "" if name == lead else f" beside {lead} of shape {list(given[lead])}"
-    raise InvalidError(
-        f"{name} has shape {list(given[name])}, but{beside} it must be {wanted}", f"inputs.{name}", "shape"
-    )
+    columns = (each for each, shape in shapes if len(shape) == 2 and shape[1] == 1)
+    cure = next((each for each in columns if _fits(signatures, given | {each: given[each][:1]}, axis)), None)
+    message = f"{name} has shape {list(given[name])}, but{beside} it must be {wanted}"
+    raise InvalidError(f"{message}; flatten {cure}" if cure else message, f"inputs.{name}", "shape")
+
+
+def _fits(signatures: tuple[str, ...], given: dict[str, Shape], axis: tuple[str, int] | None) -> bool:
+    for signature in signatures:
+        with suppress(_MismatchError, InvalidError):
+            _fit(_parse(signature), given, axis)
+            return True
+    return False
 
 
 def check_axis(name: str, axis: int, rank: int) -> int:
