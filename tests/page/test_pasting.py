@@ -48,6 +48,7 @@ def test_what_numpy_torch_and_json_print_reads_back(paste, shape, scale):
         "     cat   dog  bird\n0  2.000  0.50  -1.0\n1  0.125  0.25   3.0",
         "\t2\t0.5\t-1\t\n\t0.125\t0.25\t3\t",
         "[2, 0.5, -1],\n[0.125, 0.25, 3],",
+        "torch.tensor(data=[[2, 0.5, -1], [0.125, 0.25, 3]])",
         "logits = torch.tensor([[2, 0.5, -1], [0.125, 0.25, 3]], device='cuda:0')",
     ],
 )
@@ -122,6 +123,8 @@ def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
         ("1,234.5\n2", "one number or several"),
         ("1,234\t5", "thousands or decimals"),
         ("(1.5)\n(2.5)", "minus"),
+        ("1\u202f234,5\n2\u202f000,0", "not a number"),
+        (repr(torch.eye(2).to_sparse()), "x.tolist()"),
         ("1e999", "too large"),
         ("[9007199254740993]", "too large"),
         ("[" * 100_000, "too deeply"),

@@ -9,7 +9,7 @@ import { looksPrinted, readPrinted } from "./printed.js";
  * Cells do not show whether one row is a vector or a matrix, so `axes` says how many are expected.
  */
 export function readPasted(pasted, { axes = 0, whole = false } = {}) {
-  const text = pasted.replaceAll("−", "-").replace(/[\u00a0\u202f]/g, " ");
+  const text = pasted.replaceAll("−", "-");
   const { words, dtype, shape: declared, leftOut } = read(text, axes, whole);
   const values = deepValues(words);
   const [shape, data] = [declared ?? shapeOf(values), [values].flat(Infinity)];

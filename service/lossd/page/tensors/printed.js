@@ -2,9 +2,12 @@
 
 import { cited, Unreadable } from "./numbers.js";
 
-const DTYPE = /(?:dtype=['"]?(?:\w+\.)?(\w+)|\b(?:np|numpy)\.((?:b?float|u?int)\d+)\()/;
+// dtype=torch.float16, np.float32(
+const DTYPE = /dtype=['"]?(?:\w+\.)?(\w+)|\b(?:np|numpy)\.((?:b?float|u?int)\d+)\(/g;
 const WRAPPER = /\b(?:tensor|(?:device)?array|variable|(?:b?float|u?int)\d+)\(/gi;
-const KEYWORD = /\b(?!numpy=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/g;
+// shape=[2], place=Place(cpu), grad_fn=<AddBackward0>, device='cuda:0'
+const KEYWORD = /\b(?!numpy=|data=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/g;
+// What stands before the tensor, such as `logits =`.
 const TITLE = /^(?:Parameter containing:|<tf\.Tensor:|Out ?\[\d+\]:|\w+ ?[=:](?=\s*[\w.]*[[(]))/;
 const MOST_AXES = 32;
 
@@ -16,8 +19,9 @@ export function readPrinted(text) {
   if (/\.\.\.|…/.test(text)) {
     throw new Unreadable("“...” stands for values that were not printed; print x.tolist() to get them all");
   }
-  if (/^\([\d.]+\)/.test(text)) throw new Unreadable("parentheses round one number may mean a minus; write it without");
-  const dtypes = [...text.matchAll(new RegExp(DTYPE, "g"))].map((match) => match[1] ?? match[2]);
+  if (/^\([\d.]+\)/.test(text))
+    throw new Unreadable("parentheses may mean a minus sign; write the number without them");
+  const dtypes = [...text.matchAll(DTYPE)].map((match) => match[1] ?? match[2]);
   const tokens = withoutWrappers(text).match(/[[\],]|[^\s[\],]+/g) ?? [];
   const words = nest(tokens.map((token) => token.replace(/^"(.*)"$/, "$1")));
   return { words, dtype: new Set(dtypes).size === 1 ? dtypes[0] : undefined };
@@ -29,7 +33,7 @@ function withoutWrappers(text) {
   const bare = text
     .replace(TITLE, "")
     .replace(KEYWORD, "")
-    .replace(/numpy=|>$/g, "")
+    .replace(/(?:numpy|data)=|>$/g, "")
     .replace(/\b[a-z]+\.(?=[a-z])/gi, "");
   return bare.replace(WRAPPER, "\0").replace(/[\0(]|(?:,\s*)?\)/g, (mark) => {
     if (mark.endsWith(")")) return closers.pop() ?? "]";
@@ -51,6 +55,7 @@ function nest(tokens) {
   }
   if (open.length > 1) throw new Unreadable("a bracket is never closed");
   const [outermost] = open;
+  if (!outermost.length) throw new Unreadable("no values were found; print x.tolist() to get them");
   const stray = outermost.length > 1 && outermost.find((item) => !Array.isArray(item));
   if (stray) throw new Unreadable(`${cited(stray)} stands outside the brackets`);
   return outermost.length === 1 ? outermost[0] : outermost;

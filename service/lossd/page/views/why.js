@@ -8,7 +8,8 @@ import { lossLink } from "../links.js";
 import { numberText, shapeText, tensorView } from "../tensors/display.js";
 import { tensorField } from "../tensors/field.js";
 import { printsAs } from "../tensors/rounding.js";
-import { callView, FLOAT_TYPES, oncePerLoss } from "./call.js";
+import { FLOAT_TYPES, oncePerLoss } from "./call-form.js";
+import { callView } from "./call.js";
 import { warnings } from "./try.js";
 
 const VERDICTS = {
