@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument(
         "--count", type=int, default=1000, help="candidates for each wide type; 16-bit types get a third"
     )
-    parser.add_argument("--first-seed", type=int, default=100_000)
+    parser.add_argument("--first-seed", type=int, default=200_000)
     parser.add_argument("--types", nargs="+", default=["float64", "float32", "float16", "bfloat16"])
     parser.add_argument("--list", action="store_true", help="print each candidate that was misjudged")
     parser.add_argument("--time", action="store_true", help="time diagnoses of cross-entropy with its gradient instead")

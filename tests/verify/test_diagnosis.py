@@ -9,11 +9,12 @@ from torch.nn import functional
 
 import lossd
 from benchmarks.diagnosis import problems, study
+from lossd.engine.catalogue import example, find
 from lossd.limits import Limits
 from lossd.verify import diagnosis
 from lossd.verify.faults import FAULTS
 from lossd_client import LimitError, LossdError
-from tests.verify.helpers import every_loss, slugs, vectors_of, verify
+from tests.verify.helpers import every_loss, slugs, verify
 
 RECORDED = [json.loads(line) for line in (Path(__file__).parent / "diagnose.jsonl").read_text().splitlines()]
 TWO_ROWS = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}}
@@ -136,7 +137,7 @@ def test_a_prefixed_name_is_held_to_its_own_convention():
 @pytest.mark.parametrize("name", every_loss("ctc_loss", "keras.Huber", "paddle.huber_loss", "pml.CircleLoss"))
 def test_every_name_has_a_verdict_in_every_type(name):
     for dtype in ("float64", "float32", "float16", "bfloat16"):
-        request = vectors_of(name, dtype)["small"]["request"]
+        request = example(find(name)) | {"dtype": dtype}
         result = lossd.compute(name, **request)
         assert verify(name, request, {"outputs": result.outputs, "grads": result.grads})["verdict"] == "pass"
         flipped = {role: -grad for role, grad in result.grads.items()}

@@ -1,14 +1,17 @@
+from unittest.mock import patch
+
 import mpmath
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
+from lossd.engine.call import bind
 from lossd.engine.catalogue import losses
 from lossd.testing import assert_loss
 from lossd.verify import vectors
 from lossd.verify.faults import FAULTS
-from lossd.verify.subject import family_of
+from lossd.verify.subject import Subject
 from lossd_client.wire import json_form
 from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
 
@@ -20,14 +23,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 def unexposed(name, dtype):
     """The faults that no vector shows. Each vector's own answer must pass on the way."""
-    loss = losses()[name]
-    hidden = {slug for slug, fault in FAULTS.items() if fault.applies_to(loss, family_of(loss))}
-    for case, vector in vectors_of(name, dtype, strict=True).items():
-        if not case.endswith("/forward") or case.removesuffix("/forward") not in vectors_of(name, dtype, strict=True):
-            reply = verify(name, vector["request"], vector["expect"])
+    loss, made = losses()[name], vectors_of(name, dtype, strict=True)
+    hidden = {slug: fault for slug, fault in FAULTS.items() if fault.applies_to(loss)}
+    for case, vector in made.items():
+        if hidden and not (case.endswith("/forward") and case.removesuffix("/forward") in made):
+            with patch("lossd.verify.search.FAULTS", hidden):  # a fault that has shown need not be tried again
+                reply = verify(name, vector["request"], vector["expect"])
             assert reply["verdict"] == "pass", vector["id"]
-            hidden &= set(reply["undetectable"])
-    return hidden
+            applied = {slug for slug, fault in hidden.items() if fault.applies_to(loss, family_in(name, vector))}
+            hidden = {slug: hidden[slug] for slug in hidden if slug not in applied or slug in reply["undetectable"]}
+    return set(hidden)
+
+
+def family_in(name, vector):
+    """An option can change which loss a name stands for, as from_logits does."""
+    return Subject(bind(losses()[name], vector["request"], LIMITS), {}, LIMITS).family
 
 
 @pytest.mark.parametrize("name", every_loss(*QUICK))
@@ -74,7 +84,7 @@ def test_the_gradient_of_torchs_ctc_is_not_the_derivative():
 def test_the_strict_vectors_catch_torchs_soft_margin_overflowing():
     with pytest.raises(AssertionError, match="exp-overflow"):
         assert_loss(functional.soft_margin_loss, "soft_margin_loss", strict=True)
-    vector = vectors_of("soft_margin_loss", strict=True)["extreme-strict"]
+    vector = vectors_of("soft_margin_loss", strict=True)["extreme-unreduced"]
     x, y = (vector["request"]["inputs"][name].tolist() for name in ("input", "target"))
     exact = [float(mpmath.log1p(mpmath.exp(-score * sign))) for score, sign in zip(x, y, strict=True)]
     assert vector["expect"]["outputs"]["loss"] == pytest.approx(exact, rel=1e-6, abs=1e-37)

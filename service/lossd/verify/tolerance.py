@@ -31,10 +31,11 @@ _WITHOUT_FLOOR = {
     "quantile_loss",
     "nll_loss",
     "kl_div",
-    "triplet_margin_loss",
-    "triplet_margin_with_distance_loss",
     "margin_ranking_loss",
 }
+_TRIPLETS = {"triplet_margin_loss", "triplet_margin_with_distance_loss"}
+# Everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length. That is no fault.
+_GUARDS = {"cosine_embedding_loss": 5e-13}
 _DOT_PRODUCTS = {"npair_loss", "linear_cross_entropy"}
 
 
@@ -80,6 +81,7 @@ def allowances(subject: Subject, variant: Variant, want: Numbers, precisions: Pr
     terms = subject.terms(variant)
     # A framework that computes in float32 whatever it is given promises no more than that.
     inner = format_of(DTYPES["float32" if terms.values.dtype == torch.float32 else "float64"]).roundoff
+    inner = max(inner, _GUARDS.get(subject.family, 0))
     units = {path: max(format_of(dtype).roundoff, inner) for path, dtype in precisions.items() if path in want}
     shifts = {unit: _shifts(subject, variant, want, unit) for unit in set(units.values())}
     allowed = {}
@@ -147,12 +149,23 @@ def _moved(subject: Subject, steps: Tensors, sign: int) -> Tensors:
 
 
 def _floors(subject: Subject, terms: Terms) -> Tensor:
-    """For each term, the size of the numbers that cancel in it: 1 or its largest logit, times its weight."""
+    """For each term, the size of the numbers that cancel in it: distances, or 1 or its largest logit, weighted."""
     values = _finite(terms.values)
     if subject.family in _WITHOUT_FLOOR:
         return torch.zeros_like(values)
+    if subject.family in _TRIPLETS:
+        return _longest_distances(subject, values) / 3
     floors = (_largest_weight(subject) * (1 + _peak_logits(subject, values) / 4)).expand(values.shape)
     return floors * values if subject.family == "softmax" else floors
+
+
+def _longest_distances(subject: Subject, values: Tensor) -> Tensor:
+    anchor, *others = (subject.inputs[name] for name in subject.named(Kind.PREDICTION))
+    if not others:  # mined from embeddings of length 1
+        return torch.full_like(values, 2)
+    order, axis = subject.params.get("p", 2), subject.class_axis(subject.prediction)
+    distances = _finite(torch.maximum(*((anchor - other).norm(max(order, 1), axis) for other in others)))
+    return distances if distances.shape == values.shape else torch.full_like(values, _largest(distances))
 
 
 def _largest_weight(subject: Subject) -> float:
@@ -191,16 +204,22 @@ def _gradient_scale(
     if subject.family == "ctc_loss":
         # The gradient is an exponential of differences between sums as large as the loss.
         size = size * (1 + _largest(terms.values))
-    if subject.family in ("huber_loss", "smooth_l1_loss"):
-        # Written as a square of min(|d|, delta) plus a line, its slope is a difference of two slopes of the line.
-        slope = subject.params.get("delta", 1) if subject.params.get("is_huber", True) else 1
-        floors = floors + min(abs(slope) / 4, 1) * _largest_weight(subject)
+    if slope := _cancelling_slope(subject):
+        floors = torch.full_like(floors, slope)
     upstream = subject.upstreams(variant, terms).get(subject.main, floors.new_zeros(()))
     floors = _finite(floors * upstream.abs() / divisor(terms).abs())
     if subject.family in _DOT_PRODUCTS:
         floors = floors * max(_largest(subject.inputs[other]) for other in subject.named(Kind.PREDICTION))
     aligned = floors.numel() == size.numel() and not subject.loss.coupling(subject.params)
     return size + _coldness(subject) * (floors.reshape(size.shape) if aligned else _largest(floors))
+
+
+def _cancelling_slope(subject: Subject) -> float:
+    """Some gradients are small differences of slopes, and carry the rounding of those."""
+    if subject.family in ("huber_loss", "smooth_l1_loss"):  # when written as a square of min(|d|, delta) plus a line
+        slope = subject.params.get("delta", 1) if subject.params.get("is_huber", True) else 1
+        return float(min(abs(slope) / 4, 1) * _largest_weight(subject))
+    return 0.5 if subject.family in _TRIPLETS else 0  # the anchor is pulled and pushed by unit vectors
 
 
 def _running_sum_error(parts: Tensor, dtype: np.dtype[Any]) -> float:

@@ -21,8 +21,9 @@ from lossd_client.wire.dtypes import DTYPES
 
 
 def _working_types(subject: Subject) -> list[np.dtype[Any]]:
-    """A float16 result may have been computed in float32."""
-    return [claimed(subject), DTYPES["float32"]] if claimed(subject) == np.float16 else [claimed(subject)]
+    """A result may have been computed in a wider type, and rounded at the end."""
+    wider = (DTYPES[name] for name in ("float32", "float64") if DTYPES[name].itemsize > claimed(subject).itemsize)
+    return [claimed(subject), *wider]
 
 
 @fault(
@@ -79,7 +80,7 @@ def _binary_underflow(subject: Subject, dtype: np.dtype[Any]) -> Iterator[Varian
             (torch.where(target == 0, exact[0], yes), torch.where(target == 1, exact[1], no)) if guarded else (yes, no)
         )
 
-    if float(subject.inputs[subject.prediction].abs().max()) > 2:
+    if float(subject.inputs[subject.prediction].abs().max()) > (2 if dtype == claimed(subject) else 10):
         for form in range(3):
             for guarded in (False, True):
                 yield Variant(formula=with_binary_logs(subject, partial(logs, form, guarded)), rare=form > 0)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,11 +20,13 @@ from lossd.verify import tolerance
 from lossd.verify.diagnosis import price
 from lossd.verify.subject import Subject
 from lossd.verify.vectors.drawing import Draw
-from lossd.verify.vectors.plans import Plan, default_plans, optional_inputs, strict_plans
+from lossd.verify.vectors.plans import Plan, optional_inputs, plans
 from lossd.verify.vectors.shaping import proposals
 from lossd_client.errors import DTypeError, InvalidError, LimitError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
+
+Sections: TypeAlias = dict[str, dict[str, Array]]  # `outputs` and `grads`, each by name
 
 
 class _Case(NamedTuple):
@@ -41,25 +43,22 @@ def prepare(name: str, dtype: str, seed: int, limits: Limits, *, strict: bool = 
         raise DTypeError(f"dtype is {clip(dtype)}; {suggest(dtype, (NAMES[each] for each in FLOATS))}", "dtype")
     if seed < 0:
         raise InvalidError(f"seed is {clip(seed)}, but must be 0 or more", "seed", "param")
-    cases = list(_cases(loss, default_plans(loss, half=dtype == "float16"), DTYPES[dtype], seed, limits, strict=False))
-    if strict:
-        cases += _cases(loss, strict_plans(loss), DTYPES[dtype], seed, limits, strict=True)
+    chosen = (plan for plan in plans(loss, half=dtype == "float16") if strict or not plan.strict)
+    cases = list(_cases(loss, chosen, DTYPES[dtype], seed, limits))
     costs = [price(case.call, tolerance.PASSES) + Cost(reply=8 * 4 * case.call.layout.elements) for case in cases]
     cost = sum(costs, Cost())
     limits.admit(cost)
     return Task(cost, lambda: {"vectors": list(_vectors(cases, limits))})
 
 
-def _cases(
-    loss: Loss, plans: Iterable[Plan], dtype: np.dtype[Any], seed: int, limits: Limits, *, strict: bool
-) -> Iterator[_Case]:
-    for plan in plans:
+def _cases(loss: Loss, chosen: Iterable[Plan], dtype: np.dtype[Any], seed: int, limits: Limits) -> Iterator[_Case]:
+    for plan in chosen:
         # Some options mean nothing without an optional input, and some inputs need an option.
         helped = replace(plan, optional=optional_inputs(loss))
         if plan.soft and "soft_label" in loss.params:
             helped = replace(plan, params={**plan.params, "soft_label": True})
         if request := _request(loss, plan, dtype, seed, limits) or _request(loss, helped, dtype, seed, limits):
-            yield _Case(plan.name, request, bind(loss, request, limits, "cpu"), strict)
+            yield _Case(plan.name, request, bind(loss, request, limits, "cpu"), plan.strict)
 
 
 def _request(loss: Loss, plan: Plan, dtype: np.dtype[Any], seed: int, limits: Limits) -> Document | None:
@@ -105,9 +104,6 @@ def _vectors(cases: list[_Case], limits: Limits) -> Iterator[Document]:
             request = case.request | {"grad": []}
             judgement = _judgement(expect | {"grads": {}}, allowed | {"grads": {}}, case.call.dtype)
             yield {"id": f"{name}/forward", **heading, "request": request, **judgement}
-
-
-Sections = dict[str, dict[str, Array]]
 
 
 def _answer(call: Call, limits: Limits) -> tuple[Sections, Sections]:

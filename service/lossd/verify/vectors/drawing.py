@@ -1,36 +1,18 @@
-"""The numbers in a plan's inputs. What an input holds is read from its role, and from the loss's example."""
+"""The numbers in a plan's inputs."""
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-from lossd.losses import suspicions
 from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import NON_NEGATIVE, PLUS_OR_MINUS_ONE, UNIT_INTERVAL, Kind, Role
+from lossd.losses.roles import Kind, Role
 from lossd.losses.shapes import Layout, Shape
-from lossd.verify.subject import LOGIT_SWITCHES, family_of, means_logits
 from lossd.verify.tolerance import format_of
+from lossd.verify.vectors.natures import Nature, nature_of
 from lossd.verify.vectors.plans import Plan
-from lossd_client.wire.dtypes import Array
-
-
-class Nature(Enum):
-    REAL = auto()
-    LOGITS = auto()
-    POSITIVE = auto()
-    NEGATIVE = auto()
-    FRACTIONS = auto()
-    BITS = auto()
-    SIGNS = auto()
-    DISTRIBUTION = auto()
-    LOG_DISTRIBUTION = auto()
-    BOXES = auto()
-
-
-_UNBOUNDED = (Nature.REAL, Nature.LOGITS)
+from lossd_client.wire.dtypes import DTYPES, Array
 
 
 @dataclass
@@ -46,13 +28,20 @@ class Draw:
     def inputs(self) -> dict[str, Array]:
         drawn = {name: self._input(name) for name in self.loss.inputs if name in self.shapes}
         floats = [name for name, array in drawn.items() if array.dtype == np.float64]
-        if self.plan.twist == "ties":
-            for name in floats[1:2]:
-                if drawn[name].shape == drawn[floats[0]].shape and self._nature(name) is self._nature(floats[0]):
-                    drawn[name][::2] = drawn[floats[0]][::2]
-                    drawn[name][:1] = drawn[floats[0]][:1] = drawn[name][:1] * (self._nature(name) not in _UNBOUNDED)
+        if self.plan.twist == "ties" and len(floats) > 1:
+            self._tie(drawn, *floats[:2])
         with np.errstate(over="ignore"):
             return drawn | {name: drawn[name].astype(self.dtype) for name in floats}
+
+    def _tie(self, drawn: dict[str, Array], one: str, other: str) -> None:
+        """Equal in every other row. Ties at 0 are the exact ones, which no rounding of the inputs could undo."""
+        if self.shapes[one] == self.shapes[other] and self._nature(one) is self._nature(other):
+            if self._nature(one) in (Nature.REAL, Nature.LOGITS):
+                drawn[one][:1] = 0
+            drawn[other][::2] = drawn[one][::2]
+
+    def _nature(self, name: str) -> Nature:
+        return nature_of(self.loss, name, self._role(name), self.params)
 
     def _role(self, name: str) -> Role:
         role = self.loss.inputs[name].role
@@ -100,116 +89,77 @@ class Draw:
             lengths[:1] = longest
         return lengths if len(shape) == 1 else np.arange(shape[1]) >= lengths[:, None]
 
-    def _nature(self, name: str) -> Nature:
-        role, params = self._role(name), self.params
-        if role.kind is Kind.CONSTANT:
-            return Nature.SIGNS if role.domain is PLUS_OR_MINUS_ONE else Nature.POSITIVE
-        classed = "C" in self.layout.axes[name] and "inary" not in self.loss.name
-        if role.kind is Kind.PREDICTION:
-            switches = [params[switch] for switch in (*LOGIT_SWITCHES, "sigmoid", "softmax") if switch in params]
-            if switches:
-                bounded = Nature.DISTRIBUTION if classed and "sigmoid" not in params else Nature.FRACTIONS
-                return Nature.LOGITS if any(switches) else bounded
-            if params.get("log_input") is False:
-                return Nature.POSITIVE
-            if role.suspicion is suspicions.unnormalised_log_probabilities:
-                return Nature.LOG_DISTRIBUTION
-            if means_logits(family_of(self.loss), role):
-                return Nature.LOGITS
-        elif params.get("log_target"):
-            return Nature.LOG_DISTRIBUTION
-        elif role.suspicion is suspicions.unnormalised_probabilities:
-            return Nature.DISTRIBUTION
-        return self._like_example(name, role)
-
-    def _like_example(self, name: str, role: Role) -> Nature:
-        if name not in self.loss.example:
-            return Nature.REAL
-        example = np.atleast_1d(np.asarray(self.loss.example[name], np.float64))
-        fractions = not UNIT_INTERVAL.outside(example).any()
-        if role.domain is PLUS_OR_MINUS_ONE or set(example.flat) == {-1, 1}:
-            return Nature.SIGNS
-        if role.domain not in (None, UNIT_INTERVAL, NON_NEGATIVE):
-            return Nature.BOXES
-        if (
-            fractions
-            and example.ndim > 1
-            and np.allclose(example.sum(-1), 1)
-            and "inary" not in family_of(self.loss).lower()
-        ):
-            return Nature.DISTRIBUTION
-        if role.domain is UNIT_INTERVAL or (fractions and not self.loss.plain):
-            return Nature.BITS if role.kind is Kind.TARGET and not self.plan.soft else Nature.FRACTIONS
-        if role.domain or ((example >= 0).all() and not self.loss.plain):
-            return Nature.POSITIVE
-        return Nature.NEGATIVE if (example < 0).all() else Nature.REAL
-
     def _floats(self, name: str, role: Role) -> Array:
-        shape, nature, twist = self.shapes[name], self._nature(name), self.plan.twist
-        axes = self.layout.axes[name]
+        shape, axes, predicted = self.shapes[name], self.layout.axes[name], role.kind is Kind.PREDICTION
         axis = axes.index("C") if "C" in axes else -1
-        predicted = role.kind is Kind.PREDICTION
-        match nature:
+        match self._nature(name):
             case Nature.REAL:
-                return self._twisted(self.random.normal(0, 1.2, shape), extreme=5)
+                # Coupled losses take a softmax of dot products, which have to be large enough to overflow it.
+                extreme = (16 if self.loss.coupled else 5) if self.plan.twist == "extreme" else 1
+                return self._rescaled(self.random.normal(0, 1.2 * extreme, shape))
             case Nature.LOGITS:
-                return self._logits(shape, axis, masked=twist == "masked")
-            case Nature.POSITIVE | Nature.NEGATIVE:
+                return self._logits(shape, axis)
+            case Nature.POSITIVE:
                 sizes = self.random.uniform(0.25, 2.5, shape)
-                if twist in ("tiny", "huge") and role.kind is not Kind.CONSTANT:
-                    sizes = self._twisted(sizes, extreme=1)
-                return sizes if nature is Nature.POSITIVE else -8 * sizes
+                return sizes if role.kind is Kind.CONSTANT else self._rescaled(sizes)
+            case Nature.NEGATIVE:
+                return self._rescaled(self.random.uniform(-20, -2, shape))
             case Nature.SIGNS:
-                return self._alternating(shape) * 2.0 - 1
-            case Nature.BITS:
-                return self._alternating(shape)
+                return 2 * self._bits(shape) - 1
             case Nature.FRACTIONS:
                 return self._fractions(shape, predicted)
+            case Nature.DISTRIBUTION:
+                return np.exp(self._log_distribution(shape, axis, predicted, zeros=not predicted))
+            case Nature.LOG_DISTRIBUTION:
+                return self._log_distribution(shape, axis, predicted, zeros=False)
             case Nature.BOXES:
                 corners = self.random.uniform(0, 3, (*shape[:-1], 2))
                 return np.concatenate([corners, corners + self.random.uniform(1, 4, corners.shape)], -1)
-        holes = twist in ("masked", "saturated") or (
-            twist == "zeros" and not predicted and nature is Nature.DISTRIBUTION
-        )
-        spread = 8 if twist == "extreme" and predicted and self.dtype != np.float16 else 1.5
-        logs = (
-            self._masked(self.random.normal(0, spread, shape), axis) if holes else self.random.normal(0, spread, shape)
-        )
-        logs -= np.logaddexp.reduce(logs, axis, keepdims=True)
-        if nature is Nature.LOG_DISTRIBUTION and twist == "extreme" and predicted:
-            logs *= 1 if self.dtype != np.float16 else 6
-        return np.exp(logs) if nature is Nature.DISTRIBUTION else logs
 
-    def _alternating(self, shape: Shape) -> Array:
+    def _bits(self, shape: Shape) -> Array:
         """0 and 1 in equal numbers, so that even a small input has both."""
         return self.random.permutation(np.arange(math.prod(shape)) % 2).reshape(shape)
 
     def _fractions(self, shape: Shape, predicted: bool) -> Array:
+        if self.plan.twist == "saturated" or not (predicted or self.plan.soft):
+            return self._bits(shape)
         fractions = self.random.uniform(0.05, 0.95, shape)
         if predicted and self.plan.twist == "extreme":
             fractions.flat[::2] *= 1e-3 if self.dtype == np.float16 else 1e-9
-        return self._alternating(shape) if predicted and self.plan.twist == "saturated" else fractions
+        return fractions
 
-    def _logits(self, shape: Shape, axis: int, *, masked: bool) -> Array:
-        logits, overflow = self.random.normal(0, 2, shape), math.log(format_of(self.dtype).largest)
+    def _log_distribution(self, shape: Shape, axis: int, predicted: bool, *, zeros: bool) -> Array:
+        twist = self.plan.twist
+        scores = self.random.normal(0, 12 if predicted and twist == "extreme" else 1.5, shape)
+        if twist in ("masked", "saturated") or (zeros and twist == "zeros"):
+            _mask_class(scores, axis)
+        return np.asarray(scores - np.logaddexp.reduce(scores, axis, keepdims=True))
+
+    def _logits(self, shape: Shape, axis: int) -> Array:
+        logits = self.random.normal(0, 2, shape)
         match self.plan.twist:
-            case "offset":
-                return logits + (12 if self.dtype.itemsize == 2 else 100) * ("C" in self.layout.sizes)
+            case "offset" if "C" in self.layout.sizes:
+                logits += 12 if self.dtype.itemsize == 2 else 100
             case "zeros":
                 logits.flat[::3] = 0
+            case "masked":
+                _mask_class(logits, axis)
             case "extreme":
-                # Every other row overflows a careless exp, both ways; the rest underflow a clipped probability.
+                # Odd rows underflow a clipped probability. Even ones overflow exp both ways, in this type or in any.
                 logits *= 6
-                logits[::2] = np.copysign(self.random.uniform(1.1, 1.5, logits[::2].shape) * overflow, logits[::2])
-        return self._masked(logits, axis) if masked else self._twisted(logits, extreme=1)
+                for start, dtype in ((0, self.dtype), (2, DTYPES["float64"])):
+                    rows = logits[start::4]
+                    sizes = self.random.uniform(1.1, 1.5, rows.shape) * math.log(format_of(dtype).largest)
+                    rows[...] = sizes * (2 * self._bits(rows.shape) - 1)
+        return self._rescaled(logits)
 
-    def _masked(self, logits: Array, axis: int) -> Array:
-        """Class 1 is impossible in every input alike."""
-        np.moveaxis(logits, axis, 0)[1:2] = -np.inf
-        return logits
-
-    def _twisted(self, values: Array, *, extreme: float) -> Array:
-        # The squares of huge numbers overflow, and those of tiny ones underflow.
+    def _rescaled(self, values: Array) -> Array:
+        """The squares of huge numbers overflow, and those of tiny ones underflow."""
         root = math.sqrt(format_of(self.dtype).largest)
-        factors: dict[str | None, float] = {"extreme": extreme, "huge": 2 * root, "tiny": 1 / root / 16}
+        factors: dict[str | None, float] = {"huge": 2 * root, "tiny": 1 / root / 16}
         return values * factors.get(self.plan.twist, 1)
+
+
+def _mask_class(scores: Array, axis: int) -> None:
+    """The same class in every input, so that an impossible class also has a target of 0."""
+    np.moveaxis(scores, axis, 0)[1:2] = -np.inf

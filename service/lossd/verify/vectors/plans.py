@@ -13,6 +13,9 @@ Twist: TypeAlias = Literal["extreme", "offset", "zeros", "masked", "saturated", 
 
 _AXES = ("axis", "dim")
 _SMALL = 0.01  # an option whose default is below this is an epsilon, or switched off
+_IGNORED = 0.3
+# Ordinary plans that torch gets wrong or refuses, which makes them strict.
+_BEYOND_TORCH = {SOFT_MARGIN: ("extreme", "extreme-unreduced"), "cosine_embedding_loss": ("more-axes",)}
 
 
 @dataclass(frozen=True)
@@ -28,57 +31,65 @@ class Plan:
     twist: Twist | None = None
     upstream: bool = False
     every_gradient: bool = False  # by the targets too
+    strict: bool = False
 
 
-def default_plans(loss: Loss, *, half: bool) -> Iterator[Plan]:
-    """What any sound kernel gets right. `half` is for float16, where a running sum takes longer to stall."""
-    family, ignores = family_of(loss), can_ignore(loss)
-    share = 0.3 if ignores else 0
-    unreduced = {"reduction": "none"} if "reduction" in loss.params else {}
+def plans(loss: Loss, *, half: bool) -> Iterator[Plan]:
+    """`half` is for float16, where a running sum takes longer to stall."""
+    beyond_torch = _BEYOND_TORCH.get(family_of(loss), ())
+    for plan in (*_size_plans(loss, half), *_value_plans(loss), *_option_plans(loss)):
+        yield replace(plan, strict=plan.name in beyond_torch)
+    yield from (replace(plan, strict=True) for plan in _strict_plans(loss))
+
+
+def _size_plans(loss: Loss, half: bool) -> Iterator[Plan]:
+    # Some losses reduce only when asked to, and the faults of a mean need one.
+    reduction = loss.params["reduction"].default if "reduction" in loss.params else None
+    mean = {"reduction": "mean"} if reduction in ("none", "sum") else {}
     yield Plan("small")
     yield Plan("one-row", rows=1)
     yield Plan("odd", rows=7, classes=13)
     yield Plan("wide", rows=3, classes=131)
-    yield Plan("long", rows=37 if loss.cost or loss.coupled else 4099 if half else 1031)
-    yield Plan("more-axes", depth=6)
-    if family in REGRESSIONS:
+    yield Plan("long", rows=37 if loss.cost or loss.coupled else 4099 if half else 1031, params=mean)
+    yield Plan("more-axes", depth=6, params=mean)
+    if family_of(loss) in REGRESSIONS:
         yield Plan("column", rows=7, classes=1, depth=1)
-    for twist in ("offset", "zeros", "extreme"):
-        if (family, twist) != (SOFT_MARGIN, "extreme"):
-            yield Plan(twist, rows=7, classes=5, twist=twist)
-            yield Plan(f"{twist}-unreduced", rows=7, classes=5, twist=twist, params=unreduced)
-    yield Plan("soft-targets", soft=True)
-    if ignores:
-        yield Plan("ignored", ignored=share)
-        yield Plan("ignored-sequences", depth=6, ignored=share)
 
-    # Some losses reduce only when asked to, and the faults of a mean need one.
-    mean = {"reduction": "mean"} if "reduction" in loss.params and not _averages(loss) else {}
-    if mean:
-        yield Plan("long-mean", rows=37 if loss.cost or loss.coupled else 4099 if half else 1031, params=mean)
-        yield Plan("more-axes-mean", depth=6, ignored=share, params=mean)
-    options = list(_options(loss))
+
+def _value_plans(loss: Loss) -> Iterator[Plan]:
+    for twist in ("offset", "zeros", "extreme"):
+        yield Plan(twist, rows=9, classes=5, twist=twist)
+    if unreduced := _unreduced(loss):
+        yield Plan("extreme-unreduced", rows=9, classes=5, twist="extreme", params=unreduced)
+        yield Plan("upstream-unreduced", params=unreduced, upstream=True)
+    yield Plan("upstream", upstream=True)
+    yield Plan("soft-targets", soft=True)
+    if can_ignore(loss):
+        yield Plan("ignored", ignored=_IGNORED)
+        yield Plan("ignored-sequences", depth=6, ignored=_IGNORED)
+
+
+def _option_plans(loss: Loss) -> Iterator[Plan]:
+    options, optional = list(_options(loss)), optional_inputs(loss)
     for name, value in options:
         plan = Plan(f"{name}={value}".lower(), params={name: value})
         if name in _AXES:
             plan = replace(plan, classes=plan.rows)  # so that labels fit either axis
-        yield replace(plan, ignored=share) if name.startswith("ignore") else plan
-    optional = optional_inputs(loss)
+        yield replace(plan, ignored=_IGNORED) if name.startswith("ignore") else plan
     for name in optional:
         yield Plan(name, optional=(name,))
         yield Plan(f"{name}-soft-targets", optional=(name,), soft=True)
     numeric = {name: value for name, value in options if isinstance(value, float)}
-    for reduction in [value for name, value in options if name == "reduction"] + [None]:
-        params = numeric | ({"reduction": reduction} if reduction else {})
-        name = f"every-option-{reduction}" if reduction else "every-option"
-        yield Plan(name, rows=7, classes=5, params=params, optional=optional, ignored=share)
-    yield Plan("upstream", upstream=True)
-    yield Plan("upstream-unreduced", params=unreduced, upstream=True)
+    together = Plan("every-option", rows=7, classes=5, params=numeric, optional=optional, ignored=_IGNORED)
+    if numeric or optional:
+        yield together
+        for reduction in (value for name, value in options if name == "reduction"):
+            yield replace(together, name=f"every-option-{reduction}", params=numeric | {"reduction": reduction})
 
 
-def strict_plans(loss: Loss) -> Iterator[Plan]:
+def _strict_plans(loss: Loss) -> Iterator[Plan]:
     """Matters of convention, and the inputs on which torch's own kernels fail."""
-    unreduced = {"reduction": "none"} if "reduction" in loss.params else {}
+    unreduced = _unreduced(loss)
     exact = {name: 0.0 for name in ("eps", "epsilon") if name in loss.params}
     yield Plan("no-rows", rows=0)
     if can_ignore(loss):
@@ -88,15 +99,14 @@ def strict_plans(loss: Loss) -> Iterator[Plan]:
     yield Plan("masked-soft-targets", classes=5, params=unreduced, twist="masked", soft=True)
     for twist in ("masked", "saturated", "tiny", "huge"):
         yield Plan(twist, classes=5, params=unreduced, twist=twist)
-    yield Plan("extreme-strict", rows=7, classes=5, params=unreduced, twist="extreme")
+
+
+def _unreduced(loss: Loss) -> dict[str, Any]:
+    return {"reduction": "none"} if "reduction" in loss.params else {}
 
 
 def optional_inputs(loss: Loss) -> tuple[str, ...]:
     return tuple(name for name, declared in loss.inputs.items() if not declared.required)
-
-
-def _averages(loss: Loss) -> bool:
-    return loss.params["reduction"].default not in ("none", "sum")
 
 
 def _options(loss: Loss) -> Iterator[tuple[str, Any]]:
