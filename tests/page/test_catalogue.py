@@ -1,5 +1,7 @@
 """What must hold for every loss, so that a new one cannot break the page."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,14 @@ def test_every_formula_is_typeset(module, losses):
               const broken = (element) => !element.querySelector("math") || /\\\\/.test(element.textContent);
               return given.filter((loss) => broken(typeset(loss))).map((loss) => loss.name)"""
     assert module("formula.js", body, [*losses, {"name": "broken", "formula": r"\frak{x"}]) == ["broken"]
+
+
+def test_every_loss_is_described(module, losses):
+    body = """const views = await Promise.all(given.map(m.aboutView));
+              return views.map((view) => view.flat(Infinity).map((element) => element?.textContent).join(" "))"""
+    for loss, text in zip(losses, module("views/about.js", body, losses), strict=True):
+        assert all(name in text for name in (*loss["inputs"], *loss["params"], *loss["related"])), loss["name"]
+        assert not re.search(r"undefined[A-Z,]|\[object|`", text), loss["name"]
 
 
 def test_every_form_starts_from_the_example(module, http, losses):

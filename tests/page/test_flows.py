@@ -196,6 +196,18 @@ def test_networks(visit, expect, http):
     assert ["dense.weight", "parameter", "float32", "[4, 576]"] in rows(page, "Weights")
 
 
+def test_an_onnx_network_shows_its_names_as_text(visit, http):
+    from onnx import TensorProto, helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", 2]) for name in (MARKUP, "y"))
+    graph = helper.make_graph([helper.make_node("Relu", [MARKUP], ["y"])], "relu", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+    http.put("/v1/networks/page-onnx", content=model, headers={"Content-Type": "application/x-onnx"}).raise_for_status()
+    page = visit("networks/page-onnx")
+    assert rows(page, "Inputs and outputs")[0] == [MARKUP, "input", "float32", "[rows, 2]"]
+    assert rows(page, "Layers")[0][:3] == ["y", "Relu", MARKUP]
+
+
 def test_the_token_is_asked_for_and_never_shown(visit, expect, tmp_path):
     token = "s3cret-ключ"
     with serving(tmp_path, token=token) as server:
