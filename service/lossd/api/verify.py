@@ -1,5 +1,6 @@
 """The routes of verify, compare and vectors."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Response
@@ -12,8 +13,9 @@ from lossd.api.service import Service
 from lossd.engine import catalogue
 from lossd.engine.requests import ComputeRequest
 from lossd.engine.task import Task
+from lossd.limits import Limits
 from lossd.validation import TensorField
-from lossd.verify import diagnosis, vectors
+from lossd.verify import compare, diagnosis, vectors
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FloatName
 from lossd_client.wire.json_form import Document
@@ -82,11 +84,16 @@ _EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "dtype"
     openapi_extra=schemas(VerifyRequest, VerifyReply, example=_EXAMPLE | {"candidate": {"outputs": {"loss": 200}}}),
 )
 async def verify_loss(name: Name) -> Response:
-    def prepare(service: Service, incoming: Incoming) -> Task:
-        return diagnosis.prepare(name, incoming.document(), service.settings, service.settings.device)
+    return _job(diagnosis.prepare, name)
 
-    catalogue.find(name)
-    return Job(prepare)
+
+@router.post(
+    "/compare",
+    summary="The same loss in every framework that has it, and why they differ",
+    openapi_extra=schemas(LossRequest, compare.Comparison, example=_EXAMPLE),
+)
+async def compare_loss(name: Name) -> Response:
+    return _job(compare.prepare, name)
 
 
 @router.get(
@@ -100,6 +107,14 @@ async def loss_vectors(name: Name, query: Annotated[_VectorsQuery, Query()]) -> 
         return vectors.prepare(name, query.dtype, query.seed, service.settings, strict=query.strict)
 
     return Job(prepare, _as_lines)
+
+
+def _job(prepare: Callable[[str, Document, Limits, str], Task], name: str) -> Job:
+    def handle(service: Service, incoming: Incoming) -> Task:
+        return prepare(name, incoming.document(), service.settings, service.settings.device)
+
+    catalogue.find(name)  # an unknown name is refused before the body is read
+    return Job(handle)
 
 
 def _as_lines(reply: Document, _: Incoming) -> Outgoing:

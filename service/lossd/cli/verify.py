@@ -160,12 +160,11 @@ def _read(case: typer.FileBinaryRead, required: Collection[str]) -> Document:
 
 
 def _print_result(result: Document) -> None:
-    call = result["call"]
     array = values(read_tensor(next(iter(result["outputs"].values())), "outputs"))
     shown = ", ".join(f"{value:.7g}" for value in array.ravel()[:_VALUES_SHOWN].astype(np.float64))
     if array.ndim:
         shown = f"[{shown}{', ...' * (array.size > _VALUES_SHOWN)}] of shape {list(array.shape)}"
     print(f"{result['name']}: {shown}{'' if result['agrees'] else '  DIFFERS'}")
-    print(f"  {call['text']}" + (f", then its {call['then']}" if call["then"] else ""))
+    print(f"  {result['call']['text']}")
     for reason in result["reasons"]:
         print(f"  because: {reason}")

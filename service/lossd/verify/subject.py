@@ -181,9 +181,9 @@ class Subject:
         wanted = [leaves[name] for name in self.call.grad]
         upstreams = {name: up for name, up in self.upstreams(variant, terms).items() if outputs[name].requires_grad}
         if upstreams:
-            roots = [outputs[name] for name in upstreams]
-            seeds = [up.to(root.dtype).expand(root.shape) for up, root in zip(upstreams.values(), roots, strict=True)]
-            found = torch.autograd.grad(roots, wanted, seeds, retain_graph=True, materialize_grads=True)
+            with torch.enable_grad():  # handing autograd the upstream tensors instead would make it import sympy
+                totals = [(outputs[name] * up.expand(outputs[name].shape)).sum() for name, up in upstreams.items()]
+            found = torch.autograd.grad(totals, wanted, retain_graph=True, materialize_grads=True)
         else:
             found = tuple(torch.zeros_like(leaf) for leaf in wanted)
         grads = dict(zip(self.call.grad, found, strict=True))
