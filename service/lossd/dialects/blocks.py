@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lossd.dialects.declaration import Arguments, Made, Quirk
+from lossd.dialects.declaration import Quirk, Shapes
 from lossd.losses.registry import Params
 from lossd.losses.roles import CLASS_IDS, PLUS_OR_MINUS_ONE, UNIT_INTERVAL, Kind, Role
 from lossd.losses.shapes import Shape, broadcast_shape, check_axis
@@ -26,10 +26,8 @@ def _nonzero(number: float) -> float:
 
 
 Nonzero: TypeAlias = Annotated[float, AfterValidator(_nonzero)]
-Axis: TypeAlias = Annotated[int, Field(description="The class axis.")]
 Axes: TypeAlias = Annotated[int | list[int] | None, Field(description="The axis or axes to reduce; null for all.")]
 Cast: TypeAlias = Annotated[FloatName | None, Field(description="The type to convert to first.")]
-Smoothing: TypeAlias = Annotated[float, Field(ge=0, le=1, description="The share spread evenly over the classes.")]
 LogTarget: TypeAlias = Annotated[bool, Field(description="Whether the target holds logarithms.")]
 KLReduction: TypeAlias = Annotated[
     Literal["mean", "batchmean", "sum", "none"], Field(description="mean is by element, batchmean by row.")
@@ -63,11 +61,11 @@ def graded(value: Tensor, like: Tensor) -> Tensor:
 
 def at_least(values: Tensor, floor: float) -> Tensor:
     """jax's maximum, which gives each side of a tie half the gradient."""
-    return torch.maximum(values, values.new_full((), floor))
+    return torch.maximum(values, values.new_tensor(floor))
 
 
 def at_most(values: Tensor, ceiling: float) -> Tensor:
-    return torch.minimum(values, values.new_full((), ceiling))
+    return torch.minimum(values, values.new_tensor(ceiling))
 
 
 def rising_abs(values: Tensor) -> Tensor:
@@ -164,6 +162,22 @@ def reducing(*names: str) -> Callable[[Params, Mapping[str, Shape]], str]:
     return shapes
 
 
+def normalising(name: str, axis_name: str, default: Callable[[int], int] = lambda _: -1) -> Shapes:
+    """The signature of a softmax's input, which may be a single number. `default` picks an axis from the rank."""
+
+    def shapes(params: Params, given: Mapping[str, Shape]) -> str:
+        rank, axis = len(given[name]), params[axis_name]
+        axis = check_axis(axis_name, default(rank) if axis is None else axis, max(rank, 1))
+        return f"{name}: {pattern(given[name], [axis])}"
+
+    return shapes
+
+
+def has_classes(name: str, classes: int) -> None:
+    if not classes:
+        raise InvalidError(f"{name} has no classes", f"inputs.{name}", "shape")
+
+
 def has_elements(inputs: Mapping[str, Array], params: Params) -> None:
     name, array = next(iter(inputs.items()))
     if not array.size:
@@ -183,40 +197,11 @@ def has_norm(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(f"vectors with no elements have no norm of order {params['p']}", "params.p", "param")
 
 
-def is_dense(call: Arguments) -> bool:
-    return bool(call.target.is_floating_point())
-
-
-def has_ids(call: Arguments) -> bool:
-    return not is_dense(call)
-
-
-def classes_last(source: str, name: str, convert: Callable[[Tensor], Tensor] | None = None, how: str = "") -> Made:
-    """Plain losses have their classes on axis 1. Class ids, which have no such axis, pass as they are."""
-
-    def move(values: Tensor, origin: int, destination: int) -> Tensor:
-        moves = values.is_floating_point() and values.ndim > 1 and origin % values.ndim != destination % values.ndim
-        return values.movedim(origin, destination) if moves else values
-
-    return Made(
-        source,
-        f"{how}classes last",
-        lambda call: move(convert(vars(call)[source]) if convert else vars(call)[source], 1, -1),
-        lambda call: move(vars(call)[name].log() if convert else vars(call)[name], vars(call).get("axis", -1), 1),
-    )
-
-
-def exponentiated(source: str, name: str) -> Made:
-    return Made(source, "exponentiated", lambda call: vars(call)[source].exp(), lambda call: vars(call)[name].log())
-
-
-def kl_target(name: str) -> Made:
-    """For a framework that has no `log_target`."""
-    return Made(
-        "target",
-        "exponentiated",
-        lambda call: call.target.exp() if call.log_target else call.target,
-        lambda call: vars(call)[name],
+def half_slope(scores: str, signs: str) -> Quirk:
+    return Quirk(
+        "Exactly at the margin the hinge has half its slope.",
+        lambda call: (vars(call)[scores] * vars(call)[signs] == 1).any(),
+        gradient_only=True,
     )
 
 

@@ -36,28 +36,42 @@ class Made(NamedTuple):
     back: Callable[[Arguments], Any] | None = None
 
 
+class Need(NamedTuple):
+    """Which plain calls a framework's function can take. The text completes "it needs ..."."""
+
+    text: str
+    met: Callable[[Arguments], object]
+
+
+ANY_CALL = Need("nothing", lambda _: True)
+
+
 class Like:
     """How to ask a framework for a plain loss.
 
     Each keyword is one of the framework's arguments, and says where it comes from: a plain argument's name, `Made`
-    or `Fixed`. Arguments with the same name on both sides need no mention.
+    or `Fixed`. Arguments with the same name on both sides need no mention. Where no plain loss exists, another
+    framework's stands in for it.
     """
 
     def __init__(
         self,
         plain: str,
         *,
-        when: Callable[[Arguments], object] = lambda _: True,
+        needs: Need = ANY_CALL,
+        implies: Callable[[Arguments], Mapping[str, Any]] = lambda _: {},  # plain arguments that the framework lacks
         absorbs: Sequence[str] = (),  # arguments, of either side, that a `Made` takes into account
         **sources: str | Made | Fixed,
     ) -> None:
-        self.plain, self.when, self.absorbs, self.sources = plain, when, absorbs, sources
+        self.plain, self.implies, self.absorbs, self.sources = plain, implies, absorbs, sources
+        self.needed, self.when = needs
 
 
 class Dialect(NamedTuple):
     loss: Loss
     likes: Sequence[Like]
     quirks: Sequence[Quirk]
+    notes: Sequence[str]
     has_float64: bool
 
 
@@ -83,17 +97,18 @@ class Framework:
     ) -> Callable[[Function], Function]:
         """Declare one of the framework's functions.
 
-        `example` holds its arguments by name, or the first in order. A trait that is a bare sentence is a quirk of calling it,
-        which never explains a difference once the call has been translated.
+        `example` holds its arguments by name, or the first in order. A trait that is a bare sentence is a note on
+        calling it, which never explains a difference once the call has been translated.
         """
         likes = [trait for trait in traits if isinstance(trait, Like)]
         quirks = [trait for trait in traits if isinstance(trait, Quirk)]
+        notes = [trait for trait in traits if isinstance(trait, str)]
         has_float64 = has_float64 and self.has_float64
         texts = [trait.text if isinstance(trait, Quirk) else trait for trait in traits if not isinstance(trait, Like)]
         if not has_float64:
             texts.append(f"{self.source} has no float64 here; a float64 call gets the same formula at that width.")
         options["source"], options["quirks"] = self.source, texts
-        if likes:
+        if likes and "." not in likes[0].plain:
             options["like"] = likes[0].plain
 
         def declare(function: Function) -> Function:
@@ -103,7 +118,7 @@ class Framework:
                 example if isinstance(example, Mapping) else dict(zip(function.__annotations__, example, strict=False))
             )
             loss(full_name, formula=formula, shapes=shapes, example=arguments, **options)(function)
-            DIALECTS[full_name] = Dialect(LOSSES[full_name], likes, quirks, has_float64)
+            DIALECTS[full_name] = Dialect(LOSSES[full_name], likes, quirks, notes, has_float64)
             return function
 
         return declare

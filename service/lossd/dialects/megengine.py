@@ -1,6 +1,7 @@
 """`megengine.functional.nn`."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -8,21 +9,30 @@ from torch import Tensor
 
 from lossd.dialects import examples
 from lossd.dialects.blocks import (
-    Axis,
     LogitsOrProbabilities,
     SignTargets,
-    exponentiated,
+    has_classes,
     pattern,
     pick,
     reduced_axes,
     rising_abs,
     sigmoid_cross_entropy,
+    zero_times_infinity,
+)
+from lossd.dialects.conversions import (
+    SPARSE,
+    exponentiated,
+    like_hinge,
+    softmax_axis,
 )
 from lossd.dialects.declaration import Fixed, Framework, Like, Made, Quirk
+from lossd.losses.params import Axis
 from lossd.losses.registry import Params
 from lossd.losses.roles import ClassIds, Logits, Prediction, Scores, Target, TargetProbabilities
 from lossd.losses.shapes import Shape
 from lossd.losses.terms import Reduction, Terms
+from lossd_client.errors import InvalidError
+from lossd_client.wire.dtypes import Array
 
 megengine = Framework("megengine", "MegEngine 1.13.0", has_float64=False)
 
@@ -34,12 +44,22 @@ _Norm = Annotated[
 ]
 
 
+def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
+    has_classes("pred", inputs["pred"].shape[params["axis"]])
+    shape = inputs["label"].shape
+    misaligned = any(left > 1 and right == 1 for left, right in pairwise(shape))
+    if misaligned and params["with_logits"] and params["reduction"] != "mean":
+        message = f"MegEngine repeats the losses of labels of shape {list(shape)}; drop the axes of size 1"
+        raise InvalidError(message, "inputs.label", "shape")
+
+
 @megengine.loss(
     r"\log \sum_c e^{x_c} - (1 - \epsilon) x_y - \epsilon \operatorname{mean}_c x_c",
     "pred: *A C *B, label: *A *B",
     (examples.LOGITS, examples.CLASS_IDS),
     Like(
         "cross_entropy",
+        needs=SPARSE,
         pred=Made(
             "input", "", lambda call: call.input, lambda call: call.pred.movedim(call.axis, min(call.label.ndim, 1))
         ),
@@ -51,7 +71,9 @@ _Norm = Annotated[
     Like("nll_loss", pred=exponentiated("input", "pred"), label="target", with_logits=Fixed(False)),
     "Smoothing is named label_smooth, and no label is ignored.",
     "With with_logits=false, probabilities are used as they are: neither rescaled nor clipped.",
+    "Where label has an axis of size 1 after a longer one, MegEngine repeats its losses, so only the mean is taken.",
     axis="axis",
+    check=_check_cross_entropy,
 )
 def cross_entropy(
     pred: LogitsOrProbabilities,
@@ -78,6 +100,7 @@ def cross_entropy(
     Like("binary_cross_entropy_with_logits", pred="input", label="target", with_logits=Fixed(True)),
     Like("binary_cross_entropy", pred="input", label="target", with_logits=Fixed(False)),
     "It takes logits unless with_logits=false.",
+    zero_times_infinity("pred"),
     Quirk(
         "A probability of exactly 0 or 1 gives infinity when wrong, and NaN when right.",
         lambda call: not call.with_logits and ((call.pred == 0) | (call.pred == 1)).any(),
@@ -116,8 +139,11 @@ def square_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean
     r"\sum_c \max(0, 1 - x_c y_c)^p",
     "pred: & N C *D, label: & N C *D",
     (examples.PREDICTIONS, examples.SIGNS),
-    "Axis 1 is summed, not averaged.",
-    "The slope exactly at the margin is 0.",
+    like_hinge("pred", "label", norm=Fixed("L1")),
+    Quirk("Axis 1 is summed, not averaged.", lambda call: call.reduction != "sum"),
+    Quirk(
+        "The slope exactly at the margin is 0.", lambda call: (call.pred * call.label == 1).any(), gradient_only=True
+    ),
 )
 def hinge_loss(pred: Scores, label: SignTargets, *, norm: _Norm = "L1", reduction: Reduction = "mean") -> Terms:
     """Hinge loss, or its square, against labels of 1 and -1."""
@@ -136,7 +162,7 @@ def _logsoftmax_shapes(params: Params, shapes: Mapping[str, Shape]) -> str:
     Like(
         "log_softmax",
         inp="input",
-        axis=Made("dim", "", lambda call: -1 if call.dim is None else call.dim, lambda call: call.axis),
+        axis=softmax_axis("axis"),
     ),
     "axis has no default, and may list several axes, which are normalised together.",
     outputs=("output",),

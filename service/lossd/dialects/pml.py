@@ -1,5 +1,6 @@
 """pytorch-metric-learning's losses, each with its default distance and reducer."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated
 
@@ -9,8 +10,16 @@ from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
 from lossd.dialects import examples
-from lossd.dialects.blocks import PAIRS, Labels, Nonzero, graded, masked_logsumexp, pair_masks, widely
-from lossd.dialects.declaration import Framework, Like, Quirk
+from lossd.dialects.blocks import (
+    PAIRS,
+    Labels,
+    Nonzero,
+    graded,
+    masked_logsumexp,
+    pair_masks,
+    widely,
+)
+from lossd.dialects.declaration import Framework, Like, Made, Quirk
 from lossd.limits import Cost, checkpoint
 from lossd.losses.registry import Function, elementwise, pairwise
 from lossd.losses.roles import Embeddings
@@ -18,8 +27,12 @@ from lossd.losses.shapes import Layout
 
 pml = Framework("pml", "pytorch-metric-learning 2.9.0", has_classes=True)
 
-_Temperature = Annotated[float, Field(description="What the cosines are divided by.")]
+_Temperature = Annotated[Nonzero, Field(description="What the cosines are divided by.")]
 _NON_ZERO = "Only the terms above 0 are averaged."
+_NOTHING_TO_COMPARE = Quirk(
+    "A batch with no positive pair, or no negative one, gives 0.",
+    lambda call: not all(pairs.any() for pairs in pair_masks(call.labels)),
+)
 _TRIPLETS_AT_ONCE = 1 << 20
 _TRIPLET_WORK = 200
 
@@ -45,7 +58,7 @@ def _loss(
         formula,
         "embeddings: N D, labels: N",
         examples.LABELLED_EMBEDDINGS,
-        "Embeddings are scaled to unit length, and a batch with nothing to compare gives 0.",
+        "Embeddings are scaled to unit length.",
         *traits,
         name=name,
         cost=cost,
@@ -73,7 +86,11 @@ def _mean_above_zero(values: Tensor, kept: Tensor) -> Tensor:
 
 @_loss(
     r"\operatorname{mean}_{(i, p)} -\log \frac{e^{s_{ip}/\tau}}{e^{s_{ip}/\tau} + \sum_{n} e^{s_{in}/\tau}}",
-    "The smallest normal number is added to each probability, which caps a term at 87.3 in float32.",
+    Quirk(
+        "The smallest normal number is added to each probability, which caps a term at 87.3 in float32.",
+        lambda call: 2 / call.temperature > -math.log(torch.finfo(call.embeddings.dtype).tiny),
+    ),
+    _NOTHING_TO_COMPARE,
     name="NTXentLoss",
 )
 def ntxent_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.07) -> Tensor:
@@ -85,7 +102,9 @@ def ntxent_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Tempera
 
 @_loss(
     r"\operatorname{mean}_i \operatorname{mean}_p -\log \frac{e^{s_{ip}/\tau}}{\sum_{k \ne i} e^{s_{ik}/\tau}}",
+    Like("supervised_contrastive_loss"),
     _NON_ZERO,
+    _NOTHING_TO_COMPARE,
 )
 def sup_con_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.1) -> Tensor:
     """Supervised contrastive loss: each anchor's positives against all the other rows."""
@@ -96,7 +115,17 @@ def sup_con_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temper
 
 @_loss(
     r"\operatorname{mean}_c -\log \operatorname{softmax}_k(\cos(a_c, p_k))_c",
-    "Only the first two members of each class are used, by their cosines, and there is no penalty on the norms.",
+    Like(
+        "npair_loss",
+        embeddings=Made(
+            "anchor",
+            "interleaved with positive",
+            lambda call: torch.stack([call.anchor, call.positive], 1).flatten(0, 1),
+        ),
+        labels=Made("labels", "each twice", lambda call: call.labels.repeat_interleave(2)),
+        absorbs=["positive", "l2_reg"],
+    ),
+    Quirk("Only the first two members of each class are used, by their cosines, with no penalty on the norms."),
 )
 def n_pairs_loss(embeddings: Embeddings, labels: Labels) -> Tensor:
     """Cross-entropy of one anchor of each class against one positive of each."""

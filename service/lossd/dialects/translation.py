@@ -31,9 +31,9 @@ def forward(dialect: Dialect, like: Like, call: Arguments, *, compensate: bool =
     reduction = None if "reduction" in used else vars(call).get("reduction")
     for name, default in _defaults(plain).items():
         if name not in used and name != "reduction" and not _is(vars(call)[name], default):
-            raise InvalidError(f"{loss.name} has nothing like {name}")
+            raise InvalidError(f"it has nothing like {name}")
     if reduction not in (None, "mean") and loss.coupling(_defaults(loss)):
-        raise InvalidError(f"{loss.name} gives one number for the batch, and has no reduction")
+        raise InvalidError("it gives one number for the batch, and has no reduction")
 
     arguments, inputs_from, defaults = {}, {}, _defaults(loss)
     for name, source in sources.items():
@@ -63,13 +63,14 @@ def back(dialect: Dialect, call: Arguments) -> tuple[Loss, dict[str, Any]]:
             elif isinstance(source, Made) and source.back:
                 arguments[source.source] = source.back(call)
             elif not (isinstance(source, Fixed) or name in like.absorbs or _is(vars(call)[name], default)):
-                obstacle = f"{name} does not translate to {plain.name}; start from that name"
+                obstacle = f"{name} has no counterpart in {plain.name}; start from that name"
                 break
         else:
+            arguments |= like.implies(call)
             if "reduction" in plain.params and "reduction" not in arguments:
                 arguments["reduction"] = "mean" if dialect.loss.coupling(vars(call)) else "none"
             return plain, {name: value for name, value in arguments.items() if value is not None}
-    raise InvalidError(f"this call to {dialect.loss.name} cannot be compared: {obstacle}", code="untranslatable")
+    raise InvalidError(obstacle)
 
 
 def _sources(dialect: Dialect, like: Like) -> dict[str, str | Made | Fixed]:

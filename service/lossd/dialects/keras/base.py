@@ -1,15 +1,15 @@
 """What Keras does around every loss: it aligns ranks, reduces an axis, weighs the samples and reduces those."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Literal, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from lossd.dialects.blocks import at_least, at_most, check_reducible, pattern, reduced_axes
-from lossd.dialects.declaration import Fixed, Like, Made, Quirk
+from lossd.dialects.declaration import Like, Made, Quirk
 from lossd.losses.registry import Params
 from lossd.losses.roles import Kind, Role
 from lossd.losses.shapes import Shape, broadcast_shape
@@ -39,17 +39,17 @@ WEIGHTED_MEAN = Quirk(
 )
 
 
-def like(
-    plain: str, *, when: Callable[..., object] = bool, absorbs: Sequence[str] = (), **sources: str | Made | Fixed
-) -> Like:
-    reduction = Made(
-        "reduction",
-        "",
-        lambda call: _PLAIN_REDUCTIONS.get(call.reduction, DEFAULT),
-        lambda call: _PLAIN_REDUCTIONS.get(call.reduction, "mean"),
-    )
-    usual: dict[str, str | Made | Fixed] = {"y_true": "target", "y_pred": "input", "reduction": reduction}
-    return Like(plain, when=when, absorbs=absorbs, **usual | sources)
+REDUCTION = Made(
+    "reduction",
+    "",
+    lambda call: _PLAIN_REDUCTIONS.get(call.reduction, DEFAULT),
+    lambda call: _PLAIN_REDUCTIONS.get(call.reduction, "mean"),
+)
+
+
+def like(plain: str, **options: Any) -> Like:
+    """`Like`, with what all of Keras's losses rename."""
+    return Like(plain, **{"y_true": "target", "y_pred": "input", "reduction": REDUCTION} | options)
 
 
 def clipped(probabilities: Tensor, highest: float = 1 - EPSILON) -> Tensor:
@@ -121,7 +121,7 @@ def weight_signature(samples: Shape, rows: bool, params: Params, given: Mapping[
     if math.prod(weighted) > max(math.prod(samples), math.prod(weights)):
         message = f"sample_weight has shape {list(weights)}, which would pair every weight with every sample"
         raise InvalidError(message, "inputs.sample_weight", "shape")
-    rows = rows and len(weighted) == len(samples) and weighted[0] == samples[0]
+    rows = rows and 0 < len(weighted) == len(samples) and weighted[0] == samples[0]
     by_row = rows and len(weights) == len(samples) and weights[0] == samples[0]
     separable = by_row or (rows and params["reduction"] != "mean_with_sample_weight")
     return f"sample_weight: {pattern(given['sample_weight'], rows=by_row)}", separable

@@ -9,22 +9,26 @@ from torch import Tensor
 
 from lossd.dialects import examples
 from lossd.dialects.blocks import (
-    Axis,
     LogitsOrProbabilities,
-    Smoothing,
     UncheckedClassIds,
     by_label,
-    classes_last,
-    exponentiated,
-    has_ids,
-    is_dense,
-    kl_target,
+    has_classes,
     one_hot,
     pattern,
     pick,
     sigmoid_cross_entropy,
+    zero_times_infinity,
 )
-from lossd.dialects.declaration import Arguments, Fixed, Made, Quirk
+from lossd.dialects.conversions import (
+    DENSE,
+    SPARSE,
+    class_target,
+    classes_last,
+    exponentiated,
+    kl_target,
+    softmax,
+)
+from lossd.dialects.declaration import Arguments, Fixed, Like, Made, Quirk
 from lossd.dialects.keras import keras
 from lossd.dialects.keras.base import (
     DEFAULT,
@@ -41,6 +45,7 @@ from lossd.dialects.keras.base import (
     signature,
     weight_signature,
 )
+from lossd.losses.params import Axis, Smoothing
 from lossd.losses.registry import Params
 from lossd.losses.roles import Probabilities, TargetProbabilities
 from lossd.losses.shapes import Shape, check_axis
@@ -53,6 +58,7 @@ _IgnoreClass = Annotated[int | None, Field(description="The label of samples tha
 
 _DENSE = (examples.SOFT_TARGETS, examples.PROBABILITIES)
 _SPARSE = (examples.CLASS_IDS, examples.PROBABILITIES)
+_IDS = class_target("y_true", "y_pred")
 _CLASS_WEIGHT = Made(
     "weight",
     "picked by target",
@@ -74,13 +80,61 @@ _CLIPPED = Quirk(
     lambda call: _takes_probabilities(call) and _is_extreme(call.y_pred),
 )
 _RESCALED = Quirk(
-    "Probabilities are first rescaled to sum to 1, which the gradient follows.",
-    lambda call: _takes_probabilities(call),
+    "Probabilities are first rescaled to sum to 1.",
+    lambda call: _takes_probabilities(call) and ((call.y_pred.sum(call.axis) - 1).abs() > 1e-6).any(),
+)
+_RESCALED_GRADIENT = Quirk(
+    "The gradient by probabilities passes through their rescaling.", _takes_probabilities, gradient_only=True
 )
 _MASKED = Quirk(
     "A logit of -Infinity gives NaN, also where its class is not the true one.", lambda call: call.y_pred.isinf().any()
 )
-_SATURATES = "Logits too are turned into probabilities and clipped to [1e-7, 1 - 1e-7], so the loss saturates."
+_SATURATES = Quirk(
+    "Logits too are turned into probabilities and clipped to [1e-7, 1 - 1e-7], so the loss saturates.",
+    lambda call: (call.y_pred.abs() > 8).any() if call.from_logits else _is_extreme(call.y_pred),
+)
+
+
+def _like_binary_focal(y_pred: str | Made, from_logits: bool) -> Like:
+    return like(
+        "sigmoid_focal_loss",
+        y_true="targets",
+        y_pred=y_pred,
+        from_logits=Fixed(from_logits),
+        apply_class_balancing=Made("alpha", "", lambda call: call.alpha >= 0),
+        alpha=Made(
+            "alpha",
+            "",
+            lambda call: 0.25 if call.alpha < 0 else call.alpha,
+            lambda call: call.alpha if call.apply_class_balancing else -1.0,
+        ),
+        absorbs=["apply_class_balancing"],
+    )
+
+
+def _class_alphas(call: Arguments) -> object:
+    """kornia gives class 0 the complement of alpha."""
+    weights = call.pred.new_ones(call.pred.shape[1]) if call.weight is None else call.weight
+    if call.alpha is not None:
+        weights = torch.cat([weights[:1] * (1 - call.alpha), weights[1:] * call.alpha])
+    return weights.tolist()
+
+
+def _like_sparse_focal(y_pred: Made, from_logits: bool) -> Like:
+    return like(
+        "focal_loss",
+        y_true=_IDS,
+        y_pred=y_pred,
+        from_logits=Fixed(from_logits),
+        alpha=Made(
+            "weight",
+            "",
+            _class_alphas,
+            lambda call: call.y_pred.new_tensor(call.alpha).expand(call.y_pred.shape[call.axis]),
+        ),
+        ignore_class="ignore_index",
+        absorbs=["axis", "alpha"],
+    )
 
 
 def _probabilities(y_pred: Tensor, from_logits: bool, axis: int) -> Tensor:
@@ -120,10 +174,10 @@ def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
     sparse = "ignore_class" in params
     # The dense loss broadcasts alpha, so there it runs along the last axis whatever `axis` is.
     classes = shape[params["axis"] if sparse else -1] if shape else 1
-    if isinstance(alpha, list) and len(alpha) != classes:
+    if isinstance(alpha, list) and len(alpha) != classes and (sparse or len(alpha) != 1):
         raise InvalidError(f"alpha has {len(alpha)} weights, but there are {classes} classes", "params.alpha", "param")
-    if sparse and not classes:
-        raise InvalidError("y_pred has no classes", "inputs.y_pred", "shape")
+    if sparse:
+        has_classes("y_pred", classes)
 
 
 @keras.loss(
@@ -132,7 +186,7 @@ def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
     _DENSE,
     like(
         "cross_entropy",
-        when=is_dense,
+        needs=DENSE,
         y_true=classes_last("target", "y_true"),
         y_pred=classes_last("input", "y_pred"),
         from_logits=Fixed(True),
@@ -141,14 +195,13 @@ def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
     like(
         "cross_entropy",
         y_true=classes_last("target", "y_true"),
-        y_pred=classes_last(
-            "input", "y_pred", lambda logits: logits.softmax(min(logits.ndim - 1, 1)), "as probabilities, "
-        ),
+        y_pred=classes_last("input", "y_pred", softmax, "as probabilities, "),
         from_logits=Fixed(False),
         absorbs=["axis"],
     ),
     _ARGUMENTS,
     _RESCALED,
+    _RESCALED_GRADIENT,
     _CLIPPED,
     _MASKED,
     WEIGHTED_MEAN,
@@ -180,11 +233,20 @@ def _check_last_axis(inputs: Mapping[str, Array], params: Params) -> None:
     _SPARSE,
     like(
         "cross_entropy",
-        when=has_ids,
+        needs=SPARSE,
+        y_true=_IDS,
         y_pred=classes_last("input", "y_pred"),
         sample_weight=_CLASS_WEIGHT,
         ignore_class="ignore_index",
         from_logits=Fixed(True),
+        absorbs=["axis"],
+    ),
+    like(
+        "cross_entropy",
+        y_true=_IDS,
+        y_pred=classes_last("input", "y_pred", softmax, "as probabilities, "),
+        ignore_class="ignore_index",
+        from_logits=Fixed(False),
         absorbs=["axis"],
     ),
     like(
@@ -197,6 +259,7 @@ def _check_last_axis(inputs: Mapping[str, Array], params: Params) -> None:
     ),
     _ARGUMENTS,
     _RESCALED,
+    _RESCALED_GRADIENT,
     _CLIPPED,
     _MASKED,
     WEIGHTED_MEAN,
@@ -265,6 +328,12 @@ def categorical_focal_crossentropy(
     r"-\alpha_y (1 - p_y)^\gamma \log p_y",
     _sparse_shapes,
     _SPARSE,
+    _like_sparse_focal(classes_last("pred", "y_pred"), True),
+    _like_sparse_focal(classes_last("pred", "y_pred", softmax, "as probabilities, "), False),
+    Quirk(
+        "There is one loss a sample, and the mean is over those, not over every class of every sample.",
+        lambda call: call.reduction != "sum",
+    ),
     _ARGUMENTS,
     _SATURATES,
     WEIGHTED_MEAN,
@@ -300,6 +369,7 @@ def sparse_categorical_focal_crossentropy(
     like("binary_cross_entropy_with_logits", from_logits=Fixed(True)),
     _ARGUMENTS,
     _CLIPPED,
+    zero_times_infinity("y_pred"),
     MEAN_FIRST,
 )
 def binary_crossentropy(
@@ -322,6 +392,10 @@ def binary_crossentropy(
     r"-\operatorname{mean}_c \alpha_t (1 - p_t)^\gamma \log p_t",
     signature(broadcasts=False),
     _DENSE,
+    _like_binary_focal("inputs", True),
+    _like_binary_focal(
+        Made("inputs", "as probabilities", lambda call: call.inputs.sigmoid(), lambda call: call.y_pred.logit()), False
+    ),
     _ARGUMENTS,
     "alpha is unused unless apply_class_balancing=true.",
     _SATURATES,
@@ -362,7 +436,10 @@ def binary_focal_crossentropy(
         "Both inputs are probabilities, clipped to [1e-7, 1].",
         lambda call: _is_extreme(call.y_true) or _is_extreme(call.y_pred),
     ),
-    Quirk("The last axis is summed first, so the mean is over samples, not elements."),
+    Quirk(
+        "The last axis is summed first, so the mean is over samples, not elements.",
+        lambda call: call.reduction != "sum",
+    ),
     name="KLDivergence",
 )
 def kl_divergence(

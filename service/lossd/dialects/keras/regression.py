@@ -1,19 +1,33 @@
 """Keras's regression, hinge and overlap losses."""
 
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lossd.dialects import examples
-from lossd.dialects.blocks import Axes, at_least, has_elements, huber, rising_abs
+from lossd.dialects.blocks import (
+    Axes,
+    at_least,
+    half_slope,
+    has_elements,
+    huber,
+    rising_abs,
+)
+from lossd.dialects.conversions import (
+    like_cosine,
+    like_hinge,
+)
 from lossd.dialects.declaration import Made, Quirk
 from lossd.dialects.keras import keras
 from lossd.dialects.keras.base import (
     DEFAULT,
     EPSILON,
     MEAN_FIRST,
+    REDUCTION,
     Reduction,
     SampleWeight,
     aligned,
@@ -23,8 +37,8 @@ from lossd.dialects.keras.base import (
     same_rank,
     signature,
 )
-from lossd.losses.registry import Params
-from lossd.losses.roles import Prediction, Probabilities, Scores, Target, TargetProbabilities
+from lossd.losses.params import Delta
+from lossd.losses.roles import Prediction, Scores, Target, TargetProbabilities
 from lossd.losses.terms import Terms
 
 _AVERAGED, _SUMMED = signature(), signature(averages=False)
@@ -32,10 +46,9 @@ _REGRESSION = (examples.TARGETS, examples.PREDICTIONS)
 _POSITIVE = (examples.SOFT_TARGETS, examples.PROBABILITIES)
 _HINGE_QUIRKS = (
     "Labels are mapped to -1 and 1 if all of them are 0 or 1.",
-    "Exactly at the margin the hinge has half its slope.",
+    half_slope("y_pred", "y_true"),
     MEAN_FIRST,
 )
-_WHOLE_BATCH = "With no axis there is one score for the whole batch."
 
 
 @keras.loss(r"\operatorname{mean}_c (y - x)^2", _AVERAGED, _REGRESSION, like("mse_loss"), MEAN_FIRST)
@@ -98,7 +111,7 @@ def huber_loss(
     y_pred: Prediction,
     sample_weight: SampleWeight = None,
     *,
-    delta: float = 1.0,
+    delta: Annotated[Delta, Field(gt=0)] = 1.0,
     reduction: Reduction = DEFAULT,
 ) -> Terms:
     """Squared error near the target, absolute error beyond `delta`."""
@@ -143,7 +156,9 @@ def poisson(
     r"-\frac{x \cdot y}{\|x\| \|y\|}",
     _SUMMED,
     _REGRESSION,
-    "It is -cos, not 1 - cos. Norms are floored at 1e-7, so a zero vector gives 0.",
+    like_cosine("y_pred", "y_true", reduction=REDUCTION),
+    Quirk("It is -cos, not 1 - cos."),
+    "Norms are floored at 1e-7, so a zero vector gives 0.",
     check=same_rank,
 )
 def cosine_similarity(
@@ -162,20 +177,33 @@ def cosine_similarity(
     return reduce(-(truth * prediction).sum(axis), sample_weight, reduction)
 
 
-def _violations(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    y_true, y_pred = aligned(y_true, y_pred)
-    signs = torch.where(((y_true == 0) | (y_true == 1)).all(), 2 * y_true - 1, y_true)
-    return at_least(1 - signs * y_pred, 0)
+def _signs(y_true: Tensor) -> Tensor:
+    return torch.where(((y_true == 0) | (y_true == 1)).all(), 2 * y_true - 1, y_true)
+
+
+_SIGNS = Made("target", "", lambda call: call.target, lambda call: _signs(call.y_true))
+
+
+def _hinge(y_true: Tensor, y_pred: Tensor, power: int, sample_weight: Tensor | None, reduction: Reduction) -> Terms:
+    signs, y_pred = aligned(_signs(y_true), y_pred)
+    terms = average(at_least(1 - signs * y_pred, 0) ** power, sample_weight, reduction)
+    # A 0 that stays 0 here would be mapped in a batch of its own.
+    terms.coupled = bool((signs == 0).any())
+    return terms
 
 
 @keras.loss(
-    r"\operatorname{mean}_c \max(0, 1 - x y)", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS
+    r"\operatorname{mean}_c \max(0, 1 - x y)",
+    _AVERAGED,
+    (examples.SIGNS, examples.PREDICTIONS),
+    like_hinge("y_pred", "y_true", y_true=_SIGNS, reduction=REDUCTION),
+    *_HINGE_QUIRKS,
 )
 def hinge(
     y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
 ) -> Terms:
     """Hinge loss against labels of 1 and -1."""
-    return average(_violations(y_true, y_pred), sample_weight, reduction)
+    return _hinge(y_true, y_pred, 1, sample_weight, reduction)
 
 
 @keras.loss(
@@ -185,7 +213,7 @@ def squared_hinge(
     y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
 ) -> Terms:
     """The square of the hinge loss."""
-    return average(_violations(y_true, y_pred).square(), sample_weight, reduction)
+    return _hinge(y_true, y_pred, 2, sample_weight, reduction)
 
 
 @keras.loss(
@@ -202,51 +230,3 @@ def categorical_hinge(
     y_true, y_pred = aligned(y_true, y_pred)
     lead = (y_true * y_pred).sum(-1) - ((1 - y_true) * y_pred).amax(-1)
     return reduce(at_least(1 - lead, 0), sample_weight, reduction)
-
-
-def _pools_rows(params: Params) -> str | None:
-    axis = params["axis"]
-    pooled = axis is None or 0 in (axis if isinstance(axis, list) else [axis])
-    return "the overlap is summed over the batch" if pooled else None
-
-
-@keras.loss(
-    r"1 - \frac{2 \sum x y}{\sum x + \sum y + 10^{-7}}",
-    _SUMMED,
-    _POSITIVE,
-    _WHOLE_BATCH,
-    check=same_rank,
-    coupled=_pools_rows,
-)
-def dice(
-    y_true: TargetProbabilities,
-    y_pred: Probabilities,
-    sample_weight: SampleWeight = None,
-    *,
-    axis: Axes = None,
-    reduction: Reduction = DEFAULT,
-) -> Terms:
-    """One minus the Dice overlap."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    overlap = 2 * (y_true * y_pred).sum(axis) / (y_true.sum(axis) + y_pred.sum(axis) + EPSILON)
-    return reduce(1 - overlap, sample_weight, reduction)
-
-
-@keras.loss(
-    r"1 - \frac{TP}{TP + \alpha FP + \beta FN + 10^{-7}}", _SUMMED, _POSITIVE, _WHOLE_BATCH, coupled=_pools_rows
-)
-def tversky(
-    y_true: TargetProbabilities,
-    y_pred: Probabilities,
-    sample_weight: SampleWeight = None,
-    *,
-    alpha: float = 0.5,
-    beta: float = 0.5,
-    axis: Axes = None,
-    reduction: Reduction = DEFAULT,
-) -> Terms:
-    """One minus the Tversky index: Dice with its own weight on false positives and on false negatives."""
-    y_true, y_pred = aligned(y_true, y_pred)
-    hits = (y_true * y_pred).sum(axis)
-    mistakes = ((1 - y_true) * y_pred).sum(axis) * alpha + (y_true * (1 - y_pred)).sum(axis) * beta
-    return reduce(1 - hits / (hits + mistakes + EPSILON), sample_weight, reduction)

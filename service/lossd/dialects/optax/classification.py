@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -15,24 +16,32 @@ from lossd.dialects.blocks import (
     SignTargets,
     at_least,
     by_label,
-    classes_last,
-    has_ids,
-    is_dense,
-    kl_target,
+    half_slope,
+    has_classes,
     pattern,
     pick,
     reduced_axes,
     reducing,
     sigmoid_cross_entropy,
+    zero_times_infinity,
 )
-from lossd.dialects.declaration import Like, Quirk
+from lossd.dialects.conversions import (
+    DENSE,
+    SPARSE,
+    classes_last,
+    kl_target,
+    like_hinge,
+)
+from lossd.dialects.declaration import Like, Made, Quirk
 from lossd.dialects.optax import optax
 from lossd.losses.registry import Params
-from lossd.losses.roles import CLASS_IDS, Logits, LogProbabilities, Mask, Scores, TargetProbabilities
-from lossd.losses.shapes import Shape, broadcast_shape, check_axis
+from lossd.losses.roles import CLASS_IDS, BinaryLogits, Logits, LogProbabilities, Mask, Scores, TargetProbabilities
+from lossd.losses.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
-from lossd_client.wire.dtypes import Array
 
+_ClassAxes = Annotated[
+    int | list[int], Field(description="The class axis, or several, whose classes count on in order.")
+]
 _ClassIds = Annotated[Tensor, replace(CLASS_IDS, enforced=False, ignore=None)]
 _ELEMENTWISE = "logits: & *S, labels: & *S"
 
@@ -76,7 +85,7 @@ def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     (examples.LOGITS, examples.SOFT_TARGETS),
     Like(
         "cross_entropy",
-        when=is_dense,
+        needs=DENSE,
         logits=classes_last("input", "logits"),
         labels=classes_last("target", "labels"),
         absorbs=["axis"],
@@ -103,39 +112,44 @@ def _log_softmax(logits: Tensor, axis: int | list[int] | None) -> Tensor:
 
 
 def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
-    axis = check_axis("axis", params["axis"], len(given["logits"]))
-    scores = pattern(given["logits"], [axis])
-    return f"logits: {scores}, labels: {scores.replace('C', '')}, {_where_signature(params, given, [axis])}"
-
-
-def _has_classes(inputs: Mapping[str, Array], params: Params) -> None:
-    if not inputs["logits"].shape[params["axis"]]:
-        raise InvalidError("logits has no classes", "inputs.logits", "shape")
+    logits = given["logits"]
+    axes = reduced_axes(params["axis"], len(logits))
+    has_classes("logits", math.prod(logits[axis] for axis in axes))
+    if len(axes) > 1 and "where" in given and _with_class_axis(given["where"], len(logits), axes) != logits:
+        raise InvalidError("with several class axes, where must have the shape of logits", "inputs.where", "shape")
+    sizes = pattern(logits, axes).split()
+    samples = " ".join(size for axis, size in enumerate(sizes) if axis not in axes)
+    return f"logits: {' '.join(sizes)}, labels: ~{samples}, {_where_signature(params, given, axes)}"
 
 
 @optax.loss(
     r"\log \sum_c e^{x_c} - x_y",
     _integer_shapes,
     (examples.LOGITS, examples.CLASS_IDS),
-    Like("cross_entropy", when=has_ids, logits=classes_last("input", "logits"), labels="target", absorbs=["axis"]),
+    Like("cross_entropy", needs=SPARSE, logits=classes_last("input", "logits"), labels="target", absorbs=["axis"]),
     Quirk(
         "No label is ignored: a negative one counts from the end, and one that is out of range gives NaN.",
         lambda call: ((call.labels < 0) | (call.labels >= call.logits.shape[call.axis])).any(),
     ),
     "A row that where masks whole costs 0.",
-    check=_has_classes,
 )
 def softmax_cross_entropy_with_integer_labels(
-    logits: Logits, labels: _ClassIds, where: Mask | None = None, *, axis: int = -1
+    logits: Logits, labels: _ClassIds, where: Mask | None = None, *, axis: _ClassAxes = -1
 ) -> Tensor:
     """Softmax cross-entropy against class ids."""
-    classes = logits.shape[axis]
-    picked = pick(logits, labels % classes, axis).where((labels >= -classes) & (labels < classes), math.nan)
+    axes = reduced_axes(axis, logits.ndim)
+
+    def joined(values: Tensor) -> Tensor:
+        return values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+
+    scores = joined(logits)
+    classes, labels = scores.shape[-1], labels.expand(scores.shape[:-1])
+    picked = pick(scores, labels % classes, -1).where((labels >= -classes) & (labels < classes), math.nan)
     if where is None:
-        return logits.logsumexp(axis) - picked
-    where = _mask(where, logits, axis)
-    scores = logits.where(where, -math.inf).where(where.any(axis, keepdim=True), 0)
-    return (scores.logsumexp(axis) - picked).where(where.any(axis), 0)
+        return scores.logsumexp(-1) - picked
+    where = joined(_mask(where, logits, axis))
+    scores = scores.where(where, -math.inf).where(where.any(-1, keepdim=True), 0)
+    return (scores.logsumexp(-1) - picked).where(where.any(-1), 0)
 
 
 @optax.loss(
@@ -143,8 +157,9 @@ def softmax_cross_entropy_with_integer_labels(
     _ELEMENTWISE,
     (examples.LOGITS, examples.SOFT_TARGETS),
     Like("binary_cross_entropy_with_logits", logits="input", labels="target"),
+    zero_times_infinity("logits"),
 )
-def sigmoid_binary_cross_entropy(logits: Logits, labels: TargetProbabilities) -> Tensor:
+def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabilities) -> Tensor:
     """Binary cross-entropy of logits."""
     return sigmoid_cross_entropy(logits, labels)
 
@@ -153,10 +168,22 @@ def sigmoid_binary_cross_entropy(logits: Logits, labels: TargetProbabilities) ->
     r"-\alpha_t (1 - p_t)^\gamma \log p_t",
     _ELEMENTWISE,
     (examples.LOGITS, examples.SOFT_TARGETS),
+    Like(
+        "sigmoid_focal_loss",
+        logits="inputs",
+        labels="targets",
+        alpha=Made(
+            "alpha",
+            "",
+            lambda call: None if call.alpha < 0 else call.alpha,
+            lambda call: -1.0 if call.alpha is None else call.alpha,
+        ),
+    ),
     "There is no alpha unless one is given.",
+    zero_times_infinity("logits"),
 )
 def sigmoid_focal_loss(
-    logits: Logits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
+    logits: BinaryLogits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
 ) -> Tensor:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
     log_miss = torch.logaddexp(labels.log() + logsigmoid(-logits), (-labels).log1p() + logsigmoid(logits))
@@ -168,8 +195,9 @@ def sigmoid_focal_loss(
     r"\max(0, 1 - x y)",
     "predictor_outputs: & *S, targets: & *S",
     (examples.PREDICTIONS, examples.SIGNS),
+    like_hinge("predictor_outputs", "targets"),
     "Every element is kept, and targets of 0 and 1 are not mapped to signs.",
-    "Exactly at the margin the hinge has half its slope.",
+    half_slope("predictor_outputs", "targets"),
 )
 def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     """Hinge loss against labels of 1 and -1."""
@@ -181,7 +209,10 @@ def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     reducing("log_predictions", "targets"),
     (examples.LOG_PROBABILITIES, examples.SOFT_TARGETS),
     Like("kl_div", log_predictions="input", targets=kl_target("targets"), absorbs=["log_target"]),
-    Quirk("The class axis is summed, so a mean of the result is over rows, not elements."),
+    Quirk(
+        "The class axis is summed, so a mean of the result is over rows, not elements.",
+        lambda call: call.reduction != "sum",
+    ),
     Quirk(
         "A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()
     ),

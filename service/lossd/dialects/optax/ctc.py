@@ -76,11 +76,15 @@ def _paddings(lengths: Tensor, width: int) -> Tensor:
         ),
         blank_id="blank",
     ),
+    Quirk("The gradient is by the logits, through a log_softmax.", gradient_only=True),
     Quirk(
-        "It takes logits, batch first, and applies log_softmax; the gradient is by the logits.",
+        "It takes logits, batch first, and applies log_softmax.",
         lambda call: unnormalised(call.logits),
     ),
-    Quirk("Losses are not divided by their label lengths, as torch's and Paddle's means do."),
+    Quirk(
+        "Losses are not divided by their label lengths, as torch's and Paddle's means do.",
+        lambda call: call.reduction == "mean",
+    ),
     Quirk(
         "With no possible alignment it is about 1e5, not infinity.",
         lambda call: lacks_alignment(call.labels, (~call.logit_paddings).sum(1), (~call.label_paddings).sum(1)).any(),
@@ -95,10 +99,11 @@ def ctc_loss(
     label_paddings: _Paddings,
     *,
     blank_id: Annotated[int, Field(ge=0, description="The class of the blank.")] = 0,
-    log_epsilon: Annotated[float, Field(description="What stands for the logarithm of 0.")] = -1e5,
+    log_epsilon: Annotated[float, Field(description="What stands for the logarithm of 0.")] = -100_000,
 ) -> Tensor:
     """Connectionist temporal classification: the negative log-likelihood of a label sequence over all alignments."""
-    logs = logits.log_softmax(2)
+    # log_epsilon does not fit 16 bits.
+    logs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(2)
     emissions = logs @ one_hot(labels, logs.shape[2], logs).mT
     repeats = pad(labels[:, :-1] == labels[:, 1:], (0, 1))[:, : labels.shape[1]].to(logs.dtype)
     to_next_label, to_blank = log_epsilon * repeats, log_epsilon * (1 - repeats)

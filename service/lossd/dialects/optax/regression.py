@@ -22,7 +22,10 @@ from lossd.dialects.blocks import (
     reducing,
     softplus,
 )
-from lossd.dialects.declaration import Like, Quirk
+from lossd.dialects.conversions import (
+    like_cosine,
+)
+from lossd.dialects.declaration import Arguments, Like, Made, Quirk
 from lossd.dialects.optax import optax
 from lossd.losses.registry import Params, pairwise
 from lossd.losses.roles import Embeddings, Mask, Prediction, Target
@@ -35,7 +38,10 @@ _ZEROS = "Missing targets mean zeros."
 
 
 def _like(plain: str) -> Like:
-    return Like(plain, predictions="input", targets="target")
+    def targets(call: Arguments) -> object:
+        return torch.zeros_like(call.predictions) if call.targets is None else call.targets
+
+    return Like(plain, predictions="input", targets=Made("target", "", lambda call: call.target, targets))
 
 
 def _errors(predictions: Tensor, targets: Tensor | None) -> Tensor:
@@ -83,7 +89,11 @@ def log_cosh(predictions: Prediction, targets: Target | None = None) -> Tensor:
     r"1 - \frac{x \cdot y}{\|x\| \|y\|}",
     reducing("predictions", "targets"),
     _EXAMPLE,
-    "epsilon floors the squared norm; at its default of 0, a zero vector gives NaN.",
+    like_cosine("predictions", "targets"),
+    Quirk(
+        "epsilon floors the squared norm; at its default of 0, a zero vector gives NaN.",
+        lambda call: not (call.predictions.any(call.axis) & call.targets.any(call.axis)).all(),
+    ),
     check=_check_axis,
 )
 def cosine_distance(
@@ -115,9 +125,8 @@ def triplet_margin_loss(
     eps: float = 1e-6,
 ) -> Tensor:
     """A hinge that wants each anchor nearer its positive than its negative."""
-    near, far = (
-        (((anchors - others) ** norm_degree).sum(axis) + eps) ** (1 / norm_degree) for others in (positives, negatives)
-    )
+    degree = anchors.new_tensor(norm_degree)
+    near, far = ((((anchors - others) ** degree).sum(axis) + eps) ** (1 / degree) for others in (positives, negatives))
     return at_least(near - far + margin, 0)
 
 
@@ -125,7 +134,8 @@ def triplet_margin_loss(
     r"\operatorname{mean}_{(i, p)} -\log \frac{e^{s_{ip}/\tau}}{e^{s_{ip}/\tau} + \sum_{n} e^{s_{in}/\tau}}",
     "embeddings: N D, labels: N",
     examples.LABELLED_EMBEDDINGS,
-    "With no positive pair it is NaN.",
+    Like("pml.NTXentLoss"),
+    Quirk("With no positive pair it is NaN.", lambda call: not pair_masks(call.labels)[0].any()),
     cost=lambda layout: pairwise(layout["N"], layout["N"], layout["D"]),
     coupled=PAIRS,
 )

@@ -3,3 +3,5 @@
 from lossd.dialects.declaration import Framework
 
 paddle = Framework("paddle", "Paddle 3.3.1")
+
+NO_LABEL_GRADIENT = "Paddle's kernel has no gradient by label; the one given here is the derivative."

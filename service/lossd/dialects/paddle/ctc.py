@@ -1,5 +1,6 @@
 """Paddle's CTC, which is warp-ctc."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -61,6 +62,10 @@ def _flat(source: str, name: str) -> Made:
         "Despite its name, log_probs holds raw scores: a softmax is applied to it.",
         lambda call: unnormalised(call.log_probs),
     ),
+    Quirk(
+        "Probabilities are floored at the smallest normal number, so in float32 a frame costs at most 87.3.",
+        lambda call: (call.log_probs.softmax(2) < torch.finfo(call.log_probs.dtype).tiny).any(),
+    ),
     Quirk("The gradient is by the raw scores, through that softmax.", gradient_only=True),
     Quirk(
         "With no possible alignment the loss is 0, whatever zero_infinity says.",
@@ -90,9 +95,9 @@ def ctc_loss(
 
     The mean first divides each loss by its label length.
     """
-    scores = log_probs.detach()
+    floor = math.log(torch.finfo(torch.promote_types(log_probs.dtype, torch.float32)).tiny)
     # torch's kernel already gives the gradient by the scores behind a softmax.
-    logs = graded(scores.softmax(2).log(), like=log_probs)
+    logs = graded(log_probs.log_softmax(2).clamp_min(floor), like=log_probs)
     possible = ~lacks_alignment(labels, input_lengths, label_lengths)
     values = surprisals(logs, labels, input_lengths * possible, label_lengths * possible, blank, zero_infinity)
     if norm_by_times:

@@ -10,23 +10,27 @@ from lossd.dialects import examples
 from lossd.dialects.blocks import (
     CheckedProbabilities,
     KLReduction,
+    LogTarget,
+    SignTargets,
     by_label,
     capped_bce_quirks,
     graded,
     huber,
     kl_terms,
+    rising_abs,
+    softplus,
+    zero_times_infinity,
 )
-from lossd.dialects.declaration import Fixed, Like, Quirk
-from lossd.dialects.paddle import paddle
+from lossd.dialects.declaration import Fixed, Like, Need, Quirk
+from lossd.dialects.paddle import NO_LABEL_GRADIENT, paddle
 from lossd.losses.roles import (
+    BinaryLogits,
     Kind,
-    Logits,
     LogProbabilities,
     Prediction,
     Probabilities,
     Role,
     Scores,
-    Signs,
     Target,
     TargetProbabilities,
     Weight,
@@ -47,11 +51,13 @@ _SINGLE_DELTA = Quirk(
 )
 _SIGMOID_QUIRKS = (
     Quirk(
-        "At a logit of exactly 0 the cross-entropy's gradient is 1 too low.",
-        lambda call: (call.logit == 0).any(),
+        "At a logit of exactly 0 the cross-entropy's gradient is 1 too low, unless there is a pos_weight.",
+        lambda call: (call.logit == 0).any() and vars(call).get("pos_weight") is None,
         gradient_only=True,
     ),
     f"A label of {_IGNORED_LABEL} costs nothing, but counts in the mean.",
+    zero_times_infinity("logit"),
+    NO_LABEL_GRADIENT,
 )
 
 
@@ -60,9 +66,12 @@ def _single(number: float) -> float:
         return float(np.float32(number))
 
 
-def _sigmoid_cross_entropy(logit: Tensor, label: Tensor) -> Tensor:
-    # The kernel takes the slope of max(x, 0) as 0 at 0, but that of |x| as 1.
-    values = logit.relu() - logit * label + (1 + torch.where(logit >= 0, -logit, logit).exp()).log()
+def _sigmoid_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | None = None) -> Tensor:
+    if pos_weight is None:
+        # The kernel takes the slope of max(x, 0) as 0 at 0, but that of |x| as 1.
+        values = logit.relu() - logit * label + (1 + (-rising_abs(logit)).exp()).log()
+    else:
+        values = (1 - label) * logit + (label * (pos_weight - 1) + 1) * softplus(-logit)
     return values.where(label.trunc() != _IGNORED_LABEL, 0)
 
 
@@ -120,7 +129,7 @@ def l1_loss(input: Prediction, label: Target, *, reduction: Reduction = "mean") 
     "Paddle takes an unknown reduction for none; here it is refused.",
 )
 def kl_div(
-    input: LogProbabilities, label: Target, *, reduction: KLReduction = "mean", log_target: bool = False
+    input: LogProbabilities, label: Target, *, reduction: KLReduction = "mean", log_target: LogTarget = False
 ) -> Terms:
     """Kullback-Leibler divergence of log-probabilities from a target distribution."""
     if log_target:
@@ -153,18 +162,14 @@ def binary_cross_entropy(
 
 
 @paddle.loss(
-    r"-w (1 + (w_+ - 1) y) (y \log \sigma(x) + (1 - y) \log \sigma(-x))",
+    r"-w (w_+ y \log \sigma(x) + (1 - y) \log \sigma(-x))",
     "logit: *S, label: *S, weight: ~*S, pos_weight: ~*S",
     (examples.LOGITS, examples.SOFT_TARGETS),
     Like("binary_cross_entropy_with_logits", logit="input", label="target"),
-    Quirk(
-        "pos_weight scales both terms, by 1 + (pos_weight - 1) label, which shows with soft labels.",
-        lambda call: call.pos_weight is not None and (call.label * (1 - call.label)).any(),
-    ),
     *_SIGMOID_QUIRKS,
 )
 def binary_cross_entropy_with_logits(
-    logit: Logits,
+    logit: BinaryLogits,
     label: TargetProbabilities,
     weight: Weight | None = None,
     pos_weight: Weight | None = None,
@@ -172,9 +177,7 @@ def binary_cross_entropy_with_logits(
     reduction: Reduction = "mean",
 ) -> Terms:
     """Binary cross-entropy of logits."""
-    values = _sigmoid_cross_entropy(logit, label)
-    if pos_weight is not None:
-        values = values * (label * (pos_weight - 1) + 1)
+    values = _sigmoid_cross_entropy(logit, label, pos_weight)
     return Terms(values if weight is None else values * weight, reduction)
 
 
@@ -182,7 +185,9 @@ def binary_cross_entropy_with_logits(
     r"-y \log (p + \epsilon) - (1 - y) \log (1 - p + \epsilon)",
     "input: N 1, label: N 1",
     ([[0.8], [0.3]], [[1.0], [0.0]]),
-    Like("binary_cross_entropy", label="target", when=lambda call: call.input.shape[1:] == (1,)),
+    Like(
+        "binary_cross_entropy", label="target", needs=Need("a single column", lambda call: call.input.shape[1:] == (1,))
+    ),
     Quirk("epsilon is added inside both logarithms, so a confident mistake costs 9.21.", lambda call: call.epsilon),
     has_float64=False,
 )
@@ -199,11 +204,12 @@ def log_loss(input: Probabilities, label: TargetProbabilities, *, epsilon: float
         "logit: *S D, label: *S D, normalizer: D",
     ],
     (examples.LOGITS, examples.SOFT_TARGETS),
+    Like("sigmoid_focal_loss", needs=Need("an alpha", lambda call: call.alpha >= 0), logit="inputs", label="targets"),
     "The default reduction is the sum.",
     *_SIGMOID_QUIRKS,
 )
 def sigmoid_focal_loss(
-    logit: Logits,
+    logit: BinaryLogits,
     label: TargetProbabilities,
     normalizer: _Normalizer | None = None,
     *,
@@ -229,7 +235,7 @@ def sigmoid_focal_loss(
     ),
 )
 def margin_ranking_loss(
-    input: Scores, other: Scores, label: Signs, *, margin: float = 0.0, reduction: Reduction = "mean"
+    input: Scores, other: Scores, label: SignTargets, *, margin: float = 0.0, reduction: Reduction = "mean"
 ) -> Terms:
     """A hinge on which of two scores should be the higher."""
     values = (other - input) * label

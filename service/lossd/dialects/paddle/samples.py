@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lossd.dialects import examples
 from lossd.dialects.blocks import has_norm, one_hot
-from lossd.dialects.declaration import Like, Quirk
+from lossd.dialects.declaration import Like, Made, Need, Quirk
 from lossd.dialects.paddle import paddle
 from lossd.losses.embeddings import NormOrder
 from lossd.losses.params import Epsilon, Margin, Swap
@@ -20,6 +20,19 @@ from lossd.losses.terms import Reduction, Terms
     r"1 - \frac{2 \sum p y}{\sum p + \sum y + \epsilon}",
     "input: N *D C, label: N *D 1",
     (examples.PROBABILITIES, [[0], [2]]),
+    Like(
+        "dice_loss",
+        needs=Need("class ids, and the mean", lambda call: call.to_onehot_y and call.reduction == "mean"),
+        implies=lambda call: {"to_onehot_y": True, "reduction": "mean"},
+        absorbs=["to_onehot_y", "smooth_nr", "reduction"],
+        input=Made(
+            "input", "classes last", lambda call: call.input.movedim(1, -1), lambda call: call.input.movedim(-1, 1)
+        ),
+        label=Made(
+            "target", "classes last", lambda call: call.target.movedim(1, -1), lambda call: call.label.movedim(-1, 1)
+        ),
+        epsilon="smooth_dr",
+    ),
     Quirk(
         "Each sample has one score, over all its classes and positions together; epsilon is in the denominator only."
     ),
@@ -57,4 +70,4 @@ def triplet_margin_loss(
     far = distance(input, negative)
     if swap:
         far = torch.minimum(far, distance(positive, negative))
-    return Terms((distance(input, positive) - far + margin).relu(), reduction)
+    return Terms((distance(input, positive) - far + margin).clamp_min(0), reduction)

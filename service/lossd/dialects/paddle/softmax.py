@@ -10,20 +10,26 @@ from torch import Tensor
 from lossd.dialects import examples
 from lossd.dialects.blocks import (
     PAIRS,
-    Axis,
     Cast,
     Labels,
     LogitsOrProbabilities,
-    Smoothing,
     cast,
-    classes_last,
     graded,
+    has_classes,
     has_elements,
-    is_dense,
+    normalising,
     one_hot,
 )
+from lossd.dialects.conversions import (
+    class_target,
+    classes_last,
+    is_dense,
+    softmax,
+    softmax_axis,
+)
 from lossd.dialects.declaration import Arguments, Fixed, Like, Made, Quirk
-from lossd.dialects.paddle import paddle
+from lossd.dialects.paddle import NO_LABEL_GRADIENT, paddle
+from lossd.losses.params import Axis, Smoothing
 from lossd.losses.registry import Params, pairwise
 from lossd.losses.roles import ClassIds, ClassTarget, ClassWeight, Embeddings, Logits, LogProbabilities
 from lossd.losses.shapes import Shape, check_axis
@@ -67,6 +73,11 @@ def _cross_entropy(scores: Tensor, label: Tensor, axis: int, *, use_softmax: boo
     return graded(values, like=surrogate.sum(axis, keepdim=True))
 
 
+def _undivided(values: Tensor) -> float:
+    """Paddle's mean where the weights sum to 0."""
+    return float(values.detach().sum())
+
+
 def _cross_entropy_shapes(params: Params, shapes: Mapping[str, Shape]) -> list[str]:
     ids, column, dense = (f"input: *A C *B, label: {label}, weight: C" for label in ("*A *B", "*A 1 *B", "*A C *B"))
     return [dense, ids] if params["label_smoothing"] else [dense] if params["soft_label"] else [ids, column]
@@ -74,6 +85,7 @@ def _cross_entropy_shapes(params: Params, shapes: Mapping[str, Shape]) -> list[s
 
 def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
     scores, label, smoothed = inputs["input"], inputs["label"], params["label_smoothing"] > 0
+    has_classes("input", scores.shape[params["axis"]])
     if params["soft_label"] and params["ignore_index"] > 0:
         raise InvalidError("Paddle cannot ignore a class of soft labels", "params.ignore_index", "param")
     smoothed_ids = smoothed and label.ndim < scores.ndim
@@ -99,9 +111,17 @@ _SOFT = Made("target", "", is_dense)
     Like(
         "cross_entropy",
         input=classes_last("input", "input"),
-        label=classes_last("target", "label"),
+        label=class_target("label", "input"),
         soft_label=_SOFT,
         use_softmax=Fixed(True),
+        absorbs=["axis", "soft_label"],
+    ),
+    Like(
+        "cross_entropy",
+        input=classes_last("input", "input", softmax, "as probabilities, "),
+        label=class_target("label", "input"),
+        soft_label=_SOFT,
+        use_softmax=Fixed(False),
         absorbs=["axis", "soft_label"],
     ),
     Quirk(_FLOOR_TEXT, lambda call: call.use_softmax and _is_floored(call.input, call.axis)),
@@ -127,7 +147,11 @@ _SOFT = Made("target", "", is_dense)
         gradient_only=True,
     ),
     "The class axis is the last. Unreduced, it stays with size 1 for soft, smoothed or column labels.",
-    "With use_softmax=false, a true class of probability 0 costs 1e20.",
+    Quirk(
+        "With use_softmax=false probabilities are not rescaled, and a true class of probability 0 costs 1e20.",
+        lambda call: not call.use_softmax,
+    ),
+    NO_LABEL_GRADIENT,
     axis="axis",
     check=_check_cross_entropy,
 )
@@ -160,13 +184,17 @@ def cross_entropy(
     if factors is not None:
         values, counts = values * factors, factors if counts is None else counts * factors
     return Terms(
-        values.squeeze(axis) if squeeze else values, reduction, counts, empty_mean=0 if input.numel() else math.nan
+        values.squeeze(axis) if squeeze else values,
+        reduction,
+        counts,
+        empty_mean=_undivided(values) if input.numel() else math.nan,
     )
 
 
 def _check_nll(inputs: Mapping[str, Array], params: Params) -> None:
-    if params["reduction"] == "mean" and (inputs["label"] == params["ignore_index"]).any():
-        message = 'a mean over ignored labels corrupts memory in Paddle; use reduction "sum", or the plain nll_loss'
+    has_classes("input", inputs["input"].shape[1])
+    if params["reduction"] != "none" and (inputs["label"] == params["ignore_index"]).any():
+        message = 'reducing over ignored labels corrupts memory in Paddle; use reduction "none", or the plain nll_loss'
         raise InvalidError(message, "params.reduction", "param")
 
 
@@ -175,7 +203,7 @@ def _check_nll(inputs: Mapping[str, Array], params: Params) -> None:
     ["input: N C *D, label: N *D, weight: C", "input: N C, label: N 1, weight: C"],
     (examples.LOG_PROBABILITIES, examples.CLASS_IDS),
     Like("nll_loss", label="target"),
-    "A mean with an ignored label corrupts Paddle's memory, so it is refused.",
+    "A mean or sum with an ignored label corrupts Paddle's memory, so it is refused.",
     Quirk("A mean over zero weights is 0.", lambda call: call.weight is not None and not call.weight[call.label].any()),
     check=_check_nll,
 )
@@ -191,7 +219,8 @@ def nll_loss(
     label = label if label.ndim == input.ndim else label.unsqueeze(1)
     kept = label != ignore_index
     weights = kept if weight is None else weight[label * kept] * kept
-    return Terms((-input.gather(1, label * kept) * weights).where(kept, 0).squeeze(1), reduction, weights, empty_mean=0)
+    values = (-input.gather(1, label * kept) * weights).where(kept, 0).squeeze(1)
+    return Terms(values, reduction, weights.squeeze(1), empty_mean=_undivided(values))
 
 
 @paddle.loss(
@@ -221,12 +250,11 @@ def npair_loss(
 
 @paddle.loss(
     r"\log \operatorname{softmax}(\max(x, \max_k x_k - 64))",
-    "x: *A C *B",
+    normalising("x", "axis"),
     (examples.LOGITS,),
-    Like("log_softmax", x="input", axis="dim"),
+    Like("log_softmax", x="input", axis=softmax_axis("axis")),
     Quirk(_FLOOR_TEXT, lambda call: _is_floored(call.x, -1 if call.axis is None else call.axis)),
     "A null axis means the last, as it did in Paddle 1.8.5.",
-    axis="axis",
     outputs=("output",),
 )
 def log_softmax(x: Logits, *, axis: Axis | None = -1, dtype: Cast = None) -> Tensor:

@@ -7,19 +7,23 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.dialects.blocks import Cast, cast, widely
-from lossd.dialects.declaration import Arguments, Made, Quirk
+from lossd.dialects.blocks import Cast, cast, has_classes, normalising, widely
+from lossd.dialects.conversions import (
+    softmax_axis,
+)
+from lossd.dialects.declaration import Quirk
 from lossd.dialects.torch import mirrors
 from lossd.limits import Cost
-from lossd.losses import classification, linear_head, margins, softmax as plain_softmax
+from lossd.losses import classification, linear_head, margins
+from lossd.losses import softmax as plain_softmax
 from lossd.losses.params import IgnoreIndex, Margin, Smoothing
 from lossd.losses.registry import Params, elementwise, pairwise
 from lossd.losses.roles import ClassIds, ClassTarget, ClassWeight, Embeddings, Logits, LogProbabilities, Scores, refuse
-from lossd.losses.shapes import Shape, check_axis
 from lossd.losses.terms import Reduction, Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
+_MULTI_MARGIN_SHAPES = ["input: N C, target: N", "input: C, target: ", "input: C, target: 1", "input: 1 C, target: "]
 _PAIR_WORK = 100  # one pair of classes in multilabel_margin_loss, forward and backward
 
 _MASKED = Quirk(
@@ -29,18 +33,15 @@ _MASKED = Quirk(
 _IMPLICIT_DIM = "With no dim it takes axis 0 of a tensor with 1 or 3 axes, and axis 1 of any other."
 
 
-def _has_classes(classes: int, name: str) -> None:
-    if not classes:
-        raise InvalidError(f"{name} has no classes", f"inputs.{name}", "shape")
+def _check_ignored(inputs: Mapping[str, Array], params: Params) -> None:
+    if inputs["target"].dtype.kind != "i" and params["ignore_index"] >= 0:
+        raise InvalidError("torch ignores no class of a target of probabilities", "params.ignore_index", "param")
 
 
 def _check_scores(inputs: Mapping[str, Array], params: Params) -> None:
     scores = inputs["input"]
-    _has_classes(scores.shape[min(scores.ndim - 1, 1)], "input")
-    if inputs["target"].dtype.kind != "i" and params["ignore_index"] >= 0:
-        raise InvalidError(
-            "torch cannot ignore a class when target holds probabilities", "params.ignore_index", "param"
-        )
+    has_classes("input", scores.shape[min(scores.ndim - 1, 1)])
+    _check_ignored(inputs, params)
 
 
 def _by_class(values: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: Reduction) -> Terms:
@@ -68,9 +69,8 @@ def cross_entropy(
 
 
 def _check_linear(inputs: Mapping[str, Array], params: Params) -> None:
-    _has_classes(len(inputs["linear_weight"]), "linear_weight")
-    if inputs["target"].dtype.kind != "i" and params["ignore_index"] is not None:
-        raise InvalidError("ignore_index must be null when target holds probabilities", "params.ignore_index", "param")
+    has_classes("linear_weight", len(inputs["linear_weight"]))
+    _check_ignored(inputs, params)
 
 
 @mirrors(
@@ -87,7 +87,7 @@ def linear_cross_entropy(
     weight: ClassWeight | None = None,
     *,
     reduction: Reduction = "mean",
-    ignore_index: Annotated[int | None, Field(description="Targets with this id are left out; null is -100.")] = None,
+    ignore_index: linear_head.IgnoreIndex = -100,
     label_smoothing: Smoothing = 0.0,
 ) -> Terms:
     """Cross-entropy of a linear layer's output."""
@@ -98,7 +98,7 @@ def linear_cross_entropy(
         logits.reshape(input.shape[:-1] + linear_weight.shape[:-1]),
         target,
         weight,
-        ignore_index=-100 if ignore_index is None else ignore_index,
+        ignore_index=ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
     )
@@ -125,7 +125,11 @@ def nll_loss(
     return _by_class(values, target, weight, ignore_index, reduction)
 
 
-@mirrors(margins.multi_margin_loss, check=lambda inputs, _: _has_classes(inputs["input"].shape[-1], "input"))
+@mirrors(
+    margins.multi_margin_loss,
+    shapes=[f"{pair}, weight: C" for pair in _MULTI_MARGIN_SHAPES],
+    check=lambda inputs, _: has_classes("input", inputs["input"].shape[-1]),
+)
 def multi_margin_loss(
     input: Scores,
     target: ClassIds,
@@ -141,7 +145,7 @@ def multi_margin_loss(
 
 def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
     ids, classes = inputs["target"], inputs["target"].shape[-1]
-    _has_classes(classes, "input")
+    has_classes("input", classes)
     refuse((ids < -1) | (ids >= classes), ids, "target", f"a class id below {classes}, or -1 to end the row")
 
 
@@ -159,27 +163,18 @@ def _dim(dim: int | None, rank: int) -> int:
     return int(rank not in (0, 1, 3)) if dim is None else dim
 
 
-def _softmax_shapes(params: Params, given: Mapping[str, Shape]) -> str:
-    rank = len(given["input"])
-    dim = check_axis("dim", _dim(params["dim"], rank), max(rank, 1))
-    return f"input: {' '.join('C' if axis == dim else f'S{axis}' for axis in range(rank))}"
-
-
-def _explicit_dim(call: Arguments) -> int:
-    return _dim(call.dim, call.input.ndim)
-
-
-_DIM = Made("dim", "", lambda call: -1 if call.dim is None else call.dim, _explicit_dim)
+_SOFTMAX_SHAPES = normalising("input", "dim", lambda rank: _dim(None, rank))
+_DIM = softmax_axis("dim", lambda call: _dim(None, call.input.ndim))
 _Dim = Annotated[int | None, Field(description="The class axis; null leaves the choice to torch.")]
 
 
-@mirrors(plain_softmax.log_softmax, _IMPLICIT_DIM, shapes=_softmax_shapes, sources={"dim": _DIM})
+@mirrors(plain_softmax.log_softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
 def log_softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
     """The logarithm of a softmax."""
     return cast(input, dtype).log_softmax(_dim(dim, input.ndim))
 
 
-@mirrors(plain_softmax.softmax, _IMPLICIT_DIM, shapes=_softmax_shapes, sources={"dim": _DIM})
+@mirrors(plain_softmax.softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
 def softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
     """Logits as probabilities."""
     return cast(input, dtype).softmax(_dim(dim, input.ndim))

@@ -156,7 +156,7 @@ def multilabel_soft_margin_loss(
     ),
     shapes="input: *S, target: ~*S",
 )
-def soft_margin_loss(input: Scores, target: SignTargets, *, reduction: Reduction = "mean") -> Terms:
+def soft_margin_loss(input: Scores, target: Signs, *, reduction: Reduction = "mean") -> Terms:
     """Logistic loss of scores against labels of 1 and -1."""
     return Terms(functional.soft_margin_loss(input, target, reduction="none"), reduction)
 
@@ -204,8 +204,8 @@ def _check_variance(inputs: Mapping[str, Array], params: Params) -> None:
         [1],
     )
     if given and given != shape[:-1] and not alike:
-        message = f"var has shape {list(given)}, but must be a number, {list(shape[:-1])}, or {list(shape)} with at most one size made 1"
-        raise InvalidError(message, "inputs.var", "shape")
+        wanted = f"a number, {list(shape[:-1])}, or {list(shape)} with at most one size made 1"
+        raise InvalidError(f"var has shape {list(given)}, but must be {wanted}", "inputs.var", "shape")
 
 
 @mirrors(

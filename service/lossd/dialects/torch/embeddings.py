@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
+import torch
 from pydantic import Field
+from torch import Tensor
 from torch.nn import functional
 
 from lossd.dialects.blocks import BROADCASTS, has_equal_ranks, has_norm
@@ -17,12 +19,16 @@ _TRIPLETS = "anchor: & *S C, positive: & *S C, negative: & *S C"
 _PositiveMargin = Annotated[Margin, Field(gt=0)]
 
 
+def _is_short(vectors: Tensor) -> bool:
+    return bool((vectors.square().sum(-1) < 1e-12 / torch.finfo(vectors.dtype).eps).any())
+
+
 @mirrors(
     embeddings.cosine_embedding_loss,
     BROADCASTS,
     Quirk(
         "1e-12 is added to each squared norm, which shrinks the cosine of short vectors.",
-        lambda call: (call.input1.norm(dim=-1) < 1e-2).any() or (call.input2.norm(dim=-1) < 1e-2).any(),
+        lambda call: _is_short(call.input1) or _is_short(call.input2),
     ),
     "A target other than 1 and -1 costs nothing.",
     shapes=[

@@ -1,0 +1,32 @@
+"""Holding lossd's answer to a drawn call against the framework's."""
+
+import numpy as np
+
+from tests.dialects.draws import draw
+from tests.dialects.record import upstream
+from tests.losses.calls import compute, main_output
+
+
+def disagreement(answer):
+    """The first tensor that differs, if any. A gradient is held to the framework's only where that is finite."""
+    name, want = answer["name"], np.array(answer["value"])
+    inputs, params = draw(name, answer["seed"])
+    fields = {"grad": list(answer["grads"])}
+    if answer["grads"]:
+        fields["grad_outputs"] = {"output" if "softmax" in name[-7:] else "loss": upstream(want.shape, "float64")}
+    reply = compute(name, inputs, params, **fields)
+    pairs = {"value": (main_output(reply), want)}
+    if np.isfinite(want).all():
+        pairs |= {key: (reply["grads"][key], np.array(grad)) for key, grad in answer["grads"].items()}
+    single = name.startswith("paddle") or any(
+        array.dtype == np.float32 for array in (*inputs.values(), main_output(reply))
+    )
+    for key, (got, wanted) in pairs.items():
+        known = np.isfinite(wanted)
+        scale = max(np.abs(wanted[known]).max(initial=0), 1)
+        if got.shape != wanted.shape:
+            return f"{key} has shape {got.shape}, not {wanted.shape}"
+        close = np.isclose(got, wanted, *((1e-4, 2e-5 * scale) if single else (1e-9, 1e-10 * scale)), equal_nan=True)
+        if not (close if key == "value" else close | ~known).all():
+            return f"{key} is {got.tolist()}, not {wanted.tolist()}"
+    return None
