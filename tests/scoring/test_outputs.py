@@ -98,3 +98,10 @@ def test_a_terminal_gets_a_progress_bar(save, prices):
     with os.fdopen(terminal, "rb", buffering=0) as screen:
         assert b"scoring" in screen.read(1 << 16)
     assert json.loads(ran.stdout)["rows"] == 500
+
+
+def test_the_terminal_gets_whole_paths_and_no_control_codes(cli, save):
+    name = "long" * 30 + ".npz"
+    save(name, input=[1], target=[0], g=["\x1b[2Jred"])
+    ran = cli("score", "mse_loss", name, "--by=g", "--worst=1")
+    assert ran.out.splitlines()[-1].split() == [name, "1", "1", r"\x1b[2Jred", "1", "0"]

@@ -208,3 +208,9 @@ def test_against_scikit_learn(score, save):
         f"mse_loss d.parquet {PRICES} weight=w": metrics.mean_squared_error(price, pred, sample_weight=w),
     }.items():
         assert score(words)["loss"] == close(expected)
+
+
+def test_a_frameworks_own_answer(score, save):
+    save("d.npz", pred=[[0.5, -2.0], [0.25, 0.5]], label=[[1, 1], [-1, 1]])
+    result = score("megengine.hinge_loss d.npz --worst 2")
+    assert (result["loss"], [row["loss"] for row in result["worst"]]) == (2.625, [3.5, 1.75])

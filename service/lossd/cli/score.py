@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import Progress
 
@@ -111,11 +112,9 @@ def _sort_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str], li
 
     first = arguments[0]
     name = None if "=" in first or is_file_spec(first) else first
-    files, inputs = [], []
-    for argument in arguments[name is not None :]:
-        is_input = "=" in argument and not (is_file_spec(argument) and expand(argument))
-        (inputs if is_input else files).append(argument)
-    return name, files, inputs
+    rest = arguments[name is not None :]
+    inputs = [each for each in rest if "=" in each and not (is_file_spec(each) and expand(each))]
+    return name, [each for each in rest if each not in inputs], inputs
 
 
 def _class_names(listed: str | None) -> tuple[str, ...]:
@@ -154,5 +153,13 @@ def _print(summary: Document, by: str) -> None:
     for rows, table in ((summary["groups"], wording.group_table), (summary["worst"], wording.worst_table)):
         if rows:
             print()
-            common.print_table(*table(rows, by))
+            _print_table(table(rows, by))
     common.print_warnings(summary["warnings"])
+
+
+def _print_table(table: wording.Table) -> None:
+    """Never folded to the terminal's width, so that a file's path can be copied."""
+    lines = [table.headings, *table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(set_cell_size, line, widths)).rstrip())

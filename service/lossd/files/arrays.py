@@ -88,7 +88,8 @@ def array_blocks(request: Request, kind: str) -> Iterator[Block]:
 def _block(
     request: Request, chosen: Mapping[str, list[tuple[str, _Source]]], start: int, stop: int, rows: int
 ) -> Block:
-    tensors, groups, bad = {}, [], np.zeros(stop - start, np.bool_)
+    groups: list[str] = []
+    tensors, bad = {}, np.zeros(stop - start, np.bool_)
     for name, sources in chosen.items():
         column, pieces = request.columns[name], []
         for key, source in sources:

@@ -86,8 +86,7 @@ class Formula:
 
     def row_axis(self, name: str) -> int:
         """A file has its rows first, but CTC, for one, has time first."""
-        pattern = self._pattern(name)
-        return pattern.index("N") if "N" in pattern[1:2] else 0
+        return 1 if self._pattern(name).lstrip("~&").split()[1:2] == ["N"] else 0
 
     def call(self, engine: Client | InProcess, rows: Mapping[str, WireTensor]) -> Result:
         tensors = {name: self._arranged(name, rows) for name in rows} | dict(self.constants)
@@ -107,9 +106,10 @@ class Formula:
     def _kind(self, name: str) -> str | None:
         return None if name in self.network_inputs else str(self.loss["inputs"][name]["kind"])
 
-    def _pattern(self, name: str) -> list[str]:
+    def _pattern(self, name: str) -> str:
+        """An input's part of the loss's first signature, such as `N C *D`."""
         parts = (part.partition(":") for signature in self.loss["shapes"][:1] for part in signature.split(","))
-        return next((pattern.split() for own, _, pattern in parts if own.strip() == name and self._kind(name)), [])
+        return next((pattern.strip() for own, _, pattern in parts if own.strip() == name and self._kind(name)), "")
 
     def _arranged(self, name: str, rows: Mapping[str, WireTensor]) -> WireTensor:
         array = values(rows[name])
@@ -133,9 +133,9 @@ class Formula:
         if self.loss["framework"] or shape not in ((), (1,)) or (predicted := self.predicted_shape(rows)) is None:
             return shape
         pattern = self._pattern(name)
-        if pattern == ["N"] or (self._kind(name) == "integer" and self.chooses_a_class and len(predicted) == 1):
+        if pattern == "N" or (self._kind(name) == "integer" and self.chooses_a_class and len(predicted) == 1):
             return ()
-        broadcasts = bool(pattern) and pattern[0].startswith("~")
+        broadcasts = pattern.startswith("~")
         matches = pattern == self._pattern(self.prediction) and predicted in ((), (1,))
         return (1,) * len(predicted) if self._kind(name) in _REAL_KINDS and (broadcasts or matches) else shape
 

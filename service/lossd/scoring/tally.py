@@ -33,7 +33,7 @@ class Scored:
 
     @cached_property
     def unweighted(self) -> bool:
-        return bool(self.weights.min(initial=1) == self.weights.max(initial=1) == 1)
+        return bool((self.weights == 1).all())
 
     @cached_property
     def counted(self) -> Array | slice:

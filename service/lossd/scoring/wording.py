@@ -1,5 +1,6 @@
 """A result in words and tables, for the terminal and the report alike."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +38,13 @@ def facts(summary: Document) -> dict[str, str]:
 def group_table(groups: Sequence[Document], by: str) -> Table:
     extra = ["perplexity"] if "perplexity" in groups[0] else []
     rows = [
-        [each["group"], f"{each['rows']:,}", number(each["loss"]), _interval(each), *(number(each[x]) for x in extra)]
+        [
+            _cell(each["group"]),
+            f"{each['rows']:,}",
+            number(each["loss"]),
+            _interval(each),
+            *(number(each[x]) for x in extra),
+        ]
         for each in groups
     ]
     return Table([by, "rows", "loss", "95% interval", *extra], rows)
@@ -51,7 +58,7 @@ def worst_table(worst: Sequence[Document], by: str) -> Table:
         name for name in first["inputs"] if not any(isinstance(row["inputs"].get(name, []), list) for row in worst)
     ]
     rows = [
-        [row["file"], str(row["row"]), number(row["loss"])]
+        [_cell(row["file"]), str(row["row"]), number(row["loss"])]
         + [_cell(value) for value in (*(row.get(key, "") for key in extra), *(row["inputs"][name] for name in inputs))]
         for row in worst
     ]
@@ -63,4 +70,6 @@ def _interval(estimate: Document) -> str:
 
 
 def _cell(value: Any) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
+    """Control characters are spelt out, since a terminal would obey them."""
+    text = f"{value:.7g}" if isinstance(value, float) else str(value)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
