@@ -22,7 +22,7 @@ def rates(count: int, first_seed: int, types: list[str], listed: bool) -> None:
     print(f"| {' | '.join(_HEADINGS)} |\n{'|---' * len(_HEADINGS)}|")
     for name in types:
         dtype: torch.dtype = getattr(torch, name)
-        trials = []
+        trials: list[study.Trial] = []
         for index in range(count if dtype.itemsize > 2 else count // 3):
             fault_count = _FAULT_COUNTS[index % len(_FAULT_COUNTS)]
             seed = first_seed + sum(len(each.faults) == fault_count for each in trials)

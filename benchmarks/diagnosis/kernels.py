@@ -317,12 +317,13 @@ class _Kernel:
             near, far = far, near
 
         def distance(other: Tensor) -> Tensor:
-            gap = anchor - other + self.params.get("eps", 1e-6)
+            gap: Tensor = anchor - other + self.params.get("eps", 1e-6)
             if "squared-distance" in self.faults:
                 return gap.square().sum(1)
-            return gap.square().sum(1).sqrt() if "grad-at-zero" in self.faults else gap.norm(dim=1)
+            length: Tensor = gap.square().sum(1).sqrt() if "grad-at-zero" in self.faults else gap.norm(dim=1)
+            return length
 
-        return (distance(near) - distance(far) + self.params.get("margin", 1.0)).relu()
+        return torch.relu(distance(near) - distance(far) + self.params.get("margin", 1.0))
 
     def _npair_loss(self) -> Tensor:
         anchor, positive, labels = self.inputs.values()
@@ -331,7 +332,7 @@ class _Kernel:
         entropy = -(logs.where(same, 0).sum(1) / same.sum(1)).mean()
         entropy = entropy / math.log(2) if "log-base-2" in self.faults else entropy
         lengths = anchor.square().sum(1).mean() + positive.square().sum(1).mean()
-        return entropy + self.params.get("l2_reg", 0.002) / 4 * lengths
+        return entropy + float(self.params.get("l2_reg", 0.002)) / 4 * lengths
 
 
 def _pairwise(terms: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 CE, NLL, KL = "cross_entropy", "nll_loss", "kl_div"
 BCE, BCEL = "binary_cross_entropy", "binary_cross_entropy_with_logits"
@@ -76,8 +78,8 @@ class Dice:
     def has(self, trait: str, chance: float = 0) -> bool:
         return self.random.random() < chance or trait in self.needs
 
-    def pick(self, *choices: Any) -> Any:
-        return choices[self.random.integers(len(choices))]
+    def pick(self, *choices: T) -> T:
+        return choices[int(self.random.integers(len(choices)))]
 
     def normal(self, shape: tuple[int, ...], scale: float = 1) -> Tensor:
         return torch.from_numpy(np.asarray(self.random.normal(0, scale, shape)))

@@ -53,6 +53,12 @@ def test_rates_on_fresh_candidates(dtype):
     assert sum(each.explained for each in faulty) >= 0.95 * len(faulty)
 
 
+@pytest.mark.parametrize("seed", [200045, 200113])
+def test_an_overflow_is_named_though_an_underflow_would_spoil_more(seed):
+    trial = study.trial(seed, torch.float64, 1)
+    assert (trial.loss, trial.faults, trial.explained) == ("npair_loss", ("exp-overflow",), True)
+
+
 def test_two_causes_at_once(batch):
     logits, target = batch
     loss = functional.cross_entropy(logits.softmax(1), target, reduction="sum")
@@ -138,6 +144,8 @@ def test_a_prefixed_name_is_held_to_its_own_convention():
 def test_every_name_has_a_verdict_in_every_type(name):
     for dtype in ("float64", "float32", "float16", "bfloat16"):
         request = example(find(name)) | {"dtype": dtype}
+        if find(name).outputs[0] == "output":  # the gradient of a softmax's plain sum is 0
+            request["grad_outputs"] = {"output": next(iter(request["inputs"].values()))}
         result = lossd.compute(name, **request)
         assert verify(name, request, {"outputs": result.outputs, "grads": result.grads})["verdict"] == "pass"
         flipped = {role: -grad for role, grad in result.grads.items()}

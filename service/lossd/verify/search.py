@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class Search:
             Suspect(fault, variant)
             for fault in ([] if empty else self.faults)
             if subject.call.grad or not fault.gradient_only
-            for variant in fault.variants(subject)
+            for variant in _variants(fault, subject)
         ]
         self.excess = {
             path: errors(tensor, self.want[path], subject.precisions[path]) / self.allowed[path]
@@ -110,14 +111,14 @@ class Search:
 
     def _stages(self, variant: Variant) -> Iterator[Numbers | None]:
         """The outputs, and only on demand the gradients too. None if the variant cannot be computed at all."""
-        try:
-            yield self.subject.outputs(variant)
-            if self.subject.call.grad:
-                yield self.subject.numbers(variant)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError):  # torch's refusal of these shapes, which the faulty program would meet too
-            yield None
+        stages = (self.subject.outputs, self.subject.numbers)[: 1 + bool(self.subject.call.grad)]
+        for stage in stages:
+            numbers = None
+            with _unless_refused():
+                numbers = stage(variant)
+            yield numbers
+            if numbers is None:
+                return
 
     def _singles(self, failed: list[str]) -> list[Fit]:
         fits = (self._fit((suspect,), failed) for suspect in self.suspects)
@@ -179,7 +180,9 @@ class Search:
             self._residue(path, numbers[path], self.allowed) <= min(max(2 * self.worst[path], _SUSPICIOUS_FROM), 1)
             for path in numbers.keys() - set(failed)
         )
-        return Fit(suspects, variant, max(shares[path] for path in failed), luck, whole)
+        # Where the candidate is not finite, the variant that spoils most would always seem to fit best.
+        least = _SCREEN_SHARE if any(self.distance[path] == math.inf for path in failed) else 0
+        return Fit(suspects, variant, max(least, *(shares[path] for path in failed)), luck, whole)
 
     def _share(self, path: str, faulty: Tensor, variant: Variant) -> float:
         got, allowed = self.got[path], self.allowed[path]
@@ -268,6 +271,22 @@ class Search:
             for path, form in formats.items()
         }
         return all(self._residue(path, numbers[path], least) <= 1 for path in failed)
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Where torch refuses a variant for these shapes, a program with that fault would have given no numbers."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError):
+        pass
+
+
+def _variants(fault: Fault, subject: Subject) -> Iterator[Variant]:
+    with _unless_refused():
+        yield from fault.variants(subject)
 
 
 def _beaten(fit: Fit, others: Iterable[Fit]) -> bool:

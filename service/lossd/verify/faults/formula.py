@@ -154,7 +154,7 @@ def squared_distance(subject: Subject) -> Iterator[Variant]:
         anchor, positive, negative = (inputs[name] for name in subject.named(Kind.PREDICTION))
 
         def squared(one: Tensor, other: Tensor) -> Tensor:
-            return (one - other + epsilon).norm(params.get("p", 2), params.get("axis", -1)).square()
+            return torch.square((one - other + epsilon).norm(params.get("p", 2), params.get("axis", -1)))
 
         far = squared(anchor, negative)
         if params.get("swap"):

@@ -102,7 +102,7 @@ def label_off_by_one(subject: Subject) -> Iterator[Variant]:
     for step in (-1, 1):
         moved = ids + step
         for relabelled in (moved % classes, moved.clamp(0, classes - 1)):
-            yield fed(name, partial(torch.where, kept, relabelled), f"class y {'-+'[step > 0]} 1")
+            yield fed(name, partial(relabelled.where, kept), f"class y {'-+'[step > 0]} 1")
             if (relabelled == moved)[kept].all():
                 break
 
@@ -150,7 +150,8 @@ def _all_pairs(subject: Subject, inputs: Tensors, params: Params) -> Terms:
         probe = {names[0]: x.new_full((1, 1), error), names[1]: x.new_zeros(1, 1)}
         return subject.formula(probe, params).values.sum()
 
-    threshold = {"mse_loss": math.inf, "l1_loss": 0.0}.get(subject.family, params.get("delta", params.get("beta", 1)))
+    knee: float = params.get("delta", params.get("beta", 1.0))
+    threshold = {"mse_loss": math.inf, "l1_loss": 0.0}.get(subject.family, knee)
     low, high = (torch.searchsorted(t.detach(), x.detach() + reach) for reach in (-threshold, threshold))
     sums, squares = (torch.nn.functional.pad(power.cumsum(0), (1, 0)) for power in (t, t * t))
     totals = torch.zeros_like(x)

@@ -101,7 +101,7 @@ def _vectors(cases: list[_Case], limits: Limits) -> Iterator[Document]:
             yield {"id": name, **heading, "request": case.request, **_judgement(expect, allowed, case.call.dtype)}
         # A twin without gradients, so that a kernel that has no backward pass is tested as well.
         if "grad_outputs" not in case.request:
-            request = case.request | {"grad": []}
+            request: Document = {**case.request, "grad": []}
             judgement = _judgement(expect | {"grads": {}}, allowed | {"grads": {}}, case.call.dtype)
             yield {"id": f"{name}/forward", **heading, "request": request, **judgement}
 

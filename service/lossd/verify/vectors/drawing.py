@@ -79,7 +79,7 @@ class Draw:
         shape, rows = self.shapes[name], self.layout.rows
         if role.kind is Kind.INTEGER and len(shape) > 1:
             ids = self.random.integers(self.layout["C"] - 1, size=shape)
-            return ids + (ids >= self.params.get("blank", self.params.get("blank_id")))
+            return np.asarray(ids + (ids >= self.params.get("blank", self.params.get("blank_id", 0))))
         longest, frames = self.layout["S"], self.layout["T"]
         if name.startswith(("input", "logit")):
             lengths = self.random.integers(2 * longest, frames + 1, rows)
