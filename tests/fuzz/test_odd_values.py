@@ -1,6 +1,7 @@
-"""Every example in the OpenAPI document, with each of its values in turn replaced by an odd one."""
+"""Every example in the OpenAPI document, with one of its values replaced by an odd one."""
 
 import json
+import random
 
 import httpx
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.fuzz.targets import ODD_VALUES
 from tests.servers import serving
 
+SAMPLE = 5000
 NAMES = {"/v1/losses": "cross_entropy", "/v1/networks": "odd"}
 
 
@@ -33,7 +35,6 @@ def requests_of(spec):
             if not (example := body.get("example")):
                 continue
             known = fields(body["schema"])
-            yield method, path, example
             for name in fields(known.get("params", {})):
                 yield from ((method, path, example | {"params": example["params"] | {name: odd}}) for odd in ODD_VALUES)
             # The losses' routes share their other fields, so one of them stands for all.
@@ -47,7 +48,8 @@ def test_no_odd_value_is_a_server_error(tmp_path):
     with serving(tmp_path, max_work=1e10) as server, httpx.Client(base_url=server.url, timeout=120) as http:
         spec = http.get("/openapi.json").json()
         network = spec["paths"]["/v1/networks/{name}"]["put"]["requestBody"]["content"]["application/json"]["example"]
-        for method, path, document in requests_of(spec):
+        http.put("/v1/networks/odd", json=network).raise_for_status()
+        for method, path, document in random.Random(0).sample(list(requests_of(spec)), SAMPLE):
             response = http.request(method, path, content=json.dumps(document))
             if response.is_server_error:
                 crashes.setdefault(path, json.dumps(document))

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
@@ -39,15 +38,13 @@ def listens(server):
         return probe.connect_ex(("127.0.0.1", server.port)) == 0
 
 
-def workers_of(server):
-    pid = server.process.pid
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+def ready_workers(server):
+    return [entry["pid"] for entry in log_of(server) if entry["message"] == "ready"]
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_sigterm_finishes_what_began_gives_up_on_a_stalled_upload_and_leaves_a_clean_log(tmp_path, workers):
-    settings = {"token": TOKEN, "shutdown_timeout": 2, "upload_timeout": 600, "workers": workers}
+    settings = {"token": TOKEN, "shutdown_timeout": 1 + workers, "upload_timeout": 600, "workers": workers}
     with serving(tmp_path, "--access-log", **settings) as server:
         guessed = httpx.get(f"{server.url}/metrics?token={TOKEN}", headers={"authorization": f"Bearer {TOKEN}x"})
         refused(guessed, 401)
@@ -89,15 +86,12 @@ def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
         httpx.Client(base_url=server.url, headers=ONE_USE, timeout=120) as http,
     ):
 
-        def ready():
-            return sum(entry["message"] == "ready" for entry in log_of(server))
-
         def call(_):
             response = http.post(MSE, json=SMALL)
             assert loss(response) == 2.5
             return response.headers["x-request-id"].partition("-")[0]
 
-        eventually(lambda: ready() == 2)
+        eventually(lambda: len(ready_workers(server)) == 2)
         answered_by = []
         with ThreadPoolExecutor(8) as pool:
             eventually(lambda: answered_by.extend(pool.map(call, range(40))) or len(set(answered_by)) == 2)
@@ -105,9 +99,9 @@ def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
 
         with connection(server, head(10**6)):
             eventually(lambda: metric(http, "lossd_in_flight_bytes") > 0)
-            for worker in workers_of(server):
+            for worker in ready_workers(server):
                 os.kill(worker, signal.SIGKILL)
-            eventually(lambda: ready() == 4)
+            eventually(lambda: len(ready_workers(server)) == 4)
         assert {metric(http, "lossd_requests_total", loss="mse_loss") for _ in range(10)} == {len(answered_by)}
         assert metric(http, "lossd_in_flight_bytes") == 0
 

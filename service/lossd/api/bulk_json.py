@@ -67,7 +67,8 @@ class _Reader:
         ]
 
     def _read_tensor(self, source: Any, *, exact: bool) -> Bare:
-        shape, row = [], source
+        shape: list[int] = []
+        row = source
         while type(row) is simdjson.Array and len(shape) <= MAX_RANK:
             shape.append(length := len(row))
             row = row[0] if length else None

@@ -38,12 +38,19 @@ _log = logging.getLogger("lossd")
 class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {"time": datetime.fromtimestamp(record.created, UTC), "level": record.levelname.lower()}
-        entry |= {"message": record.getMessage()} | {
+        entry |= {"pid": record.process, "message": record.getMessage()} | {
             key: vars(record)[key] for key in _LOGGED_FACTS if key in vars(record)
         }
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return orjson.dumps(entry).decode()
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        for listener in self.sockets:
+            listener.close()  # or the kernel would go on queueing connections that no worker will accept
+        super().terminate_all()
 
 
 def serve(settings: Settings) -> None:
@@ -77,7 +84,7 @@ def serve(settings: Settings) -> None:
         return uvicorn.Server(config).run([listener])
     with tempfile.TemporaryDirectory(prefix="lossd-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        supervisor = Multiprocess(config, [listener])
+        supervisor = _Supervisor(config, [listener])
         supervisor.run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         sys.exit(2)

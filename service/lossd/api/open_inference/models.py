@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from lossd.api.messages import JSON_FACTOR
 from lossd.api.open_inference.codec import DATATYPES, InferOutput, InferRequest
 from lossd.api.service import Service
 from lossd.engine import catalogue, compute
@@ -15,7 +16,6 @@ from lossd_client.wire.json_form import Document
 
 NETWORK_PREFIX = "network."
 _TRANSPORT_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
-_JSON_FACTOR = 5  # a tensor's size as text
 
 
 def metadata(service: Service, model: str, version: str | None) -> Document:
@@ -54,8 +54,8 @@ def infer(service: Service, model: str, version: str | None, request: InferReque
         document |= {name: params.pop(name) for name in ("dtype", "device") if name in params and name not in own}
         settings = service.settings
         task = compute.prepare(model, document | {"params": params}, settings, settings.device, overwrite=True)
-    if not all(map(request.is_binary, request.outputs or [None])):
-        service.settings.check("max_reply", _JSON_FACTOR * task.cost.reply, "the reply as JSON, not binary,")
+    if not (all(map(request.is_binary, request.outputs)) if request.outputs else request.is_binary()):
+        service.settings.check("max_reply", JSON_FACTOR * task.cost.reply, "the reply as JSON, not binary,")
     return Task(task.cost, lambda: _reply(model, request, task.run()))
 
 
