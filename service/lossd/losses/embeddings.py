@@ -108,11 +108,13 @@ def _lag(centre: Tensor, first: Tensor, second: Tensor, first_eps: float, second
     (far, by_pull), (near, by_push) = norm(pull, p), norm(push, p)
     lag, by_centre = far - near, by_pull - by_push
     if 0 < abs(p) < math.inf:
-        growth = ((second - first) + (first_eps - second_eps)) / push
+        opposed = pull.sign() != push.sign()
+        mirrored = (first - centre) + (second - centre) - (first_eps + second_eps)
+        growth = torch.where(opposed, mirrored, (second - first) + (first_eps - second_eps)) / push
         logs, alike = growth.log1p(), growth.abs() * max(abs(p), 1) < 0.5
         shares = (push / near).abs() ** p
         total = torch.where(alike, shares * (p * logs).expm1(), (pull / near).abs() ** p - shares).sum(-1, keepdim=True)
         stretch, close = total.log1p() / p, total.abs() < 0.5
         lag = torch.where(close, near * stretch.expm1(), lag)
-        by_centre = torch.where(close & alike, by_push * ((p - 1) * (logs - stretch)).expm1(), by_centre)
+        by_centre = torch.where(close & alike & ~opposed, by_push * ((p - 1) * (logs - stretch)).expm1(), by_centre)
     return lag, lambda: by_centre, lambda: -by_pull, lambda: by_push
