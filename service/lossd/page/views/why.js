@@ -133,11 +133,7 @@ function comparison({ results, skipped }, mine) {
       ...(mine && matches(tensor, mine) ? [["matches yours", "mine"]] : []),
     ];
     return [
-      [
-        lossLink(name),
-        hint(code(call.text), call.then && `, then the ${call.then}`),
-        reasons.length > 0 && bullets(reasons),
-      ],
+      [lossLink(name), hint(code(call.text)), reasons.length > 0 && bullets(reasons)],
       [
         h("div", { class: "value" }, valuesText(tensor)),
         badges.map(([text, tone]) => h("span", { class: `badge ${tone}` }, text)),
