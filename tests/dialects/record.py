@@ -1,6 +1,6 @@
 """Record what a framework answers to the seeded calls of `draws`. Run it where that framework is installed:
 
-    python -m tests.dialects.record keras 40 | xz > tests/dialects/recorded/keras.jsonl.xz
+    python -m tests.dialects.record keras 24 | xz > tests/dialects/recorded/keras.jsonl.xz
 
 A line holds a name, a seed, and the outputs and gradients, or the framework's refusal.
 """

@@ -197,6 +197,13 @@ def has_norm(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(f"vectors with no elements have no norm of order {params['p']}", "params.p", "param")
 
 
+def normalised_apart(left: str, right: str) -> Quirk:
+    return Quirk(
+        "Each input is scaled to unit length before the two are broadcast.",
+        lambda call: vars(call)[left].shape != vars(call)[right].shape,
+    )
+
+
 def half_slope(scores: str, signs: str) -> Quirk:
     return Quirk(
         "Exactly at the margin the hinge has half its slope.",

@@ -15,6 +15,7 @@ from lossd.dialects.blocks import (
     half_slope,
     has_elements,
     huber,
+    normalised_apart,
     rising_abs,
 )
 from lossd.dialects.conversions import (
@@ -158,6 +159,7 @@ def poisson(
     _REGRESSION,
     like_cosine("y_pred", "y_true", reduction=REDUCTION),
     Quirk("It is -cos, not 1 - cos."),
+    normalised_apart("y_pred", "y_true"),
     "Norms are floored at 1e-7, so a zero vector gives 0.",
     check=same_rank,
 )

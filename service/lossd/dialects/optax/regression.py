@@ -18,6 +18,7 @@ from lossd.dialects.blocks import (
     at_most,
     check_reducible,
     masked_logsumexp,
+    normalised_apart,
     pair_masks,
     reducing,
     softplus,
@@ -90,6 +91,7 @@ def log_cosh(predictions: Prediction, targets: Target | None = None) -> Tensor:
     reducing("predictions", "targets"),
     _EXAMPLE,
     like_cosine("predictions", "targets"),
+    normalised_apart("predictions", "targets"),
     Quirk(
         "epsilon floors the squared norm; at its default of 0, a zero vector gives NaN.",
         lambda call: not (call.predictions.any(call.axis) & call.targets.any(call.axis)).all(),

@@ -76,6 +76,7 @@ def _flat(source: str, name: str) -> Made:
         lambda call: call.reduction == "mean" and not call.label_lengths.all(),
     ),
     "norm_by_times leaves the value as it is, and divides only the gradient by the number of frames.",
+    "Where a probability rounds to exactly 1, Paddle's gradient can be 1 too high; that is not reproduced.",
     "A batch with no label at all crashes Paddle, so it is refused.",
     check=_check,
     cost=ctc_cost,
