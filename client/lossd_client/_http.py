@@ -11,7 +11,7 @@ from lossd_client import errors
 from lossd_client._calls import Call, Reply
 from lossd_client.errors import LossdError, UnavailableError, clip
 from lossd_client.wire import json_form
-from lossd_client.wire.buffers import allocate
+from lossd_client.wire.buffers import allocate, slices
 from lossd_client.wire.dtypes import DTYPES
 from lossd_client.wire.safetensors import Parts
 
@@ -43,9 +43,7 @@ class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
     parts: Parts
 
     def __iter__(self) -> Iterator[Any]:
-        for view in map(memoryview, self.parts):
-            for start in range(0, len(view), _CHUNK_BYTES):
-                yield view[start : start + _CHUNK_BYTES]
+        return slices(self.parts, _CHUNK_BYTES)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         for chunk in self:

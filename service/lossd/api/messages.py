@@ -14,6 +14,7 @@ from lossd.limits import Limits
 from lossd_client import errors
 from lossd_client.errors import LossdError, UnavailableError, UnreadableError, clip
 from lossd_client.wire import binary_form, json_form, safetensors
+from lossd_client.wire.buffers import slices
 from lossd_client.wire.json_form import Document
 
 ONNX_MEDIA_TYPE = "application/x-onnx"
@@ -88,11 +89,8 @@ class Outgoing(NamedTuple):
         await send({"type": "http.response.start", "status": self.status, "headers": headers})
         if length <= _SLICE_BYTES:
             return await send({"type": "http.response.body", "body": b"".join(self.parts)})
-        for view in map(memoryview, self.parts):
-            for start in range(0, len(view), _SLICE_BYTES):
-                await send(
-                    {"type": "http.response.body", "body": view[start : start + _SLICE_BYTES], "more_body": True}
-                )
+        for piece in slices(self.parts, _SLICE_BYTES):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
         return await send({"type": "http.response.body"})
 
 

@@ -26,8 +26,7 @@ def fused_cross_entropy(
 ) -> Fused | None:
     if input.ndim != 2 or target.ndim != 1 or label_smoothing or weight is not None:
         return None
-    kept: Array | None = target != ignore_index
-    kept = None if np.count_nonzero(kept) == len(target) else kept
+    kept = target != ignore_index if np.count_nonzero(target == ignore_index) else None
     at_labels = np.arange(0, input.size, input.shape[1]) + (target if kept is None else target * kept)
     if abs(input.flat[at_labels[0]]) < _USUAL_LOGIT and (fused := _from_odds(passes.exp(input), at_labels, kept)):
         return fused
