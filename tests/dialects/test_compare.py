@@ -74,20 +74,48 @@ def test_the_translated_call_gives_the_value_shown():
 @pytest.mark.parametrize(
     ("name", "inputs", "params", "other", "value", "reason"),
     [
-        ("cross_entropy", {"input": [[0, 0], [0, 0]], "target": [0, -100]}, {}, "paddle.cross_entropy", math.log(2) / 2, "ignored rows"),
+        (
+            "cross_entropy",
+            {"input": [[0, 0], [0, 0]], "target": [0, -100]},
+            {},
+            "paddle.cross_entropy",
+            math.log(2) / 2,
+            "ignored rows",
+        ),
         ("mse_loss", {"input": [[3]], "target": [[0]]}, {}, "optax.l2_loss", 4.5, "halved"),
         ("binary_cross_entropy", {"input": [[0]], "target": [[1]]}, {}, "keras.BinaryCrossentropy", 16.118, "clipped"),
         ("binary_cross_entropy", {"input": [[0]], "target": [[1]]}, {}, "torch.binary_cross_entropy", 100, "-100"),
         ("binary_cross_entropy", {"input": [[0]], "target": [[1]]}, {}, "paddle.log_loss", 9.21, "epsilon"),
-        ("keras.CategoricalCrossentropy", {"y_true": [[1, 0]], "y_pred": [[0.5, 1.5]]}, {}, "torch.cross_entropy", 1.386, None),
+        (
+            "keras.CategoricalCrossentropy",
+            {"y_true": [[1, 0]], "y_pred": [[0.5, 1.5]]},
+            {},
+            "torch.cross_entropy",
+            1.386,
+            None,
+        ),
         ("paddle.smooth_l1_loss", {"input": [3], "label": [0]}, {"delta": 2.0}, "torch.huber_loss", 4, None),
         ("smooth_l1_loss", {"input": [3], "target": [0]}, {"beta": 2.0}, "paddle.smooth_l1_loss", 2, None),
         ("keras.Hinge", {"y_true": [[0, 1]], "y_pred": [[1, 0]]}, {}, "megengine.hinge_loss", 3, "summed"),
-        ("optax.cosine_distance", {"predictions": [[1, 0]], "targets": [[2, 0]]}, {}, "keras.CosineSimilarity", -1, "-cos"),
-        ("pml.NTXentLoss", {"embeddings": [[1, 0], [0, 1]], "labels": [0, 1]}, {}, "optax.ntxent", math.nan, "no positive pair"),
+        (
+            "optax.cosine_distance",
+            {"predictions": [[1, 0]], "targets": [[2, 0]]},
+            {},
+            "keras.CosineSimilarity",
+            -1,
+            "-cos",
+        ),
+        (
+            "pml.NTXentLoss",
+            {"embeddings": [[1, 0], [0, 1]], "labels": [0, 1]},
+            {},
+            "optax.ntxent",
+            math.nan,
+            "no positive pair",
+        ),
         ("paddle.cross_entropy", {"input": EXTREME["input"], "label": [[0], [1]]}, {}, "cross_entropy", 100, None),
     ],
-)  # fmt: skip
+)
 def test_known_differences_get_their_reason(name, inputs, params, other, value, reason):
     result = by_name(compare(name, inputs, params))[other]
     assert main_output(result).item() == pytest.approx(value, 1e-3, nan_ok=True)
@@ -131,11 +159,7 @@ def test_upstream_gradients_are_refused():
 def test_every_example_compares_and_is_explained(name):
     reply = compare(name, **example(losses()[name]))
     assert name in by_name(reply)
-    assert not [
-        entry
-        for entry in reply["skipped"]
-        if not losses()[name].plain and entry["name"] == losses()[name].like and name != "pml.NPairsLoss"
-    ]
+    assert losses()[name].like in (None, reply["loss"]) or name == "pml.NPairsLoss"  # whose pairs depend on the labels
     for result in reply["results"]:
         assert result["agrees"] != bool(result["reasons"])
         assert UNEXPLAINED not in "".join(result["reasons"]), result["name"]
@@ -156,3 +180,9 @@ def test_whatever_computes_also_compares_to_the_same_value(name, seeds):
             continue
         result = by_name(compare(name, inputs, params, grad=True))[name]
         np.testing.assert_array_equal(main_output(result), main_output(alone))
+
+
+def test_over_http(http):
+    reply = http.post("/v1/losses/paddle.huber_loss/compare", json=example(losses()["paddle.huber_loss"])).json()
+    assert {result["framework"] for result in reply["results"]} == {None, "torch", "paddle", "keras", "optax"}
+    assert reply["results"][0]["outputs"]["loss"]["data"] == pytest.approx([0.045, 2, 3.4, 0.125, 0.03125, 1.125])

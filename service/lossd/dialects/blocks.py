@@ -139,6 +139,12 @@ def reduced_axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
     return axes
 
 
+def pools_rows(params: Params) -> str | None:
+    axis = params["axis"]
+    pooled = axis is None or 0 in (axis if isinstance(axis, list) else [axis])
+    return "axis takes in the first, so the whole batch has one score" if pooled else None
+
+
 def check_reducible(axis: int | Sequence[int] | None, *ranks: int) -> None:
     """For formulas that reduce each of their broadcast inputs on its own: `axis` must mean the same in all."""
     if axis is not None and len({tuple(each - rank for each in reduced_axes(axis, rank)) for rank in ranks}) > 1:

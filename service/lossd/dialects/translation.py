@@ -32,7 +32,7 @@ def forward(dialect: Dialect, like: Like, call: Arguments, *, compensate: bool =
     for name, default in _defaults(plain).items():
         if name not in used and name != "reduction" and not _is(vars(call)[name], default):
             raise InvalidError(f"it has nothing like {name}")
-    if reduction not in (None, "mean") and loss.coupling(_defaults(loss)):
+    if reduction not in (None, "mean") and _averages(loss):
         raise InvalidError("it gives one number for the batch, and has no reduction")
 
     arguments, inputs_from, defaults = {}, {}, _defaults(loss)
@@ -68,9 +68,14 @@ def back(dialect: Dialect, call: Arguments) -> tuple[Loss, dict[str, Any]]:
         else:
             arguments |= like.implies(call)
             if "reduction" in plain.params and "reduction" not in arguments:
-                arguments["reduction"] = "mean" if dialect.loss.coupling(vars(call)) else "none"
+                arguments["reduction"] = "mean" if _averages(dialect.loss) else "none"
             return plain, {name: value for name, value in arguments.items() if value is not None}
     raise InvalidError(obstacle)
+
+
+def _averages(loss: Loss) -> bool:
+    """With no reduction to choose, a loss whose rows always interact gives the mean over its batch."""
+    return isinstance(loss.coupled, str)
 
 
 def _sources(dialect: Dialect, like: Like) -> dict[str, str | Made | Fixed]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lossd.dialects import examples
-from lossd.dialects.blocks import Axes, reduced_axes
+from lossd.dialects.blocks import Axes, pools_rows, reduced_axes
 from lossd.dialects.declaration import Arguments, Like, Made, Need, Quirk
 from lossd.dialects.keras import keras
 from lossd.dialects.keras.base import (
@@ -17,7 +17,6 @@ from lossd.dialects.keras.base import (
     same_rank,
     signature,
 )
-from lossd.losses.registry import Params
 from lossd.losses.roles import Probabilities, TargetProbabilities
 from lossd.losses.terms import Terms
 
@@ -25,12 +24,6 @@ _QUIRKS = (
     Quirk("1e-7 is added to the denominator, and nothing to the numerator."),
     "With no axis there is one score for the whole batch.",
 )
-
-
-def _pools_rows(params: Params) -> str | None:
-    axis = params["axis"]
-    pooled = axis is None or 0 in (axis if isinstance(axis, list) else [axis])
-    return "the overlap is summed over the batch" if pooled else None
 
 
 def _reduce(values: Tensor, rank: int, axis: Axes, sample_weight: Tensor | None, reduction: Reduction) -> Terms:
@@ -66,7 +59,7 @@ def _like(plain: str) -> Like:
     _like("dice_loss"),
     *_QUIRKS,
     check=same_rank,
-    coupled=_pools_rows,
+    coupled=pools_rows,
 )
 def dice(
     y_true: TargetProbabilities,
@@ -88,7 +81,7 @@ def dice(
     (examples.SOFT_TARGETS, examples.PROBABILITIES),
     _like("tversky_loss"),
     *_QUIRKS,
-    coupled=_pools_rows,
+    coupled=pools_rows,
 )
 def tversky(
     y_true: TargetProbabilities,

@@ -16,6 +16,7 @@ from lossd.dialects.blocks import (
     has_elements,
     huber,
     normalised_apart,
+    pools_rows,
     rising_abs,
 )
 from lossd.dialects.conversions import (
@@ -162,6 +163,7 @@ def poisson(
     normalised_apart("y_pred", "y_true"),
     "Norms are floored at 1e-7, so a zero vector gives 0.",
     check=same_rank,
+    coupled=pools_rows,
 )
 def cosine_similarity(
     y_true: Target,

@@ -20,6 +20,7 @@ from lossd.dialects.blocks import (
     has_classes,
     pattern,
     pick,
+    pools_rows,
     reduced_axes,
     reducing,
     sigmoid_cross_entropy,
@@ -93,6 +94,7 @@ def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     Quirk(
         "A logit of -Infinity with a label of 0 gives NaN; mask it with where.", lambda call: call.logits.isinf().any()
     ),
+    coupled=pools_rows,
 )
 def softmax_cross_entropy(
     logits: Logits, labels: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
@@ -132,6 +134,7 @@ def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
         lambda call: ((call.labels < 0) | (call.labels >= call.logits.shape[call.axis])).any(),
     ),
     "A row that where masks whole costs 0.",
+    coupled=pools_rows,
 )
 def softmax_cross_entropy_with_integer_labels(
     logits: Logits, labels: _ClassIds, where: Mask | None = None, *, axis: _ClassAxes = -1
@@ -216,6 +219,7 @@ def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     Quirk(
         "A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()
     ),
+    coupled=pools_rows,
 )
 def kl_divergence(
     log_predictions: LogProbabilities, targets: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1

@@ -20,6 +20,7 @@ from lossd.dialects.blocks import (
     masked_logsumexp,
     normalised_apart,
     pair_masks,
+    pools_rows,
     reducing,
     softplus,
 )
@@ -97,6 +98,7 @@ def log_cosh(predictions: Prediction, targets: Target | None = None) -> Tensor:
         lambda call: not (call.predictions.any(call.axis) & call.targets.any(call.axis)).all(),
     ),
     check=_check_axis,
+    coupled=pools_rows,
 )
 def cosine_distance(
     predictions: Prediction, targets: Target, where: Mask | None = None, *, epsilon: float = 0.0, axis: Axes = -1
@@ -115,6 +117,7 @@ def cosine_distance(
     Quirk("eps is added to the sum of powers, not to each difference.", lambda call: call.eps),
     Quirk("No absolute value is taken, so an odd norm_degree is wrong or NaN.", lambda call: call.norm_degree % 2),
     check=_check_axis,
+    coupled=pools_rows,
 )
 def triplet_margin_loss(
     anchors: Embeddings,

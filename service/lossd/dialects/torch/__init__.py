@@ -11,7 +11,7 @@ pytorch = Framework("torch", "torch 2.13.0")
 
 def mirrors(
     plain: Callable[..., object],
-    *quirks: Quirk | str,
+    *traits: Quirk | str,
     shapes: Shapes | None = None,
     sources: Mapping[str, Made] | None = None,
     **options: Unpack[Options],
@@ -21,4 +21,4 @@ def mirrors(
     like = Like(twin.name)
     like.sources.update(sources or {})
     options["outputs"] = twin.outputs
-    return pytorch.loss(twin.formula, shapes or twin.shapes, twin.example, like, *quirks, **options)
+    return pytorch.loss(twin.formula, shapes or twin.shapes, twin.example, like, *traits, **options)

@@ -98,14 +98,16 @@ def huber_loss(
 
     The mean divides by the number of elements, whatever their weights.
     """
-    values = functional.huber_loss(*broadcast_tensors(input, target), reduction="none", delta=delta)
+    prediction, truth = broadcast_tensors(input, target)
+    values = functional.huber_loss(prediction, truth, reduction="none", delta=delta)
     return Terms(_weighted(values, weight), reduction)
 
 
 @mirrors(regression.smooth_l1_loss, BROADCASTS, shapes=_BROADCAST)
 def smooth_l1_loss(input: Prediction, target: Target, *, reduction: Reduction = "mean", beta: Delta = 1.0) -> Terms:
     """The Huber loss over `beta`."""
-    return Terms(functional.smooth_l1_loss(*broadcast_tensors(input, target), reduction="none", beta=beta), reduction)
+    prediction, truth = broadcast_tensors(input, target)
+    return Terms(functional.smooth_l1_loss(prediction, truth, reduction="none", beta=beta), reduction)
 
 
 def _check_not_nan(inputs: Mapping[str, Array], params: Params) -> None:
