@@ -167,7 +167,7 @@ def test_an_infinite_loss_is_located(score, save):
     [
         ({"input": [[0.2, 0.3, 0.5]] * 90}, ["logits_sum_to_one"]),
         ({"target": [-100] * 90}, ["empty_mean"]),
-        ({"g": ["dev", "test", "DEV"] * 30}, ["similar_groups"]),
+        *(({"g": ["dev", "test", other] * 30}, ["similar_groups"]) for other in ("DEV", "dev.", "\uff44ev")),
         ({"target": [0] * 30 + [1] * 30 + [2] * 30}, []),  # one batch seems to count from 1, but the file does not
     ],
 )
