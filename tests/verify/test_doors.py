@@ -29,7 +29,7 @@ def test_verify(either_client):
 def test_a_large_candidate_travels_as_binary(client):
     x = np.linspace(-1, 1, 1000, dtype=np.float32)
     verdict = client.verify("mse_loss", {"input": x, "target": 0 * x}, candidate={"grads": {"input": 2 * x}})
-    assert verdict.causes[0]["slug"] == "grad-not-scaled"
+    assert [cause["slug"] for cause in verdict.causes][:2] == ["sum-for-mean", "grad-not-scaled"]
 
 
 def test_compare(either_client):

@@ -14,6 +14,7 @@ from lossd.verify import tolerance
 from lossd.verify.faults import FAULTS, Fault
 from lossd.verify.subject import Numbers, Subject, Variant
 from lossd.verify.tolerance import Reference, errors, format_of
+from lossd_client.errors import LimitError
 
 # A fit counts only if luck is this unlikely to have produced it, given how many variants were tried.
 _LUCK, _LUCK_OF_PAIRS, _LUCK_OF_SUSPICION = 0.2, 0.05, 0.1
@@ -208,8 +209,8 @@ class Search:
         gaps = errors(got, faulty, self.subject.precisions[path])
         if math.isfinite(float(gaps.sum())):
             return gaps
-        broken = ~faulty.isfinite()
-        return gaps.masked_fill(broken if path.startswith("grads") else broken & ~got.isfinite(), 0)
+        broken, lost = ~faulty.isfinite(), ~got.isfinite() | (got == 0)  # a mask, or 1 / infinity, leaves 0
+        return gaps.masked_fill(broken if path.startswith("grads") else broken & lost, 0)
 
     def _residue(self, path: str, faulty: Tensor, allowed: Numbers) -> float:
         return _worst(self._gaps(path, faulty) / allowed[path]) if faulty.shape == self.got[path].shape else math.inf
@@ -275,12 +276,12 @@ class Search:
 
 @contextmanager
 def _unless_refused() -> Iterator[None]:
-    """Where torch refuses a variant for these shapes, a program with that fault would have given no numbers."""
+    """Where torch refuses a variant's shapes or options, a program with that fault would have given no numbers."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, LimitError):
         raise
-    except (RuntimeError, IndexError):
+    except (RuntimeError, IndexError, ValueError):
         pass
 
 
@@ -295,11 +296,12 @@ def _beaten(fit: Fit, others: Iterable[Fit]) -> bool:
 
 
 def _named(fits: Iterable[Fit]) -> list[Suspect]:
-    named: dict[tuple[Fault, str], Suspect] = {}
+    """Each fault once, unless one fit has it twice, as with two options ignored."""
+    named: list[Suspect] = []
     for fit in fits:
-        for suspect in sorted(fit.suspects, key=lambda each: each.fault.general):
-            named.setdefault((suspect.fault, suspect.variant.detail), suspect)
-    return list(named.values())
+        known = {each.fault for each in named}
+        named += sorted((each for each in fit.suspects if each.fault not in known), key=lambda each: each.fault.general)
+    return named
 
 
 def _worst(tensor: Tensor) -> float:

@@ -197,7 +197,8 @@ class Subject:
 
 
 def family_of(loss: Loss) -> str:
-    return loss.like or loss.name
+    """A loss that mines its own pairs from labelled embeddings has little in common with its plain namesake."""
+    return loss.like if loss.like and "embeddings" not in loss.inputs else loss.name
 
 
 def means_logits(family: str, role: Role) -> bool:

@@ -161,8 +161,6 @@ def _floors(subject: Subject, terms: Terms) -> Tensor:
 
 def _longest_distances(subject: Subject, values: Tensor) -> Tensor:
     anchor, *others = (subject.inputs[name] for name in subject.named(Kind.PREDICTION))
-    if not others:  # mined from embeddings of length 1
-        return torch.full_like(values, 2)
     order, axis = subject.params.get("p", 2), subject.class_axis(subject.prediction)
     distances = _finite(torch.maximum(*((anchor - other).norm(max(order, 1), axis) for other in others)))
     return distances if distances.shape == values.shape else torch.full_like(values, _largest(distances))

@@ -162,15 +162,14 @@ def squared_distance(subject: Subject) -> Iterator[Variant]:
         values = (squared(anchor, positive) - far + params["margin"]).relu()
         return replace(subject.formula(inputs, params), values=values)
 
-    if len(subject.named(Kind.PREDICTION)) == 3:
-        for epsilon in {0.0, subject.params.get("eps", subject.params.get("epsilon", 1e-6))}:
-            yield Variant(formula=partial(formula, epsilon))
+    for epsilon in {0.0, subject.params.get("eps", subject.params.get("epsilon", 1e-6))}:
+        yield Variant(formula=partial(formula, epsilon))
 
 
 @fault(CE, NLL, KL, BCE, BCEL, NPAIR, SOFT_MARGIN, "log_softmax", fix="Use the natural logarithm.")
 def log_base_2(subject: Subject) -> Iterator[Variant]:
     """The loss is in bits, not in nats."""
     yield scaled(1 / math.log(2))
-    if subject.family == NPAIR and "positive" in subject.inputs:
+    if subject.family == NPAIR:
         in_bits = with_log_probabilities(subject, lambda logits, axis: logits.log_softmax(axis) / math.log(2))
         yield Variant("all but the penalty", formula=in_bits)

@@ -64,7 +64,6 @@ def grad_on_ignored(subject: Subject) -> Iterator[Variant]:
 @fault(
     TRIPLET,
     BCEL,
-    needs=lambda loss: "labels" not in loss.inputs or "logits" in loss.inputs,
     gradient_only=True,
     fix="Write the derivative out for this point: 0 at a distance of 0, and sigmoid(x) - t at a logit of 0.",
 )
@@ -74,7 +73,7 @@ def grad_at_zero(subject: Subject) -> Iterator[Variant]:
         yield from _at_logit_zero(subject)
         return
     anchor, *others = subject.named(Kind.PREDICTION)
-    if not others or len({subject.inputs[name].shape for name in (anchor, *others)}) > 1:
+    if len({subject.inputs[name].shape for name in (anchor, *others)}) > 1:
         return
     touching = {name: (subject.inputs[name] == subject.inputs[anchor]).all(-1, keepdim=True) for name in others}
     touching[anchor] = touching[others[0]] | touching[others[1]]

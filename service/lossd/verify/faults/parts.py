@@ -67,7 +67,7 @@ def claimed(subject: Subject) -> np.dtype[Any]:
 def logits_of(subject: Subject, inputs: Tensors) -> tuple[Tensor, int] | None:
     """The argument of the loss's softmax, and its axis."""
     if subject.family == NPAIR:
-        return (inputs["anchor"] @ inputs["positive"].T, 1) if "positive" in inputs else None
+        return (inputs["anchor"] @ inputs["positive"].T, 1)
     logits = inputs[subject.prediction]
     return (logits, subject.class_axis(subject.prediction)) if logits.ndim else None
 

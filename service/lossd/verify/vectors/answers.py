@@ -93,7 +93,8 @@ def _vectors(cases: list[_Case], limits: Limits) -> Iterator[Document]:
     for case in cases:
         expect, allowed = _answer(case.call, limits)
         finite = {section: all(np.isfinite(each).all() for each in named.values()) for section, named in expect.items()}
-        if not case.strict and not all(finite.values()):
+        empty = not any(output.size for output in expect["outputs"].values())
+        if empty or not (case.strict or all(finite.values())):
             continue
         heading = {"source": source, "loss": case.call.loss.name}
         name = f"{case.call.loss.name}/{case.name}"

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from lossd.engine.requests import params_model
 from lossd.losses.registry import Loss, Params
 from lossd.verify.faults.registry import REGRESSIONS, SOFT_MARGIN, can_ignore
-from lossd.verify.subject import family_of
+from lossd.verify.subject import LOGIT_SWITCHES, family_of
 
 Twist: TypeAlias = Literal["extreme", "offset", "zeros", "masked", "saturated", "ties", "tiny", "huge"]
 
@@ -37,9 +37,15 @@ class Plan:
 def plans(loss: Loss, *, half: bool) -> Iterator[Plan]:
     """`half` is for float16, where a running sum takes longer to stall."""
     beyond_torch = _BEYOND_TORCH.get(family_of(loss), ())
-    for plan in (*_size_plans(loss, half), *_value_plans(loss), *_option_plans(loss)):
-        yield replace(plan, strict=plan.name in beyond_torch)
-    yield from (replace(plan, strict=True) for plan in _strict_plans(loss))
+    ordinary = (*_size_plans(loss, half), *_value_plans(loss), *_option_plans(loss))
+    every = [replace(plan, strict=plan.name in beyond_torch) for plan in ordinary]
+    every += (replace(plan, strict=True) for plan in _strict_plans(loss))
+    yield from every
+    # A loss that takes logits only on request is two losses in one.
+    for switch in LOGIT_SWITCHES:
+        if switch in loss.params and not loss.params[switch].default:
+            for plan in (plan for plan in every if switch not in plan.params):
+                yield replace(plan, name=f"{plan.name}-{switch}", params={**plan.params, switch: True})
 
 
 def _size_plans(loss: Loss, half: bool) -> Iterator[Plan]:
