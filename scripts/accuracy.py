@@ -46,8 +46,8 @@ no more than a few roundings.
 The limits:
 
 - float64 has no wider type behind it. Where a result is itself a small difference of large terms (`kl_div` of nearly
-  equal distributions, a gradient of the softmax functions or of a contrastive loss), its error is relative to those
-  terms.
+  equal distributions, a gradient of the softmax functions or of a contrastive or triplet loss), its error is relative
+  to those terms.
 - `linear_cross_entropy` multiplies in float32 once a call in a narrower type than float64 has over 2^26 multiply-adds.
   Its error is then relative to the largest logit of the row.
 - At a kink the slope is torch's. At a distance of 0, and beside a zero vector, it is 0.

@@ -91,11 +91,12 @@ def kornia() -> Iterator[Recipe]:
 def contrastive() -> Iterator[Recipe]:
     info_nce = import_module("info_nce").info_nce
     pairs = {"query": torch.randn(4, 3), "positive_key": torch.randn(4, 3)}
-    for negatives, options in [
+    variants: list[tuple[dict[str, Tensor], list[dict[str, Any]]]] = [
         ({}, [{}, {"temperature": 0.5, "reduction": "none"}]),
         ({"negative_keys": torch.randn(5, 3)}, [{"reduction": "sum"}]),
         ({"negative_keys": torch.randn(4, 2, 3)}, [{"negative_mode": "paired"}]),
-    ]:
+    ]
+    for negatives, options in variants:
         yield Recipe("info_nce_loss", "info-nce-pytorch", info_nce, pairs | negatives, options)
 
     def supcon(embeddings: Tensor, labels: Tensor, **options: Any) -> Tensor:

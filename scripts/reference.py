@@ -62,7 +62,7 @@ def entry(loss: Loss) -> Iterator[str]:
     notes = [f"Arguments of {loss.source}."] if loss.source else []
     if isinstance(loss.coupled, str):
         notes.append(f"No totals: {loss.coupled}.")
-    if related := described["related"] if loss.plain else [loss.like] * bool(loss.like):
+    if related := described["related"] if loss.plain else [loss.like] if loss.like else []:
         notes.append(f"See also {links(related)}.")
     yield " ".join(notes)
     request = {key: value for key, value in described["example"].items() if value}

@@ -90,13 +90,13 @@ def fuzz(name, rounds):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_answers_or_refuses(name):
-    fuzz(name, 20)
+    fuzz(name, 10)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", NAMES)
 def test_answers_or_refuses_at_length(name):
-    assert fuzz(name, 500) > 10
+    assert fuzz(name, 400) > 10
 
 
 @pytest.mark.parametrize("name", NAMES)

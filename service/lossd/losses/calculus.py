@@ -33,7 +33,7 @@ def closed_form(formula: Callable[Arguments, ClosedForm]) -> Callable[Arguments,
     def function(*arguments: Arguments.args, **options: Arguments.kwargs) -> Tensor:
         if not any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments):
             return formula(*arguments, **options)[0]
-        value: Tensor = _ClosedForm.apply(partial(formula, **options), *arguments)
+        value: Tensor = _ClosedForm.apply(partial(formula, **options), *arguments)  # type: ignore[no-untyped-call]
         return value
 
     return function

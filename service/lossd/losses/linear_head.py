@@ -85,7 +85,8 @@ def linear_cross_entropy(
 
     def losses(dtype: torch.dtype) -> Tensor:
         bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
-        values: Tensor = _Chunked.apply(head, hidden.to(dtype), linear_weight.flatten(0, -2).to(dtype), bias, target)
+        matrix = linear_weight.flatten(0, -2).to(dtype)
+        values: Tensor = _Chunked.apply(head, hidden.to(dtype), matrix, bias, target)  # type: ignore[no-untyped-call]
         return values
 
     narrow = input.dtype != torch.float64 and len(hidden) * linear_weight.numel() > FLOAT64_WORK

@@ -3,7 +3,7 @@
 Each is a share of misses, added up by itself, since 1 less a score near 1 would keep no digits.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from lossd.losses.calculus import ClosedForm, closed_form, weigh
 from lossd.losses.classification import along
 from lossd.losses.elementary import ramp, share, softplus, square
-from lossd.losses.registry import Options, Params, elementwise, loss
+from lossd.losses.registry import Function, Params, elementwise, loss
 from lossd.losses.roles import UNIT_INTERVAL, Kind, Role, refuse
 from lossd.losses.softmax import log_softmax
 from lossd.losses.terms import Reduction, Terms
@@ -61,19 +61,24 @@ def _check(inputs: Mapping[str, Array], params: Params) -> None:
 
 _EXAMPLE = {"input": [[[0.9, 0.7, 0.2, 0.1]], [[0.4, 0.3, 0.8, 0.6]]], "target": [[[1, 1, 0, 0]], [[0, 1, 1, 1]]]}
 _SHAPES = ["input: N C *D, target: N C *D", "input: N C *D, target: N 1 *D"]
-_OPTIONS = Options(
-    check=_check,
-    cost=lambda layout: elementwise(2 * layout.elements),
-    coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
-)
 
 
-@loss(
+def _overlap_loss(formula: str, shapes: list[str], module: str, **options: float) -> Callable[[Function], Function]:
+    return loss(
+        formula=formula,
+        shapes=shapes,
+        example={**_EXAMPLE, **options},
+        check=_check,
+        cost=lambda layout: elementwise(2 * layout.elements),
+        coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
+        source=f"monai.losses.{module}, without other_act and ignore_index",
+    )
+
+
+@_overlap_loss(
     formula=r"1 - \frac{2 \sum p y + s_{nr}}{\sum p + \sum y + s_{dr}}",
     shapes=[f"{shapes}, weight: {weight}" for weight in ("W", "") for shapes in _SHAPES],
-    example=_EXAMPLE,
-    source="monai.losses.DiceLoss, without other_act and ignore_index",
-    **_OPTIONS,
+    module="DiceLoss",
 )
 def dice_loss(
     input: Regions,
@@ -100,12 +105,12 @@ def dice_loss(
     return Terms(values.reshape(values.shape + (1,) * (input.ndim - 2)), reduction)
 
 
-@loss(
+@_overlap_loss(
     formula=r"1 - \frac{\sum p y + s_{nr}}{\sum p y + \alpha \sum p (1 - y) + \beta \sum (1 - p) y + s_{dr}}",
     shapes=_SHAPES,
-    example=_EXAMPLE | {"alpha": 0.3, "beta": 0.7},
-    source="monai.losses.TverskyLoss, without other_act and ignore_index",
-    **_OPTIONS,
+    module="TverskyLoss",
+    alpha=0.3,
+    beta=0.7,
 )
 def tversky_loss(
     input: Regions,
