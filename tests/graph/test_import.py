@@ -1,10 +1,13 @@
 """What an import makes of a model's tensors, and what it refuses."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from lossd.networks.onnx_import.nodes import SUPPORTED
 from lossd_client.errors import LossdError
 from tests.graph.operator_cases import floats, reals
 from tests.graph.running import Imported, model_of, node, run
@@ -28,6 +31,11 @@ def test_everything_unsupported_is_listed_in_one_message():
         "unsupported subgraphs: If (export it without control flow); "
         "unsupported custom domains: com.example.Relu (export it with standard operators only)"
     )
+
+
+def test_the_manual_lists_the_supported_operators():
+    table = (Path(__file__).parents[2] / "docs/onnx.md").read_text().split("| Family | Operators |")[1].split("\n\n")[0]
+    assert {op for row in table.splitlines()[2:] for op in row.split("|")[2].strip().split(", ")} == SUPPORTED
 
 
 def with_tensor(**fields):

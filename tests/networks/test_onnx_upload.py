@@ -49,6 +49,12 @@ def test_a_model_evaluates_and_trains_as_in_torch(client, name, ends_in_loss):
     np.testing.assert_allclose(client.weights(name)["fc::w"], weight.detach(), atol=1e-6)
 
 
+def test_a_model_without_its_content_type_is_told_which_to_send(http, name):
+    response = http.put(f"/v1/networks/{name}", content=model().SerializeToString())
+    assert response.status_code == 400
+    assert "application/x-onnx" in response.json()["error"]
+
+
 def test_external_data_is_refused_by_the_server_and_inlined_by_the_command(cli, http, server, client, name, tmp_path):
     onnx.save(model(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     content = (tmp_path / "model.onnx").read_bytes()

@@ -97,8 +97,8 @@ class Executor:
                 raise InvalidError(f"the input {clip(name)} is required", field, "input")
             spec = Spec.of(inputs[name])
             self._limits.check("max_rank", spec.rank, f"the rank of {clip(name)}", field)
-            if problem := _shape_fault(spec, port, named_sizes):
-                raise InvalidError(f"{clip(name)} has shape {spec}, but {problem}", field, "shape")
+            if fault := _shape_fault(spec, port, named_sizes):
+                raise InvalidError(f"{clip(name)} has shape {spec}, but {fault}", field, "shape")
             dtype = getattr(torch, port.dtype) if port.dtype else spec.dtype
             if spec.dtype != dtype and not (spec.dtype.is_floating_point and dtype.is_floating_point):
                 raise DTypeError(f"{clip(name)} is {type_name(spec.dtype)}, but the network takes {port.dtype}", field)

@@ -31,8 +31,8 @@ def _labels(call: Call, prediction: str, axis: int) -> tuple[Array, Array] | Non
         role, own_axes = call.roles[name], call.layout.axes[name]
         if role.classes == "C" and list(filter(None, own_axes)) == [each for each in axes if each and each != "C"]:
             ids = target.reshape(one_a_row)
-            return ids, np.not_equal(ids, call.params.get(role.ignore or ""))
+            return ids, np.asarray(ids != call.params.get(role.ignore or ""))
         dense = call.loss.inputs[name].role.dense or "cross_entropy" in (call.loss.like, call.loss.name)
         if dense and name != prediction and role.kind is not Kind.PREDICTION and own_axes == axes:
-            return target.argmax(axis, keepdims=True), target.any(axis, keepdims=True)
+            return target.argmax(axis, keepdims=True), np.asarray(target.any(axis, keepdims=True))
     return None

@@ -101,8 +101,10 @@ class Trace:
         reached = [(outputs[name], grad) for name, grad in upstream if outputs[name].requires_grad]
         if not reached:
             return {}
-        roots, seeds = [root for root, _ in reached], [grad.to(root.device, root.dtype) for root, grad in reached]
-        grads = torch.autograd.grad(roots, list(self.leaves.values()), seeds, allow_unused=True)
+        # Given upstream gradients instead of scalars, autograd would import sympy, which takes seconds.
+        with torch.enable_grad():
+            roots = [(output * grad.to(output.device, output.dtype)).sum() for output, grad in reached]
+        grads = torch.autograd.grad(roots, list(self.leaves.values()), allow_unused=True)
         return {name: grad for name, grad in zip(self.leaves, grads, strict=True) if grad is not None}
 
     def gradients(self, upstream: Sequence[tuple[str, Tensor]]) -> dict[str, Array]:

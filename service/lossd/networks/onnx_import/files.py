@@ -21,6 +21,6 @@ def read_model_file(path: Path) -> bytes:
         problem = f"{path.name} keeps its weights in another file, which must be an intact, regular file beside it"
         raise UnreadableError(f"{problem}: {clip(error, 300)}") from None
     try:
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
     except (EncodeError, ValueError):
         raise LimitError(f"with its weights {path.name} is over 2 GiB, the most that one ONNX file can hold") from None

@@ -24,7 +24,7 @@ _VARINT, _LENGTH_PREFIXED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire 
 def parse_model(body: bytes | memoryview, limits: Limits) -> ModelProto:
     try:
         _price_parsing(memoryview(body), limits)
-        model = ModelProto.FromString(body)
+        model: ModelProto = ModelProto.FromString(body)
     except (DecodeError, IndexError, KeyError):
         raise UnreadableError(_UNREADABLE) from None
     if not model.HasField("graph"):
