@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from tests.programs import program
@@ -55,7 +56,9 @@ def test_a_browser_can_try_a_loss_from_the_docs_page(server):
 def test_schemathesis_finds_no_crash_and_no_reply_outside_the_schema(tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with serving(tmp_path, max_work=1e10, max_memory="500MB") as server:
+        httpx.get(f"{server.url}/openapi.json", timeout=120)  # schemathesis will not wait for its first making
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", f"--checks={checks}"]
         command += ["--phases=examples,fuzzing", "--max-examples=4", "--seed=0", "--generation-database=none"]
+        command += [r"--exclude-path-regex=\."]  # the prefixed losses, which tests/fuzz tries more cheaply
         ran = subprocess.run([*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-5000:] + ran.stderr[-2000:]

@@ -47,6 +47,11 @@ class JsonLines(logging.Formatter):
 
 
 class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        for worker in self.processes:
+            worker.child_conn.close()  # or a worker that dies while it is pinged is waited for until the timeout
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         for listener in self.sockets:
             listener.close()  # or the kernel would go on queueing connections that no worker will accept
