@@ -27,6 +27,7 @@ from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import type_name
 from lossd.validation import parse
 from lossd_client.errors import DTypeError, InvalidError, LossdError, NotFoundError, clip, suggest
+from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import WireTensor, values
 
@@ -107,13 +108,16 @@ class _NamedLoss:
         return "reduction" not in self.params
 
     def price(self, outputs: Mapping[str, Spec], targets: Targets, wishes: Wishes) -> Cost:
-        # NaN passes every check of a prediction's values, and a broadcast one takes no memory.
-        stand_ins = {}
         for name, spec in outputs.items():
             _require_floats(name, spec)
-            stand_ins[name] = np.broadcast_to(np.array(math.nan, NUMPY_DTYPES[spec.dtype]), spec.shape)
-        with np.errstate(invalid="ignore"):
-            cost = self._bind(stand_ins, targets, wishes, CPU).cost
+        # NaN passes the checks of a prediction's values, except where a framework insists on a probability.
+        try:
+            with np.errstate(invalid="ignore"):
+                cost = self._bind(_stand_ins(outputs, math.nan), targets, wishes, CPU).cost
+        except InvalidError as error:
+            if (error.code, error.field) != ("out_of_range", "loss.output"):
+                raise
+            cost = self._bind(_stand_ins(outputs, 0.5), targets, wishes, CPU).cost
         sent_back = sum(outputs[name].nbytes for name in self.predictions.values()) if wishes.grad else 0
         return Cost(cost.memory + sent_back, cost.work, max(cost.reply - sent_back, 0))
 
@@ -224,6 +228,13 @@ def _average(score: Score, losses: Tensor, wishes: Wishes) -> None:
     score.upstream = [(name, grad * (factor / max(losses.numel(), 1))) for name, grad in score.upstream]
     if not losses.numel():
         score.warnings.append(Notice("empty_mean", "the mean is over no rows, so it is nan"))
+
+
+def _stand_ins(specs: Mapping[str, Spec], value: float) -> dict[str, Array]:
+    """Arrays that take no memory, for outputs that do not exist yet."""
+    return {
+        name: np.broadcast_to(np.array(value, NUMPY_DTYPES[spec.dtype]), spec.shape) for name, spec in specs.items()
+    }
 
 
 def _require_floats(name: str, spec: Spec) -> None:
