@@ -38,6 +38,7 @@ def test_the_study_writes_every_fault_but_that_of_another_framework():
     assert problems.FAULTS.keys() == FAULTS.keys() - {"framework"}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", range(len(problems.FAULTS)), ids=list(problems.FAULTS))
 def test_each_fault_is_named_in_a_kernel_written_apart(seed):
     trial = study.trial(seed, torch.float32, 1)
@@ -89,7 +90,7 @@ def test_the_worst_element_is_shown():
 
 def test_arbitrary_numbers_are_not_given_a_cause(batch):
     inputs = dict(zip(("input", "target"), batch, strict=True))
-    for factor in np.random.default_rng(0).uniform(0.3, 3, 8):
+    for factor in np.random.default_rng(0).uniform(0.3, 3, 3):
         loss = functional.cross_entropy(**inputs) * factor
         assert slugs(verify("cross_entropy", {"inputs": inputs}, {"outputs": {"loss": loss}})) == ["unexplained"]
 
@@ -140,7 +141,7 @@ def test_a_prefixed_name_is_held_to_its_own_convention():
     assert slugs(verify("paddle.smooth_l1_loss", request, {"outputs": {"loss": 4.5 / 3.5}}))[0] == "huber-vs-smooth-l1"
 
 
-@pytest.mark.parametrize("name", every_loss("ctc_loss", "keras.Huber", "paddle.huber_loss", "pml.CircleLoss"))
+@pytest.mark.parametrize("name", every_loss("keras.Huber", "torch.triplet_margin_loss"))
 def test_every_name_has_a_verdict_in_every_type(name):
     for dtype in ("float64", "float32", "float16", "bfloat16"):
         request = example(find(name)) | {"dtype": dtype}

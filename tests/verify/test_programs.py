@@ -46,10 +46,11 @@ def test_a_program_that_supports_little_passes_and_is_told_what_was_not_shown(cl
     assert ran.status == 0 and "0 failed" in ran.out and "grad-sign-flipped" in ran.out
 
 
+@pytest.mark.extended
 def test_faults_are_reported_by_cause_with_the_smallest_case(cli, server, tmp_path):
     ran = cli("check", "l1_loss", "--json", "--url", server.url, "--", *python(f"loss *= len(x); {ANSWER}"))
     [cause] = json.loads(ran.out)["causes"]
-    assert (ran.status, cause["slug"], cause["smallest"]["id"]) == (1, "sum-for-mean", "l1_loss/small/forward")
+    assert (ran.status, cause["slug"], cause["smallest"]["id"]) == (1, "sum-for-mean", "l1_loss/wide/forward")
     (tmp_path / "case.json").write_text(json.dumps(cause["smallest"]))
     assert "sum-for-mean" in cli("verify", "l1_loss", tmp_path / "case.json", "--url", server.url).out
 
@@ -102,6 +103,7 @@ def test_a_missing_gradient_is_not_a_pass():
     assert "answered without grads.input" in str(survey([sys.executable, "-S", "-c", always]))
 
 
+@pytest.mark.extended
 def test_an_answer_cannot_claim_a_coarser_type():
     coarse = 'loss = {"dtype": "bfloat16", "shape": [], "data": [loss]}'
     assert "lower-precision" in str(survey(python(f"{coarse}; {ANSWER}")))

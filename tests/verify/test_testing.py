@@ -13,6 +13,7 @@ def test_a_right_numpy_function_passes():
     assert_loss(mean_absolute_error, "l1_loss", arrays="numpy")
 
 
+@pytest.mark.extended
 def test_a_numpy_gradient_is_checked():
     with pytest.raises(AssertionError, match="grad-not-scaled"):
         assert_loss(lambda x, t: (np.abs(x - t).mean(), {"input": np.sign(x - t)}), "l1_loss", arrays="numpy")
@@ -32,8 +33,8 @@ def test_the_message_is_the_diagnosis():
     ("function", "message"),
     [
         (lambda x, t: (x - t).abs().mean().detach(), "autograd cannot differentiate"),
-        (lambda x, t: 1 / 0, "raised ZeroDivisionError"),
-        (lambda x, t: None, "not a torch tensor"),
+        pytest.param(lambda x, t: 1 / 0, "raised ZeroDivisionError", marks=pytest.mark.extended),
+        pytest.param(lambda x, t: None, "not a torch tensor", marks=pytest.mark.extended),
         (mean_absolute_error, 'arrays="numpy"'),
         (lambda x, t: NotImplemented, "skipped every vector"),
     ],

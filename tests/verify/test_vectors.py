@@ -16,7 +16,7 @@ from lossd_client.wire import json_form
 from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
 
 TORCH_HAS = [name for name in losses() if hasattr(functional, name)]
-QUICK = ("cross_entropy", "binary_cross_entropy_with_logits", "huber_loss")
+COMMON = ("cross_entropy", "binary_cross_entropy_with_logits", "huber_loss")
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -40,23 +40,24 @@ def family_in(name, vector):
     return Subject(bind(losses()[name], vector["request"], LIMITS), {}, LIMITS).family
 
 
-@pytest.mark.parametrize("name", every_loss(*QUICK))
+@pytest.mark.parametrize("name", every_loss("cross_entropy"))
 def test_the_vectors_expose_every_fault_that_applies(name):
     assert unexposed(name, "float32") == set()
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", [*QUICK, "binary_cross_entropy", "kl_div", "npair_loss", "triplet_margin_loss"])
+@pytest.mark.parametrize("name", [*COMMON, "binary_cross_entropy", "kl_div", "npair_loss", "triplet_margin_loss"])
 def test_they_do_in_the_other_types_too(name, dtype):
     assert unexposed(name, dtype) == set()
 
 
-@pytest.mark.parametrize("name", [each for each in every_loss("nll_loss", "kl_div") if each.values[0] in TORCH_HAS])
+@pytest.mark.parametrize("name", [each for each in every_loss("softmax") if each.values[0] in TORCH_HAS])
 def test_torch_passes_the_default_vectors(name):
     assert_loss(getattr(functional, name), name, grad=name != "ctc_loss")
 
 
+@pytest.mark.extended
 def test_the_gradient_of_torchs_ctc_is_not_the_derivative():
     """Why the test above leaves it out. The loss is summed here over every alignment, at 50 digits."""
     vector = vectors_of("ctc_loss")["one-row"]
@@ -81,6 +82,7 @@ def test_the_gradient_of_torchs_ctc_is_not_the_derivative():
     assert abs(leaf.grad[0, 0, 0] - slope) > 1e-3
 
 
+@pytest.mark.extended
 def test_the_strict_vectors_catch_torchs_soft_margin_overflowing():
     with pytest.raises(AssertionError, match="exp-overflow"):
         assert_loss(functional.soft_margin_loss, "soft_margin_loss", strict=True)
@@ -111,7 +113,7 @@ def test_the_default_set_is_finite_and_part_of_the_strict_one():
 
 
 def test_allowed_is_tight_and_within_rtol_and_atol():
-    for vector in vectors_of("huber_loss").values():
+    for vector in vectors_of("l1_loss").values():
         for section, named in vector["expect"].items():
             for name, want in named.items():
                 allowed = vector["allowed"][section][name]

@@ -4,7 +4,6 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -52,10 +51,10 @@ class Reference(NamedTuple):
 
 @cache
 def format_of(dtype: np.dtype[Any]) -> Format:
-    info = ml_dtypes.finfo(dtype)
+    info = torch.finfo(TORCH_DTYPES[dtype])
     # Hardware often flushes subnormal numbers to 0, except in float16, which cannot spare them.
-    negligible = 4 * float(info.smallest_subnormal if dtype == np.float16 else info.smallest_normal)
-    return Format(float(info.eps) / 2, float(info.max), negligible)
+    negligible = 4 * info.smallest_normal * (info.eps if dtype == np.float16 else 1)
+    return Format(info.eps / 2, info.max, negligible)
 
 
 def reference(subject: Subject) -> Reference:

@@ -105,7 +105,7 @@ class Draw:
             case Nature.NEGATIVE:
                 return self._rescaled(self.random.uniform(-20, -2, shape))
             case Nature.SIGNS:
-                return 2 * self._bits(shape) - 1
+                return np.asarray(2 * self._bits(shape) - 1)
             case Nature.FRACTIONS:
                 return self._fractions(shape, predicted)
             case Nature.DISTRIBUTION:
