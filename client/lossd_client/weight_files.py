@@ -83,6 +83,7 @@ def from_singa(weights: Mapping[str, Array], network: Mapping[str, Any]) -> dict
 
 
 def _in_layout(array: Array, shape: tuple[int, ...], layer_type: str | None, name: str) -> Array:
+    singa_shape: tuple[int, ...]
     if layer_type == "dense" and len(shape) == 2:
         singa_shape = shape[::-1]
         if array.shape == singa_shape:
