@@ -87,3 +87,9 @@ def test_a_transcript_far_longer_than_the_frames_costs_no_more_memory():
 )
 def test_totals_are_absent_where_rows_interact(name, arguments, adds_up):
     assert ("totals" in call(name, y_pred=[[0.25], [0.5]], **arguments)) == adds_up
+
+
+@pytest.mark.parametrize("params", [{}, {"ignore_index": None}])
+def test_torch_s_linear_head_ignores_minus_100_unless_told_otherwise(params):
+    layer = {"input": [[1], [1]], "linear_weight": [[0], [0]]}
+    assert_close(main_output(call("torch.linear_cross_entropy", target=[0, -100], **layer, **params)), LN2, 1e-6)

@@ -55,7 +55,9 @@ class _Graded(torch.autograd.Function):
 
 def graded(value: Tensor, like: Tensor) -> Tensor:
     """The numbers of `value` with the gradient of `like`, for gradients that are not derivatives."""
-    result: Tensor = _Graded.apply(value.detach(), like) if like.requires_grad else value
+    if not like.requires_grad:
+        return value
+    result: Tensor = _Graded.apply(value.detach(), like)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -151,7 +151,8 @@ class _Plan:
             plain, arguments = back(dialect, arguments_of(dialect.loss, inputs | dict(self.asked.params)))
             return self._bound(plain, _as_it_is(plain, arguments))
         except LossdError as error:
-            return self._skip(dialect.likes[0].plain, error)
+            self._skip(dialect.likes[0].plain, error)
+            return None
 
     def _translated(self, reference: _Entry, dialect: Dialect, like: Like) -> _Entry | None:
         # The reference's own arrays have the types that their roles gave them: class ids are integers.
@@ -161,7 +162,8 @@ class _Plan:
                 raise InvalidError(f"it needs {like.needed}")
             return self._bound(dialect.loss, forward(dialect, like, arguments))
         except LossdError as error:
-            return self._skip(dialect.loss.name, error)
+            self._skip(dialect.loss.name, error)
+            return None
 
     def _bound(self, loss: Loss, translation: Translation) -> _Entry:
         inputs = {name: value for name, value in translation.arguments.items() if name in loss.inputs}

@@ -1,9 +1,9 @@
 """Whether two frameworks agree, and if not, which of their quirks bear on the call."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
+import torch
 
 from lossd.devices import CPU, to_torch
 from lossd.dialects.declaration import DIALECTS, Quirk
@@ -84,5 +84,5 @@ def _largest(array: Array) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
-def _epsilon(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+def _epsilon(dtype: np.dtype[Any]) -> float:
+    return float(torch.finfo(getattr(torch, NAMES[dtype])).eps)

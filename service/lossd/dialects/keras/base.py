@@ -49,7 +49,8 @@ REDUCTION = Made(
 
 def like(plain: str, **options: Any) -> Like:
     """`Like`, with what all of Keras's losses rename."""
-    return Like(plain, **{"y_true": "target", "y_pred": "input", "reduction": REDUCTION} | options)
+    renamed: dict[str, Any] = {"y_true": "target", "y_pred": "input", "reduction": REDUCTION}
+    return Like(plain, **renamed | options)
 
 
 def clipped(probabilities: Tensor, highest: float = 1 - EPSILON) -> Tensor:

@@ -24,6 +24,7 @@ from lossd.dialects.blocks import (
     reduced_axes,
     reducing,
     sigmoid_cross_entropy,
+    softplus,
     zero_times_infinity,
 )
 from lossd.dialects.conversions import (
@@ -189,7 +190,9 @@ def sigmoid_focal_loss(
     logits: BinaryLogits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
 ) -> Tensor:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
-    log_miss = torch.logaddexp(labels.log() + logsigmoid(-logits), (-labels).log1p() + logsigmoid(logits))
+    # log(1 - p_t), as seen from the likelier label.
+    share, against = torch.where(labels >= 0.5, labels, 1 - labels), torch.where(labels >= 0.5, -logits, logits)
+    log_miss = logsigmoid(against) + share.log() + softplus((-share).log1p() - share.log() - against)
     values = sigmoid_cross_entropy(logits, labels) * (gamma * log_miss).exp()
     return values if alpha is None else by_label(labels, alpha) * values
 

@@ -87,7 +87,7 @@ def linear_cross_entropy(
     weight: ClassWeight | None = None,
     *,
     reduction: Reduction = "mean",
-    ignore_index: linear_head.IgnoreIndex = -100,
+    ignore_index: IgnoreIndex = -100,
     label_smoothing: Smoothing = 0.0,
 ) -> Terms:
     """Cross-entropy of a linear layer's output."""
