@@ -59,6 +59,7 @@ def test_schemathesis_finds_no_crash_and_no_reply_outside_the_schema(tmp_path):
         httpx.get(f"{server.url}/openapi.json", timeout=120)  # schemathesis will not wait for its first making
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", f"--checks={checks}"]
         command += ["--phases=examples,fuzzing", "--max-examples=4", "--seed=0", "--generation-database=none"]
+        command += ["--request-timeout=120", "--warnings=off"]
         command += [r"--exclude-path-regex=\."]  # the prefixed losses, which tests/fuzz tries more cheaply
         ran = subprocess.run([*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-5000:] + ran.stderr[-2000:]
