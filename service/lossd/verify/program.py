@@ -79,7 +79,8 @@ class Program:
         self._unsent += line
         deadline, printed = time.monotonic() + self._timeout, self._received[self._stdout]
         while True:
-            del printed[: len(printed) - len(printed.lstrip())]
+            if printed[:1].isspace():
+                printed[:] = printed.lstrip()
             if (end := printed.find(b"\n")) >= 0:
                 break
             if len(printed) > _LONGEST_ANSWER:
