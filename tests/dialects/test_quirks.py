@@ -93,3 +93,7 @@ def test_totals_are_absent_where_rows_interact(name, arguments, adds_up):
 def test_torch_s_linear_head_ignores_minus_100_unless_told_otherwise(params):
     layer = {"input": [[1], [1]], "linear_weight": [[0], [0]]}
     assert_close(main_output(call("torch.linear_cross_entropy", target=[0, -100], **layer, **params)), LN2, 1e-6)
+
+
+def test_torch_s_unbatched_nll_loss_has_a_gradient_with_a_boxed_target():
+    assert_close(call("torch.nll_loss", input=[-LN2, -LN2], target=[1])["grads"]["input"], [0, -1])

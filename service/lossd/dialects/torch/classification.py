@@ -121,6 +121,7 @@ def nll_loss(
     reduction: Reduction = "mean",
 ) -> Terms:
     """Negative log-likelihood of class ids under log-probabilities."""
+    target = target.reshape(()) if input.ndim == 1 else target  # torch's backward pass fails on shape [1]
     values = functional.nll_loss(input, target, weight, ignore_index=ignore_index, reduction="none")
     return _by_class(values, target, weight, ignore_index, reduction)
 
