@@ -18,12 +18,14 @@ from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
 TORCH_HAS = [name for name in losses() if hasattr(functional, name)]
 COMMON = ("cross_entropy", "binary_cross_entropy_with_logits", "huber_loss")
 UNEXPOSED = {
-    # Nothing could show these: the frameworks agree, or the framework refuses the call or gives NaN itself.
-    "softmax": {"framework"},
+    # The other frameworks agree on every vector that translates.
+    **{name: {"framework"} for name in ("softmax", "hinge_embedding_loss", "multi_margin_loss", "pml.NTXentLoss")},
+    **{name: {"framework"} for name in ("supervised_contrastive_loss", "torch.cosine_embedding_loss")},
     "paddle.dice_loss": {"framework", "upstream-misapplied"},
+    # A mean with ignored labels is refused.
     "paddle.nll_loss": {"ignored-counted-in-mean"},
-    "optax.triplet_margin_loss": {"grad-at-zero"},
     # Gaps in the vectors or in the fault.
+    **{f"{prefix}.triplet_margin_loss": {"grad-at-zero"} for prefix in ("optax", "paddle", "torch")},
     "keras.Dice": {"upstream-misapplied"},
     "keras.Tversky": {"upstream-misapplied"},
     "paddle.huber_loss": {"broadcast-all-pairs"},
