@@ -1,6 +1,7 @@
 """Calls as httpx requests, replies as values or errors, and when to try again."""
 
 import random
+import socket
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from lossd_client.wire.safetensors import Parts
 
 # httpcore copies what is left of a chunk after every partial send, so one large chunk costs quadratic time.
 _CHUNK_BYTES = 1 << 19
+_DIRECT_FROM_BYTES = 1 << 23
 _LONGEST_WAIT = 30.0
 
 _ERRORS: dict[int, type[LossdError]] = {
@@ -82,6 +84,28 @@ class Download:
             self._filled = end
         else:
             self._unannounced += chunk
+
+    def finish_from_socket(self) -> bool:
+        """Read the rest of a large reply straight into the buffer, and say whether that was done.
+
+        httpx would copy it four times, 64 KB at a time. It holds nothing back once it has given a chunk, and drops
+        the connection afterwards, since it never sees the reply end.
+        """
+        response, stream = self._response, self._response.extensions.get("network_stream")
+        if len(self._buffer) - self._filled < _DIRECT_FROM_BYTES or "transfer-encoding" in response.headers:
+            return False
+        connection = stream and response.http_version == "HTTP/1.1" and stream.get_extra_info("socket")
+        if type(connection) is not socket.socket:  # not under TLS
+            return False
+        try:
+            while self._filled < len(self._buffer):
+                if not (count := connection.recv_into(self._buffer[self._filled :])):
+                    raise ConnectionError("the reply was cut short")
+                self._filled += count
+        except OSError as error:
+            kind = httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError
+            raise kind(str(error), request=response.request) from error
+        return True
 
     def reply(self) -> Reply:
         """Raises the error that the server sent, if it sent one."""

@@ -38,6 +38,7 @@ class Client(LossMethods, NetworkMethods, VerifyMethods):
         transport: httpx.BaseTransport | None = None,
     ) -> None:
         self._http = httpx.Client(transport=transport, **_options(url, token, timeout))
+        self._own_transport = transport is None
         self._retries = retries
 
     def close(self) -> None:
@@ -57,6 +58,8 @@ class Client(LossMethods, NetworkMethods, VerifyMethods):
                     download = Download(response)
                     for chunk in response.iter_bytes():
                         download.write(chunk)
+                        if self._own_transport and download.finish_from_socket():
+                            break
                 return call.read(download.reply())
             except (httpx.RequestError, UnavailableError) as error:
                 time.sleep(pause_before_retry(call, error, next(attempts), self._retries))

@@ -43,7 +43,7 @@ class Settings(Limits):
 
     @property
     def thread_count(self) -> int:
-        return self.threads or max(cpu_quota() // self.worker_count, 1)
+        return self.threads or cpu_quota()
 
 
 def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

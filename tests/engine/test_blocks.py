@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import lossd
-from lossd.engine import call
+from lossd.engine import plan
 
 RNG = np.random.default_rng(0)
 LOGITS, OTHER = RNG.standard_normal((2, 53, 6))
@@ -22,7 +22,8 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(call, "BLOCK_ELEMENTS", {"cpu": 48, "cuda": 48})
+    monkeypatch.setattr(plan, "BLOCK_ELEMENTS", {"cpu": 48, "cuda": 48})
+    monkeypatch.setattr(plan, "remembered_plan", plan.remembered_plan.__wrapped__)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

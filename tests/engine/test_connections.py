@@ -68,9 +68,9 @@ def test_what_is_not_a_request_gets_an_error_of_ours(connection, sent):
 
 
 def test_a_body_cut_short_is_never_completed_from_an_earlier_one(server, connection):
-    connection.sendall(b"".join(request(7, 2_000_000)))
+    connection.sendall(b"".join(request(7, 5_000_000)))
     assert loss_from(connection) == 49
-    head, body = request(1, 2_000_000)
+    head, body = request(1, 5_000_000)
     connection.sendall(head + body[:-1_000_000])
     connection.shutdown(socket.SHUT_WR)
     assert connection.recv(100) == b""
@@ -78,9 +78,9 @@ def test_a_body_cut_short_is_never_completed_from_an_earlier_one(server, connect
 
 def test_results_stay_whole_while_later_calls_reuse_memory(client):
     def gradient(difference):
-        inputs = {"input": np.full(1_500_000, difference, np.float32), "target": np.zeros(1_500_000, np.float32)}
+        inputs = {"input": np.full(9_000_000, difference, np.float32), "target": np.zeros(9_000_000, np.float32)}
         return client.compute("mse_loss", inputs, {"reduction": "sum"}, grad=["input"]).grads["input"][::2]
 
     with ThreadPoolExecutor(3) as pool:
-        kept = list(pool.map(gradient, range(12)))
-    assert [np.unique(each).tolist() for each in kept] == [[2 * step] for step in range(12)]
+        kept = list(pool.map(gradient, range(7)))
+    assert [(each.min(), each.max()) for each in kept] == [(2 * step, 2 * step) for step in range(7)]

@@ -18,7 +18,7 @@ FUSED = [loss for loss in catalogue.losses().values() if loss.kernel]
 HARD = [json.loads(line) for line in (Path(__file__).parents[1] / "cases/hard.jsonl").read_text().splitlines()]
 ROUNDINGS = 6
 # One that numpy takes, one that torch takes, and one in float32 over several blocks.
-SHAPES = [(7, 5), (70, 90), (301, 1001)]
+SHAPES = [(7, 5), (70, 90), (601, 1001)]
 
 
 def draw(loss, shape, dtype, scale, shift, rng):

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lossd.engine import call as binding
-from lossd.engine import catalogue
+from lossd.engine import catalogue, plan
+from lossd.engine.call import bind
 from lossd_client import LossdError
 from tests.losses.calls import (
     LIMITS,
@@ -25,7 +25,7 @@ every_name = pytest.mark.parametrize("name", NAMES)
 
 
 def layout(name, inputs, params):
-    return binding.bind(LOSSES[name], {"inputs": inputs, "params": params}, LIMITS).layout
+    return bind(LOSSES[name], {"inputs": inputs, "params": params}, LIMITS).layout
 
 
 def with_rows(name, rows):
@@ -137,7 +137,8 @@ def test_blocks_of_rows_change_nothing(name, monkeypatch):
     inputs, params = with_rows(name, range(7))
     options = [{"reduction": way} for way in ("mean", "none")] if "reduction" in LOSSES[name].params else [{}]
     whole = [compute(name, inputs, params | option, grad=True) for option in options]
-    monkeypatch.setitem(binding.BLOCK_ELEMENTS, "cpu", layout(name, inputs, params).elements // 3)
+    monkeypatch.setattr(plan, "remembered_plan", plan.remembered_plan.__wrapped__)
+    monkeypatch.setitem(plan.BLOCK_ELEMENTS, "cpu", layout(name, inputs, params).elements // 3)
     for option, want in zip(options, whole, strict=True):
         assert_same_reply(compute(name, inputs, params | option, grad=True, device="cpu"), want, 1e-13, 1e-16)
 

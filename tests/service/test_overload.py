@@ -27,7 +27,7 @@ from tests.service.calls import (
 )
 
 LARGE = ones_against_zeros(50_000)  # too large for the event loop
-MANY_BLOCKS = ones_against_zeros(1_500_000)
+MANY_BLOCKS = ones_against_zeros(3_000_000)
 
 
 def sent(http, rigged, body=LARGE):

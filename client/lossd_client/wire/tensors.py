@@ -64,9 +64,11 @@ def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
             wrong = converted != array
             if array.dtype in FLOATS:
                 wrong |= np.abs(array, dtype=np.float64) >= _EXACT_INTEGERS
-        elif (wrong := np.isinf(converted)).any():
+        elif np.count_nonzero(wrong := np.isinf(converted)):
             wrong = wrong & np.isfinite(array)
-    if not wrong.any():
+        else:
+            return converted
+    if not np.count_nonzero(wrong):
         return converted
     place, value = first(wrong, array, field)
     if dtype in FLOATS:

@@ -1,7 +1,6 @@
 """Who may ask: the token, and the checks that keep web pages from using a visitor's local server."""
 
 import hmac
-import re
 
 from lossd.settings import Settings
 from lossd_client.errors import AccessError, clip
@@ -10,20 +9,19 @@ _LOOPBACK_HOSTS = "localhost,127.0.0.1,[::1]"
 _HEALTH_PATHS = ("/healthz", "/readyz")
 _OPEN_PATHS = frozenset({*_HEALTH_PATHS, "/", "/docs", "/openapi.json"})
 _STATIC_PREFIXES = ("/page/", "/docs/")
-_PORT = re.compile(rb":\d*$")
 
 
 class Access:
     def __init__(self, settings: Settings) -> None:
         hosts = settings.allowed_hosts or (_LOOPBACK_HOSTS if settings.on_loopback else "*")
-        self._hosts = {_PORT.sub(b"", host.strip().lower().encode()) for host in hosts.split(",")}
+        self._hosts = {_without_port(host.strip().lower().encode()) for host in hosts.split(",")}
         # An orchestrator probes a container by an address that nobody can list beforehand.
         self._any_host_paths = () if settings.on_loopback else _HEALTH_PATHS
         self._token = settings.token.get_secret_value().strip().encode() if settings.token else None
 
     def check(self, path: str, headers: dict[bytes, bytes]) -> None:
         host = headers.get(b"host", b"").lower()
-        if _PORT.sub(b"", host) not in self._hosts and b"*" not in self._hosts and path not in self._any_host_paths:
+        if _without_port(host) not in self._hosts and b"*" not in self._hosts and path not in self._any_host_paths:
             raise AccessError(f"the host {_shown(host)} is not allowed; see --allowed-hosts", code="forbidden")
         origin = headers.get(b"origin")
         if origin is not None and origin.lower() not in (b"http://" + host, b"https://" + host):
@@ -32,6 +30,11 @@ class Access:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             if not hmac.compare_digest(token.strip(), self._token) or scheme.lower() != b"bearer":
                 raise AccessError("the token is missing or wrong; send Authorization: Bearer TOKEN")
+
+
+def _without_port(host: bytes) -> bytes:
+    name = host.rstrip(b"0123456789")
+    return name[:-1] if name.endswith(b":") else host
 
 
 def _shown(header: bytes) -> str:

@@ -47,8 +47,8 @@ class Incoming:
 
     def wants_binary(self, default: bool | None = None) -> bool:
         """The format that `Accept` names, else `default`, else the request's own."""
-        accept = self.headers.get(b"accept", b"").lower()
-        binary, text = b"application/x-safetensors" in accept, b"application/json" in accept
+        accept = self.header(b"accept").lower()
+        binary, text = safetensors.MEDIA_TYPE in accept, json_form.MEDIA_TYPE in accept
         return binary if binary != text else self.binary if default is None else default
 
     def document(self) -> Document:

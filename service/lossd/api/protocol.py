@@ -50,6 +50,8 @@ class Protocol(HttpToolsProtocol):
             self._header_bytes = None
             self.scope["lossd.receive_into"] = self._receive_into  # type: ignore[typeddict-unknown-key]
             super().on_headers_complete()
+            if self.scope["method"] == "POST":
+                self.cycle.transport = _Corked(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         if not self.cycle.response_complete:
@@ -123,6 +125,23 @@ class Protocol(HttpToolsProtocol):
             if in_body:
                 self.cycle.scope["lossd.status"] = reply.status  # type: ignore[typeddict-unknown-key]
         self.transport.close()
+
+
+class _Corked:
+    """A transport that sends a reply's head together with its body: a packet costs a tenth of a small request."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+        self._head: bytes | None = None  # empty once it is sent
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+        else:
+            self._transport.write(data)
 
 
 class _DirectUpload(asyncio.BufferedProtocol):

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from starlette.types import Receive
 
-from lossd.api import metrics
+from lossd.api import heap, metrics
 from lossd.limits import Deadline, checkpoint, under
 from lossd.settings import Settings
 from lossd_client.errors import UnavailableError
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # More than one, so that a long call or a slow store does not hold up the rest.
 _COMPUTE_THREADS = 3
+_IDLE_SECONDS = 1
 _FULL = "the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try again shortly"
 
 
@@ -30,6 +31,7 @@ class Scheduler:
         self._bytes = 0
         self._unsent = 0
         self._calls = 0
+        self._release: asyncio.TimerHandle | None = None
         self._memory = 0.0
         self._memory_freed = threading.Condition()
 
@@ -110,6 +112,10 @@ class Scheduler:
     def _count_calls(self, change: int) -> None:
         self._calls += change
         metrics.CALLS_IN_FLIGHT.set(self._calls)
+        if self._release:
+            self._release.cancel()
+        if not self._calls:
+            self._release = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._pool.submit, heap.release)
 
 
 def _set_threads(count: int) -> None:

@@ -20,6 +20,7 @@ from starlette.types import ASGIApp
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
+from lossd.api import heap
 from lossd.settings import Settings
 from lossd_client.errors import InvalidError, LossdError
 
@@ -110,6 +111,9 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _load_app(settings: Settings) -> ASGIApp:
+    heap.keep()
+    # Each worker's large calls use every core. Waiting threads must soon stop spinning, or they starve the others.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     import torch

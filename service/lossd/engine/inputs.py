@@ -11,24 +11,9 @@ from lossd.losses.shapes import Layout
 from lossd.losses.suspicions import Notice, labels_from_one
 from lossd_client.errors import DTypeError, InvalidError
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
-from lossd_client.wire.tensors import Bare, WireTensor, convert, first, values
+from lossd_client.wire.tensors import WireTensor, convert, first, values
 
-FLOAT_KINDS = (Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
-_BOOL, _INT64, _FLOAT32, _FLOAT64 = (DTYPES[name] for name in ("bool", "int64", "float32", "float64"))
-
-
-def float_type(loss: Loss, given: dict[str, WireTensor], roles: dict[str, Role]) -> np.dtype[Any]:
-    """The widest declared among the float inputs. Labels that happen to be floats have no say."""
-    declared = {
-        tensor.dtype
-        for name, tensor in given.items()
-        if not isinstance(tensor, Bare) and tensor.dtype in FLOATS and roles[name].kind in FLOAT_KINDS
-    }
-    if len(declared) == 1:
-        return declared.pop()
-    if declared:
-        return _FLOAT64 if _FLOAT64 in declared else _FLOAT32  # also for float16 beside bfloat16
-    return _FLOAT64 if loss.plain else _FLOAT32
+_BOOL, _INT64 = DTYPES["bool"], DTYPES["int64"]
 
 
 def as_role(tensor: WireTensor, role: Role, dtype: np.dtype[Any], name: str) -> Array:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
-from lossd.engine.call import Call, bind, layout_of
+from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
 from lossd.engine.networks.metrics import accuracy
 from lossd.engine.networks.passes import given_upstream, not_finite, read_upstream
+from lossd.engine.plan import layout_of
 from lossd.engine.requests import params_model
 from lossd.limits import Cost, Limits
 from lossd.losses.registry import Loss
@@ -127,7 +128,7 @@ class _NamedLoss:
         self._check_names(targets)
         with self._blamed():
             ordered = {name: shapes[name] for name in self.loss.inputs if name in shapes}
-            axes = layout_of(self.loss, self.params, ordered, self.limits).row_axes
+            axes = layout_of(self.loss, self.params, ordered).row_axes
         if any(axes.get(name) != 0 for name in self.predictions):
             problem = f"{self.loss.name} does not take the rows as its first axis, so it cannot train in batches"
             raise InvalidError(problem, "batch_size", "param")

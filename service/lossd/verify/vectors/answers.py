@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lossd.devices import to_numpy
-from lossd.engine.call import Call, bind, layout_of
+from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
+from lossd.engine.plan import layout_of
 from lossd.engine.task import Task
 from lossd.limits import Cost, Limits
 from lossd.losses.registry import Loss
@@ -66,10 +67,10 @@ def _request(loss: Loss, plan: Plan, dtype: np.dtype[Any], seed: int, limits: Li
     spelt = {name for name, param in loss.params.items() if param.default is param.empty or name == "dim"}
     defaults = {name: param.default for name, param in loss.params.items() if param.default is not param.empty}
     params = {name: defaults[name] if name in defaults else loss.example[name] for name in spelt} | dict(plan.params)
-    for shapes in proposals(loss, plan, limits):
+    for shapes in proposals(loss, plan):
         random = np.random.default_rng([seed, zlib.crc32(plan.name.encode())])
         try:
-            layout = layout_of(loss, defaults | params, shapes, limits)
+            layout = layout_of(loss, defaults | params, shapes)
             inputs = Draw(loss, plan, defaults | params, shapes, layout, dtype, random).inputs()
             request: Document = {"inputs": inputs, "params": params}
             call = bind(loss, request | {"grad": True}, limits, "cpu")

@@ -1,0 +1,176 @@
+"""All that follows from a request's options and its inputs' shapes and types: layout, price and device."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import torch
+
+from lossd import devices
+from lossd.engine.requests import request_model
+from lossd.limits import STEP_WORK, Cost
+from lossd.losses.registry import Loss, Params, elementwise
+from lossd.losses.roles import Kind, Role
+from lossd.losses.shapes import Layout, Shape, fit
+from lossd.validation import parse
+from lossd_client.errors import DTypeError, InvalidError, clip, suggest
+from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES
+from lossd_client.wire.tensors import WireTensor
+
+# Elements in a block of rows: on the CPU few enough to stay in cache, on a GPU enough to hide the launches.
+BLOCK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
+_FLOAT_KINDS = (Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
+_PLAIN_JSON = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
+_MOST_REMEMBERED_BYTES = 1024
+
+
+class Form(NamedTuple):
+    """A tensor without its values."""
+
+    shape: Shape
+    dtype: np.dtype[Any] | None  # None for a bare list
+
+
+@dataclass
+class Plan:
+    loss: Loss
+    roles: dict[str, Role]  # of the inputs given, in the order of their declaration
+    params: Params  # defaults included
+    layout: Layout
+    dtype: np.dtype[Any]
+    grad: tuple[str, ...]
+    upstream: Mapping[str, WireTensor | None]  # as it was sent
+    row_totals: bool
+    coupling: str | None  # why the rows interact, if they do
+    device: torch.device
+    block_rows: int | None  # None: all at once
+    cost: Cost
+
+
+def plan(loss: Loss, forms: dict[str, Form | None], options: dict[str, Any], default_device: str) -> Plan:
+    """`options` is the request without its inputs. Callers repeat themselves, so recent plans are remembered."""
+    try:
+        text = orjson.dumps(options, option=_PLAIN_JSON).decode()
+    except orjson.JSONEncodeError:
+        text = None
+    if text is None or len(text) > _MOST_REMEMBERED_BYTES or "null" in text:  # orjson writes null for infinity too
+        return _plan(loss, {"inputs": forms} | options, default_device)
+    return remembered_plan(loss, tuple(forms.items()), text, default_device)
+
+
+@lru_cache(maxsize=1024)
+def remembered_plan(loss: Loss, forms: tuple[tuple[str, Form | None], ...], options: str, device: str) -> Plan:
+    return _plan(loss, {"inputs": dict(forms)} | orjson.loads(options), device)
+
+
+def _plan(loss: Loss, document: dict[str, Any], default_device: str) -> Plan:
+    request = parse(request_model(loss), document)
+    params = vars(request.params)
+    given = _given(loss, vars(request.inputs))
+    shapes = {name: form.shape for name, form in given.items()}
+    layout = layout_of(loss, params, shapes)
+    roles = {name: _role(loss, name, layout) for name in given}
+    dtype = DTYPES[request.dtype] if request.dtype else _float_type(loss, given, roles)
+    if "params" in request.model_fields_set:
+        _check_magnitudes(params, DTYPES["float64"] if loss.plain else dtype)
+    grad = _differentiated(request.grad, given, roles) if request.grad else ()
+    coupling = _coupling(loss, params, layout, shapes)
+    if request.row_totals:
+        _check_separable(loss, coupling, layout)
+
+    cost = _price(loss, layout, params, dtype, sum(math.prod(shapes[name]) for name in grad))
+    device = devices.choose(request.device or default_device, cost.work, layout.elements * dtype.itemsize + cost.reply)
+    block_rows = None if coupling else _block_rows(loss, layout, grad, device)
+    if block_rows:
+        cost = Cost(cost.memory * block_rows / layout.rows + cost.reply + 8 * layout.elements, cost.work, cost.reply)
+    upstream = request.grad_outputs or {}
+    return Plan(
+        loss, roles, params, layout, dtype, grad, upstream, request.row_totals, coupling, device, block_rows, cost
+    )
+
+
+def _given(loss: Loss, inputs: dict[str, Form | None]) -> dict[str, Form]:
+    for name, form in inputs.items():
+        if form is None and loss.inputs[name].required:
+            raise DTypeError(f"{name} is null; send a number, nested lists or a tensor object", f"inputs.{name}")
+    return {name: form for name, form in inputs.items() if form is not None}
+
+
+def _float_type(loss: Loss, given: dict[str, Form], roles: dict[str, Role]) -> np.dtype[Any]:
+    """The widest declared among the float inputs. Labels that happen to be floats have no say."""
+    declared = {
+        form.dtype
+        for name, form in given.items()
+        if form.dtype is not None and form.dtype in FLOATS and roles[name].kind in _FLOAT_KINDS
+    }
+    if len(declared) == 1:
+        return declared.pop()
+    wide = DTYPES["float64"] in declared if declared else loss.plain
+    return DTYPES["float64" if wide else "float32"]  # float32 also for float16 beside bfloat16
+
+
+def layout_of(loss: Loss, params: Params, shapes: dict[str, Shape]) -> Layout:
+    signatures = loss.shapes(params, shapes) if callable(loss.shapes) else loss.shapes
+    axis = loss.axis and (loss.axis, params[loss.axis] if isinstance(params[loss.axis], int) else -1)
+    return fit((signatures,) if isinstance(signatures, str) else tuple(signatures), tuple(shapes.items()), axis or None)
+
+
+def _role(loss: Loss, name: str, layout: Layout) -> Role:
+    role = loss.inputs[name].role
+    return role.dense if role.dense and "C" in layout.axes[name] else role
+
+
+def _check_magnitudes(params: Params, dtype: np.dtype[Any]) -> None:
+    """torch raises when it cannot hold a Python number in the type of the tensor beside it."""
+    for name, value in params.items():
+        if type(value) is int and abs(value) >= 2**63:
+            raise InvalidError(f"{name} does not fit int64", f"params.{name}", "param")
+        if type(value) is float and torch.finfo(devices.TORCH_DTYPES[dtype]).max < abs(value) < math.inf:
+            raise InvalidError(f"{name} is {value}, which overflows {NAMES[dtype]}", f"params.{name}", "param")
+
+
+def _differentiated(asked: bool | list[str], given: dict[str, Form], roles: dict[str, Role]) -> tuple[str, ...]:
+    able = [
+        name
+        for name, form in given.items()
+        if roles[name].kind in (Kind.PREDICTION, Kind.TARGET) and (form.dtype is None or form.dtype in FLOATS)
+    ]
+    if isinstance(asked, bool):
+        return tuple(able)
+    for name in asked:
+        if name not in able:
+            problem = "is not differentiable" if name in given else "is not among the inputs given"
+            raise InvalidError(f"{clip(name)} {problem}; {suggest(name, able)}", "grad", "grad")
+    return tuple(dict.fromkeys(asked))
+
+
+def _price(loss: Loss, layout: Layout, params: Params, dtype: np.dtype[Any], grad_elements: int) -> Cost:
+    cost = loss.cost(layout) if loss.cost else elementwise(layout.elements)
+    unreduced = params.get("reduction", "none") in ("none", None)
+    outputs = layout.elements // (layout["C"] or 1 if loss.outputs[0] == "loss" else 1) if unreduced else 1
+    return Cost(cost.memory, cost.work + 10 * STEP_WORK, (outputs * len(loss.outputs) + grad_elements) * dtype.itemsize)
+
+
+def _block_rows(loss: Loss, layout: Layout, grad: tuple[str, ...], device: torch.device) -> int | None:
+    """Frameworks see a batch whole, and some of their quirks depend on it, so only plain losses are split."""
+    most = BLOCK_ELEMENTS[device.type]
+    if layout.elements <= most or not loss.widened or layout.rows < 2:
+        return None
+    return max(most * layout.rows // layout.elements, 1) if layout.row_axes.keys() >= set(grad) else None
+
+
+def _coupling(loss: Loss, params: Params, layout: Layout, shapes: dict[str, Shape]) -> str | None:
+    if layout.broadcast and all(0 < math.prod(shapes[name]) < layout.elements for name in shapes):
+        return "its inputs broadcast into every pair of rows"
+    return loss.coupling(params)
+
+
+def _check_separable(loss: Loss, coupling: str | None, layout: Layout) -> None:
+    reason = "it is not a loss" if loss.outputs[0] != "loss" else coupling
+    if reason or not layout.row_axes:
+        message = f"{loss.name} has no totals by row: {reason or 'these inputs have no leading row axis'}"
+        raise InvalidError(message, "row_totals", "coupled")
