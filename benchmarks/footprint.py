@@ -41,6 +41,19 @@ def memory() -> None:
             )
 
 
+def after_a_pause() -> None:
+    """Memory is given back between these calls, so each pays for fresh pages."""
+    with running(ONE_WORKER) as server:
+        bodies.wait_for_answer(server)
+        for workload in ("W2", "W3"):
+            pairs = []
+            for _ in range(4):
+                time.sleep(4)
+                pairs.append(load.post(server.port, bodies.request("lossd", workload), 2)[0])
+            cold, warm = (statistics.median(each) * 1e3 for each in zip(*pairs[1:], strict=True))
+            print(f"{workload} after a pause {cold:.0f} ms, the next call {warm:.0f} ms ({cold / warm:.2f}x)")
+
+
 def growth() -> None:
     logits, labels = inputs("W2")
     found = []
@@ -99,5 +112,5 @@ def catalogue() -> None:
 
 
 if __name__ == "__main__":
-    for measure in (memory, growth, small_beside_large, catalogue):
+    for measure in (memory, after_a_pause, growth, small_beside_large, catalogue):
         measure()

@@ -41,13 +41,16 @@ def post(port: int, request: Request, times: int = 1, inbox: bytearray = _INBOX)
     return seconds, memoryview(inbox)[blank + 4 : end]
 
 
-def raw_exchange(port: int, body: bytes, back: int) -> float:
+def raw_exchanges(port: int, body: bytes, back: int, times: int) -> list[float]:
+    seconds = []
     with _connect(port) as connection:
-        start = time.perf_counter()
-        connection.sendall(len(body).to_bytes(8, "little") + back.to_bytes(8, "little"))
-        connection.sendall(body)
-        _receive(connection, _INBOX, 0, back)
-        return time.perf_counter() - start
+        for _ in range(times):
+            start = time.perf_counter()
+            connection.sendall(len(body).to_bytes(8, "little") + back.to_bytes(8, "little"))
+            connection.sendall(body)
+            _receive(connection, _INBOX, 0, back)
+            seconds.append(time.perf_counter() - start)
+    return seconds
 
 
 def requests_a_second(port: int, request: Request) -> float:

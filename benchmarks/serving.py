@@ -56,14 +56,14 @@ def probe_for(server: Running, column: str, stack: ExitStack) -> Probe | None:
     if kind == "tcp":
         body = bodies.request(kind, "W3").body
         back = {"W3": 8, "W4": len(body)}.get(workload)
-        return (lambda: load.raw_exchange(server.port, body, back) * 1e3) if back else None
+        return (lambda: statistics.median(load.raw_exchanges(server.port, body, back, 3)) * 1e3) if back else None
     if workload == "W4" or (workload == "W3" and kind == "mlserver"):
         return None if kind == "asgi" else own_client(server, workload, loss, stack)
     request = bodies.request(kind, workload, loss)
     if variant == "req/s":
         return lambda: load.requests_a_second(server.port, request)
     want = None if kind == "asgi" else compute(*inputs(workload, loss), workload == "W2", loss)
-    return latency(server, request, want, {"W1": 200, "W2": 3}.get(workload, 1))
+    return latency(server, request, want, 200 if workload == "W1" else 3)
 
 
 def network_probe(server: Running) -> Probe:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.peers.clients CLIENT WORKLOAD LOSS
 
-Each line of input times one call, checks its answer and prints the seconds.
+Each line of input makes two calls, and prints the seconds that the second took. Its whole answer is checked.
 """
 
 import sys
@@ -82,13 +82,17 @@ def main(client: str, workload: str, loss: str) -> None:
     logits, labels = inputs(workload, loss)
     given = {"logits": logits, "labels": labels, "grad": tensor([int(workload == "W4")])}
     ask, want = globals()[client](given, loss), compute(logits, labels, given["grad"], loss)
-    for _ in sys.stdin:
+
+    def timed(*, checked: bool) -> float:
         start = time.perf_counter()
         answer = ask()
         seconds = time.perf_counter() - start
-        check(answer, want)
-        del answer
-        print(seconds, flush=True)
+        check(answer, want if checked else {"loss": want["loss"]})
+        return seconds
+
+    for _ in sys.stdin:
+        timed(checked=False)
+        print(timed(checked=True), flush=True)
 
 
 if __name__ == "__main__":

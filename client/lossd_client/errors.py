@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
+from textwrap import shorten
 from typing import Any
 
 
@@ -89,5 +91,5 @@ def suggest(wrong: object, known: Iterable[str]) -> str:
     near = list(dict.fromkeys(holding + get_close_matches(word, names, n=3)))[:3]
     if near := near or [name for name in names if len(word) > 2 and name.startswith(word[:3])][:3]:
         return f"did you mean {' or '.join(names[name] for name in near)}?"
-    listed = ", ".join(list(names.values())[:10]) + (", ..." if len(names) > 10 else "")
+    listed = shorten(", ".join(islice(names.values(), 50)), 160, placeholder=" ...")
     return f"choose from {listed}" if names else "there are none"

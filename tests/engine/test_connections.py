@@ -1,7 +1,8 @@
-"""What a connection does around a large body, which bypasses the HTTP parser."""
+"""What a connection does around the short cuts that tiny requests and large bodies take."""
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
@@ -84,3 +85,34 @@ def test_results_stay_whole_while_later_calls_reuse_memory(client):
     with ThreadPoolExecutor(3) as pool:
         kept = list(pool.map(gradient, range(7)))
     assert [(each.min(), each.max()) for each in kept] == [(2 * step, 2 * step) for step in range(7)]
+
+
+@pytest.mark.parametrize("pieces", [1, 2, 5])
+def test_a_small_request_gets_the_same_reply_however_it_arrives(connection, pieces):
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sent = b"".join(request(3, 4, "X-Request-Id: mine"))
+    for piece in np.array_split(np.frombuffer(sent, np.uint8), pieces):
+        connection.sendall(piece)
+        time.sleep(0.02)
+    response = HTTPResponse(connection)
+    response.begin()
+    body = response.read()
+    assert dict(response.getheaders()) == {
+        "content-type": "application/json",
+        "content-length": str(len(body)),
+        "x-request-id": "mine",
+    }
+    assert json.loads(body)["totals"] == {"sum": 36, "weight": 4}
+
+
+def test_a_whole_small_request_still_passes_the_access_checks(connection):
+    connection.sendall(b"".join(request(3, 4, "Origin: http://elsewhere.invalid")))
+    response = HTTPResponse(connection)
+    response.begin()
+    assert response.status == 403
+
+
+def test_a_client_that_asks_to_close_is_closed_on(connection):
+    connection.sendall(b"".join(request(3, 4, "Connection: close")))
+    assert loss_from(connection) == 9
+    assert connection.recv(1) == b""

@@ -30,7 +30,8 @@ def start(tmp_path):
         def started(**given):
             settings = Settings(store=str(tmp_path / "store"), workers=1, threads=1, **given)
             protocol = partial(Protocol, settings)
-            config = uvicorn.Config(create_app(settings), http=protocol, ws="none", lifespan="off", log_config=None)
+            options = {"ws": "none", "lifespan": "off", "proxy_headers": False, "log_config": None}
+            config = uvicorn.Config(create_app(settings), http=protocol, **options)
             server = uvicorn.Server(config)
             listener = socket.create_server(("127.0.0.1", 0))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -15,7 +15,7 @@ import numpy as np
 from lossd_client.wire.dtypes import Array
 
 _REUSED_FROM_BYTES = 1 << 25  # malloc reuses smaller ones itself
-_KEPT_SECONDS = 1
+KEPT_SECONDS = 3
 _spare: deque[tuple[Array, float]] = deque(maxlen=2)  # each with the time at which it fell free
 
 
@@ -51,9 +51,9 @@ def _take(size: int) -> Array:
 def _start_sweeper() -> None:
     def sweep() -> None:
         while True:
-            time.sleep(_KEPT_SECONDS)
+            time.sleep(KEPT_SECONDS / 6)
             with suppress(IndexError):
-                while _spare[0][1] + _KEPT_SECONDS < time.monotonic():
+                while _spare[0][1] + KEPT_SECONDS < time.monotonic():
                     _spare.popleft()
 
     threading.Thread(target=sweep, name="lossd-buffers", daemon=True).start()

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lossd.api import losses, metrics
 from lossd.api.access import Access
-from lossd.api.messages import as_error
+from lossd.api.messages import Incoming, Outgoing, as_error
 from lossd.api.service import Service
 from lossd_client.errors import UnavailableError
 
@@ -31,15 +31,28 @@ class Gate:
         self._compute_jobs = losses.compute_jobs()
         self._new_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
+    def answer_at_once(self, path: str, headers: dict[bytes, bytes], body: bytes) -> Outgoing | None:
+        """The reply to a POST that is a tiny compute request. Any other has to come by ASGI."""
+        if not (job := self._compute_jobs.get(path)):
+            return None
+        started, request_id = perf_counter(), self._request_id(headers)
+        try:
+            self._access.check(path, headers)
+            reply = job.at_once(self._service, Incoming(headers, body))
+        except Exception as error:
+            reply = as_error(error, request_id.decode())
+        if not isinstance(reply, Outgoing):
+            return None
+        self._record("POST", path, None, reply.status, started, request_id)
+        return Outgoing(reply.parts, reply.media_type, reply.status, (*reply.headers, (b"x-request-id", request_id)))
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._routes(scope, receive, send)
         started, status, path = perf_counter(), 0, scope["path"]
         scope["lossd.service"] = self._service
         scope["lossd.headers"] = headers = dict(scope["headers"])
-        request_id = headers.get(b"x-request-id")
-        if not request_id or not _REQUEST_ID.fullmatch(request_id):
-            request_id = next(self._new_ids)
+        request_id = self._request_id(headers)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -59,10 +72,19 @@ class Gate:
             if not status:
                 await reply.send(send_with_id)
 
-        seconds, status = perf_counter() - started, scope.get("lossd.status", status)
-        route = losses.COMPUTE_ROUTE if job else getattr(scope.get("route"), "path", "other")
-        metrics.record(route, path.rpartition("/")[2] if job else "", status, seconds)
+        route = None if job else getattr(scope.get("route"), "path", "other")
+        return self._record(scope["method"], path, route, scope.get("lossd.status", status), started, request_id)
+
+    def _request_id(self, headers: dict[bytes, bytes]) -> bytes:
+        given = headers.get(b"x-request-id")
+        return given if given and _REQUEST_ID.fullmatch(given) else next(self._new_ids)
+
+    def _record(
+        self, method: str, path: str, route: str | None, status: int, started: float, request_id: bytes
+    ) -> None:
+        """`route` is None for a compute request."""
+        seconds = perf_counter() - started
+        metrics.record(route or losses.COMPUTE_ROUTE, "" if route else path.rpartition("/")[2], status, seconds)
         if self._access_log or (status >= 500 and status != 503):
-            facts = {"request_id": request_id.decode(), "method": scope["method"], "path": path[:200], "status": status}
+            facts = {"request_id": request_id.decode(), "method": method, "path": path[:200], "status": status}
             _log.info("request", extra=facts | {"seconds": round(seconds, 6)})
-        return None

@@ -42,28 +42,32 @@ class Job(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service: Service = scope["lossd.service"]
         incoming = Incoming(scope["lossd.headers"])
-        length = int(incoming.headers.get(b"content-length", 0))
-        task = None
-        if length > _SMALL_BYTES or b"transfer-encoding" in incoming.headers or b"content-encoding" in incoming.headers:
-            return await self._serve_large(service, incoming, length, scope, receive, send)
+        if not is_small(incoming.headers):
+            return await self._serve_large(service, incoming, scope, receive, send)
         message = await receive()
         incoming.body = message.get("body", b"")
         while message.get("more_body"):
             message = await receive()
             incoming.body = bytes(incoming.body) + message.get("body", b"")
         _check_connected(message["type"])
-        if length > service.smallest_size_limit:
-            service.settings.check(incoming.size_limit, length, "the body")
-        if self.inline:
-            task = self._prepare(service, incoming)
-            if task.cost.work <= _SMALL_WORK:
-                return await self.encode(task.run(), incoming).send(send)
-        return await self._serve_on_thread(service, incoming, task, receive, send)
+        result = self.at_once(service, incoming)
+        if isinstance(result, Outgoing):
+            return await result.send(send)
+        return await self._serve_on_thread(service, incoming, result, receive, send)
+
+    def at_once(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
+        """For a small body: the reply if the work is tiny too, or else the task if it has been prepared."""
+        if len(incoming.body) > service.smallest_size_limit:
+            service.settings.check(incoming.size_limit, len(incoming.body), "the body")
+        if not self.inline:
+            return None
+        task = self._prepare(service, incoming)
+        return self.encode(task.run(), incoming) if task.cost.work <= _SMALL_WORK else task
 
     async def _serve_large(
-        self, service: Service, incoming: Incoming, length: int, scope: Scope, receive: Receive, send: Send
+        self, service: Service, incoming: Incoming, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        limit = incoming.size_limit
+        limit, length = incoming.size_limit, int(incoming.headers.get(b"content-length", 0))
         service.settings.check(limit, length, "the body")
         service.scheduler.check_queue()
         factor = _DECODING_FACTOR if limit == "max_json" else 1
@@ -118,6 +122,12 @@ class Job(Response):
         if text_bytes > service.settings.max_reply and self.encode is as_asked and not incoming.wants_binary():
             service.settings.check("max_reply", text_bytes, "the reply as JSON, not safetensors,")
         return task
+
+
+def is_small(headers: dict[bytes, bytes]) -> bool:
+    """Whether the body needs no admission."""
+    plain = b"transfer-encoding" not in headers and b"content-encoding" not in headers
+    return plain and int(headers.get(b"content-length", 0)) <= _SMALL_BYTES
 
 
 async def _read_announced(length: int, scope: Scope, receive: Receive) -> memoryview:

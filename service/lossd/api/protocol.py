@@ -1,147 +1,72 @@
-"""uvicorn's HTTP protocol, with the deadlines that it lacks and a way to receive a body without copying it."""
+"""Two short cuts past ASGI: a tiny request is answered as it is parsed, and a large body is read without copies."""
 
 import asyncio
 from time import monotonic
-from typing import Any
+from typing import cast
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
-
-from lossd.api.messages import as_error
-from lossd.settings import Settings
-from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
-
-_MOST_HEADER_BYTES = 1 << 16
-# An upload earns a second for each of these, so that a trickle cannot hold its memory for ever.
-_SLOWEST_BYTES_A_SECOND = 1 << 15
+from lossd.api.gate import Gate
+from lossd.api.guarded_protocol import GuardedProtocol
+from lossd.api.job import is_small
 
 
-class Protocol(HttpToolsProtocol):
-    """One timer a connection looks at the clock now and then, which costs a request nothing."""
+class Protocol(GuardedProtocol):
+    """A request that may be tiny is held back from uvicorn until the bytes at hand have been parsed."""
 
-    def __init__(self, settings: Settings, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._patience = settings.upload_timeout
-        self._request_due: float | None = monotonic() + self._patience
-        self._reply_due: float | None = None
-        self._header_bytes: int | None = 0  # None while a body arrives
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._watch()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
+    _held: bytes | None = None  # its body so far
+    _may_hold = False
 
     def data_received(self, data: bytes) -> None:
-        if self._request_due is None:
-            self._request_due = monotonic() + self._patience
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-        self._unset_keepalive_if_required()
-        while data:
-            data = self._feed(data)
-        if self._header_bytes is not None and self._header_bytes > _MOST_HEADER_BYTES:
-            self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
+        self._may_hold = True  # for one request only, or a pipeline of them could keep the event loop
+        super().data_received(data)
 
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            self._header_bytes = None
-            self.scope["lossd.receive_into"] = self._receive_into  # type: ignore[typeddict-unknown-key]
-            super().on_headers_complete()
-            if self.scope["method"] == "POST":
-                self.cycle.transport = _Corked(self.transport)  # type: ignore[assignment]
+        free = self._may_hold and not self.flow.write_paused and (self.cycle is None or self.cycle.response_complete)
+        self._may_hold = False
+        if free and self.parser.get_method() == b"POST":
+            self._held = b""
+        else:
+            self._hand_over()
 
     def on_body(self, body: bytes) -> None:
-        if not self.cycle.response_complete:
-            self._credit(len(body))
-        super().on_body(body)
+        if self._held is None:
+            super().on_body(body)
+        else:
+            self._held += body
 
     def on_message_complete(self) -> None:
-        if self.parser.should_upgrade():
-            return
-        self._request_due, self._header_bytes = None, 0
+        if self._held is not None:
+            if self._answer(self._held):
+                return
+            self._hand_over()
         super().on_message_complete()
-        if self.cycle.response_complete:  # refused early; its arriving body has cancelled uvicorn's idle timer
-            self._request_due = monotonic() + self._patience
-
-    def pause_writing(self) -> None:
-        self._reply_due = monotonic() + self._patience
-        super().pause_writing()
-
-    def resume_writing(self) -> None:
-        self._reply_due = None
-        super().resume_writing()
 
     def _feed(self, data: bytes) -> bytes:
-        """Returns what is still to be parsed."""
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserError:
-            self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
-        except httptools.HttpParserUpgrade as upgrade:
-            # Java's client and `curl --http2` offer HTTP/2 with every request, and the parser then skips the body.
-            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
-            lines += [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
-            if len(lines) <= len(self.headers):
-                self._restart_parser()
-                return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
-            self._refuse(UnreadableError("lossd is not a proxy"))
-        return b""
+        rest = super()._feed(data)
+        if self._held is not None and not self.transport.is_closing():
+            self._hand_over()
+        return rest
 
-    def _restart_parser(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+    def _answer(self, body: bytes) -> bool:
+        parser, headers = self.parser, dict(self.headers)
+        ordinary = parser.should_keep_alive() and parser.get_http_version() == "1.1" and not parser.should_upgrade()
+        path = self.url.decode("latin-1")
+        reply = ordinary and is_small(headers) and cast(Gate, self.app).answer_at_once(path, headers, body)
+        if reply:
+            self._write(reply)
+            self._held = self._request_due = None
+            self._header_bytes, self._idle_due = 0, monotonic() + self.timeout_keep_alive
+        return bool(reply)
+
+    def _hand_over(self) -> None:
+        body, self._held, self._idle_due = self._held, None, None
+        self.scope["lossd.receive_into"] = self._receive_into  # type: ignore[typeddict-unknown-key]
+        super().on_headers_complete()
+        if body:
+            super().on_body(body)
 
     def _receive_into(self, rest: memoryview) -> None:
         """Read the rest of the body from the socket straight into `rest`. The next ASGI message marks its end."""
         self.transport.set_protocol(_DirectUpload(self, rest))
-
-    def _credit(self, count: int) -> None:
-        latest = monotonic() + self._patience
-        self._request_due = min((self._request_due or latest) + count / _SLOWEST_BYTES_A_SECOND, latest)
-
-    def _watch(self) -> None:
-        self._timer = self.loop.call_later(min(self._patience / 4, 1), self._watch)
-        now = monotonic()
-        if self._reply_due and now > self._reply_due:
-            self.transport.abort()
-        elif self._request_due and self.flow.read_paused:  # the wait is ours
-            self._request_due = now + self._patience
-        elif self._request_due and now > self._request_due:
-            message = f"the request stalled for {self._patience:g} s (LOSSD_UPLOAD_TIMEOUT)"
-            self._refuse(UnavailableError(message, code="stalled"))
-
-    def _refuse(self, error: LossdError) -> None:
-        if self.transport.is_closing():
-            return
-        in_body = self._header_bytes is None
-        unanswered = not self.cycle.response_started if in_body else bool(self._header_bytes)
-        if unanswered and (in_body or self.cycle is None or self.cycle.response_complete):
-            reply = as_error(error)
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % reply.length
-            self.transport.write(STATUS_LINE[reply.status] + head + reply.parts[0])
-            if in_body:
-                self.cycle.scope["lossd.status"] = reply.status  # type: ignore[typeddict-unknown-key]
-        self.transport.close()
-
-
-class _Corked:
-    """A transport that sends a reply's head together with its body: a packet costs a tenth of a small request."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
-        self._head: bytes | None = None  # empty once it is sent
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        elif self._head is None and not data.startswith(b"HTTP/1.1 100"):
-            self._head = data
-        else:
-            self._transport.write(data)
 
 
 class _DirectUpload(asyncio.BufferedProtocol):

@@ -15,12 +15,12 @@ from lossd.api import heap, metrics
 from lossd.limits import Deadline, checkpoint, under
 from lossd.settings import Settings
 from lossd_client.errors import UnavailableError
+from lossd_client.wire.buffers import KEPT_SECONDS
 
 T = TypeVar("T")
 
 # More than one, so that a long call or a slow store does not hold up the rest.
 _COMPUTE_THREADS = 3
-_IDLE_SECONDS = 1
 _FULL = "the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try again shortly"
 
 
@@ -115,7 +115,7 @@ class Scheduler:
         if self._release:
             self._release.cancel()
         if not self._calls:
-            self._release = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._pool.submit, heap.release)
+            self._release = asyncio.get_running_loop().call_later(KEPT_SECONDS, self._pool.submit, heap.release)
 
 
 def _set_threads(count: int) -> None:
