@@ -41,10 +41,6 @@ class Settings(Limits):
     def worker_count(self) -> int:
         return self.workers or min(cpu_quota(), _MOST_DEFAULT_WORKERS)
 
-    @property
-    def thread_count(self) -> int:
-        return self.threads or cpu_quota()
-
 
 def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that this process may use, rounded down. torch counts the host's, and ignores a container's quota."""

@@ -39,17 +39,18 @@ def decode(buffer: bytes | memoryview, options: Document | None = None) -> Docum
 
 def encode(document: Mapping[str, Any]) -> safetensors.Parts:
     tensors: dict[str, WireTensor] = {}
-
-    def without_tensors(parent: Mapping[str, Any], path: str) -> Document:
-        rest = {}
-        for key, value in parent.items():
-            if isinstance(value, np.ndarray | Bare) and path[:-1] in SECTIONS:
-                tensors[path + key] = value
-            else:
-                rest[key] = without_tensors(value, f"{path}{key}.") if isinstance(value, dict) else value
-        return rest
-
-    metadata = {_METADATA_KEY: json_form.encode(without_tensors(document, "")).decode()}
+    metadata = {_METADATA_KEY: json_form.encode(_without_tensors(document, "", tensors)).decode()}
     if bare := {key: True for key, tensor in tensors.items() if isinstance(tensor, Bare)}:
         metadata[_BARE_KEY] = json_form.encode(bare).decode()
     return safetensors.encode({key: values(tensor) for key, tensor in tensors.items()}, metadata)
+
+
+def _without_tensors(parent: Mapping[str, Any], path: str, tensors: dict[str, WireTensor]) -> Document:
+    """Moves them to `tensors`. A recursive closure would keep their memory until the next garbage collection."""
+    rest = {}
+    for key, value in parent.items():
+        if isinstance(value, np.ndarray | Bare) and path[:-1] in SECTIONS:
+            tensors[path + key] = value
+        else:
+            rest[key] = _without_tensors(value, f"{path}{key}.", tensors) if isinstance(value, dict) else value
+    return rest

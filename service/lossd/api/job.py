@@ -96,6 +96,7 @@ class Job(Response):
                 incoming.body = memoryview(body)
             await self._serve_on_thread(service, incoming, None, receive, send)
         finally:
+            incoming.body = b""  # a compute thread or a traceback may hold the request a while longer
             service.scheduler.hold(-held)
 
     async def _serve_on_thread(

@@ -82,6 +82,7 @@ class _DirectUpload(asyncio.BufferedProtocol):
         self._rest = self._rest[nbytes:]
         self._owner._credit(nbytes)
         if not self._rest:
+            self._rest = memoryview(b"")  # uvloop keeps this object, and even an empty view keeps its buffer
             self._owner.transport.set_protocol(self._owner)
             self._owner._restart_parser()
             self._owner.on_message_complete()

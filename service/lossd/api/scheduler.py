@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
 from starlette.types import Receive
 
 from lossd.api import heap, metrics
+from lossd.api.cores import Cores
 from lossd.limits import Deadline, checkpoint, under
 from lossd.settings import Settings
 from lossd_client.errors import UnavailableError
@@ -27,7 +27,8 @@ _FULL = "the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try aga
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._pool = ThreadPoolExecutor(_COMPUTE_THREADS, "compute", _set_threads, (settings.thread_count,))
+        self._pool = ThreadPoolExecutor(_COMPUTE_THREADS, "compute")
+        self._cores = Cores(settings)
         self._bytes = 0
         self._unsent = 0
         self._calls = 0
@@ -75,7 +76,7 @@ class Scheduler:
                 raise UnavailableError(
                     "the call waited too long for its turn (LOSSD_COMPUTE_TIMEOUT); try again shortly"
                 )
-            with under(deadline):
+            with under(deadline), self._cores.taken():
                 checkpoint()
                 return work()
 
@@ -116,8 +117,3 @@ class Scheduler:
             self._release.cancel()
         if not self._calls:
             self._release = asyncio.get_running_loop().call_later(KEPT_SECONDS, self._pool.submit, heap.release)
-
-
-def _set_threads(count: int) -> None:
-    torch.get_num_threads()  # a thread's first use of torch would otherwise reset its count
-    torch.set_num_threads(count)

@@ -112,8 +112,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def _load_app(settings: Settings) -> ASGIApp:
     heap.keep()
-    # Each worker's large calls use every core. Waiting threads must soon stop spinning, or they starve the others.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # torch's waiting threads must soon stop spinning, or they starve the event loops and the other workers.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     import torch
