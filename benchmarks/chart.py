@@ -1,6 +1,6 @@
 """Draw the figures that `benchmarks.serving --peers --save` wrote.
 
-python -m benchmarks.chart docs/performance.json docs/images/performance.png
+python -m benchmarks.chart figures.json docs/images/performance.png
 """
 
 import json
