@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.service.calls import MSE, SMALL, eventually, metric
+from tests.service.calls import MSE, SMALL, connection, eventually, head, metric, refused, response_on
 
 
 def test_every_reply_has_an_id_of_its_own(http):
@@ -14,6 +14,22 @@ def test_every_reply_has_an_id_of_its_own(http):
 @pytest.mark.parametrize(("given", "kept"), [("job-7.a:b", True), ('a "b"', False), ("x" * 200, False)])
 def test_a_callers_id_is_kept_if_it_is_plain(http, given, kept):
     assert (http.get("/healthz", headers={"x-request-id": given}).headers["x-request-id"] == given) is kept
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "hint"),
+    [
+        (b"no request\r\n\r\n", 400, "not valid HTTP"),
+        (head(10, path="http://localhost:99999/"), 400, "not valid HTTP"),
+        (head(0, path="http://localhost:99999/"), 400, "not valid HTTP"),
+        (head(10, "X-Request-Id: mine"), 408, "stalled"),
+    ],
+)
+def test_a_refusal_by_the_protocol_has_an_id_too(start, sent, status, hint):
+    with connection(start(upload_timeout=0.3), sent) as opened:
+        response = response_on(opened)
+    refused(response, status, hint)
+    assert (response.headers["x-request-id"] == "mine") is (b"mine" in sent)
 
 
 def test_requests_are_counted_by_route_loss_and_status(start):

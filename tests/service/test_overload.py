@@ -1,5 +1,6 @@
 """Admission, deadlines, and clients that stall or leave."""
 
+import gzip
 import json
 import logging
 import select
@@ -67,6 +68,27 @@ def test_a_full_queue_turns_calls_away_while_health_and_small_calls_are_answered
             refused(response, 503, "LOSSD_MAX_QUEUE", code="overloaded")
             assert int(response.headers["retry-after"]) > 0
     eventually(lambda: idle(http))
+
+
+def test_a_compressed_body_counts_as_inflated(start, rigged):
+    http, packed = start(max_in_flight=len(MANY_BLOCKS) * 3 // 2), gzip.compress(MANY_BLOCKS)
+    headers = BINARY | {"content-encoding": "gzip"}
+    rigged.free.clear()
+    with connection(http, head(len(packed), *map(": ".join, headers.items()), path=rigged.path) + packed) as first:
+        eventually(lambda: rigged.blocks)
+        assert metric(http, "lossd_in_flight_bytes") == len(MANY_BLOCKS)
+        refused(http.post(MSE, content=packed, headers=headers), 503, "LOSSD_MAX_IN_FLIGHT")
+        rigged.free.set()
+        assert loss(response_on(first)) == 1
+    eventually(lambda: idle(http))
+
+
+def test_trailers_are_bounded_as_headers_are(start):
+    http = start()
+    with connection(http, head(None) + b"1\r\n{\r\n0\r\n") as opened:
+        eventually(lambda: metric(http, "lossd_in_flight_bytes") > 0)
+        opened.sendall(b"Note: " + b"a" * (2**16 - 5))
+        refused(response_on(opened), 413, "headers")
 
 
 def test_bytes_are_admitted_before_they_are_read(start):

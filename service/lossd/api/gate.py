@@ -35,7 +35,7 @@ class Gate:
         """The reply to a POST that is a tiny compute request. Any other has to come by ASGI."""
         if not (job := self._compute_jobs.get(path)):
             return None
-        started, request_id = perf_counter(), self._request_id(headers)
+        started, request_id = perf_counter(), self.request_id(headers)
         try:
             self._access.check(path, headers)
             reply = job.at_once(self._service, Incoming(headers, body))
@@ -52,7 +52,7 @@ class Gate:
         started, status, path = perf_counter(), 0, scope["path"]
         scope["lossd.service"] = self._service
         scope["lossd.headers"] = headers = dict(scope["headers"])
-        request_id = self._request_id(headers)
+        scope["lossd.request_id"] = request_id = self.request_id(headers)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -75,7 +75,7 @@ class Gate:
         route = None if job else getattr(scope.get("route"), "path", "other")
         return self._record(scope["method"], path, route, scope.get("lossd.status", status), started, request_id)
 
-    def _request_id(self, headers: dict[bytes, bytes]) -> bytes:
+    def request_id(self, headers: dict[bytes, bytes]) -> bytes:
         given = headers.get(b"x-request-id")
         return given if given and _REQUEST_ID.fullmatch(given) else next(self._new_ids)
 

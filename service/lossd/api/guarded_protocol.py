@@ -2,11 +2,12 @@
 
 import asyncio
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from lossd.api.gate import Gate
 from lossd.api.messages import Outgoing, as_error
 from lossd.settings import Settings
 from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
@@ -26,6 +27,7 @@ class GuardedProtocol(HttpToolsProtocol):
         self._reply_due: float | None = None
         self._idle_due: float | None = None  # stands in for uvicorn's timer after a reply that it did not send
         self._header_bytes: int | None = 0  # None while a body arrives
+        self._trailer_bytes = 0  # what has come since the last byte of a chunked body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -40,19 +42,22 @@ class GuardedProtocol(HttpToolsProtocol):
             self._request_due = monotonic() + self._patience
         if self._header_bytes is not None:
             self._header_bytes += len(data)
+        else:
+            self._trailer_bytes += len(data)
         self._unset_keepalive_if_required()
         self._idle_due = None
         while data:
             data = self._feed(data)
-        if self._header_bytes is not None and self._header_bytes > _MOST_HEADER_BYTES:
+        if (self._trailer_bytes if self._header_bytes is None else self._header_bytes) > _MOST_HEADER_BYTES:
             self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._header_bytes = None
-            super().on_headers_complete()
+            super().on_headers_complete()  # raises if the URL is unreadable
+            self._header_bytes, self._trailer_bytes = None, 0
 
     def on_body(self, body: bytes) -> None:
+        self._trailer_bytes = 0
         if not self.cycle.response_complete:
             self._credit(len(body))
         super().on_body(body)
@@ -78,7 +83,7 @@ class GuardedProtocol(HttpToolsProtocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
-            self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
+            self._refuse_unreadable()
         except httptools.HttpParserUpgrade as upgrade:
             # Java's client and `curl --http2` offer HTTP/2 with every request, and the parser then skips the body.
             lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
@@ -116,6 +121,9 @@ class GuardedProtocol(HttpToolsProtocol):
         others = [b"%b: %b\r\n" % header for header in reply.headers]
         self.transport.write(b"".join([STATUS_LINE[reply.status], head, *others, b"\r\n", *reply.parts]))
 
+    def _refuse_unreadable(self) -> None:
+        self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
+
     def _refuse(self, error: LossdError) -> None:
         if self.transport.is_closing():
             return
@@ -123,7 +131,9 @@ class GuardedProtocol(HttpToolsProtocol):
         unanswered = not self.cycle.response_started if in_body else bool(self._header_bytes)
         if unanswered and (in_body or self.cycle is None or self.cycle.response_complete):
             reply = as_error(error)
-            self._write(reply._replace(headers=[(b"connection", b"close")]))
+            logged = self.scope.get("lossd.request_id") if in_body else None
+            request_id = cast(bytes, logged or cast(Gate, self.app).request_id(dict(self.headers or ())))
+            self._write(reply._replace(headers=[(b"connection", b"close"), (b"x-request-id", request_id)]))
             if in_body:
                 self.cycle.scope["lossd.status"] = reply.status  # type: ignore[typeddict-unknown-key]
         self.transport.close()

@@ -53,7 +53,9 @@ class Job(Response):
         result = self.at_once(service, incoming)
         if isinstance(result, Outgoing):
             return await result.send(send)
-        return await self._serve_on_thread(service, incoming, result, receive, send)
+        return await self._serve_on_thread(
+            service, incoming, lambda: result or self._prepare(service, incoming), receive, send
+        )
 
     def at_once(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
         """For a small body: the reply if the work is tiny too, or else the task if it has been prepared."""
@@ -75,10 +77,12 @@ class Job(Response):
 
         def admit(count: int) -> None:
             nonlocal held
-            service.scheduler.hold(-held)
-            held = 0
-            service.scheduler.admit(count * factor)
+            service.scheduler.admit(count * factor, held)
             held = count * factor
+
+        def prepare() -> Task:
+            incoming.inflate(service.settings, admit)
+            return self._prepare(service, incoming)
 
         try:
             if length:
@@ -94,17 +98,16 @@ class Job(Response):
                     body += message["body"]
                     more = message.get("more_body", False)
                 incoming.body = memoryview(body)
-            await self._serve_on_thread(service, incoming, None, receive, send)
+            await self._serve_on_thread(service, incoming, prepare, receive, send)
         finally:
             incoming.body = b""  # a compute thread or a traceback may hold the request a while longer
             service.scheduler.hold(-held)
 
     async def _serve_on_thread(
-        self, service: Service, incoming: Incoming, prepared: Task | None, receive: Receive, send: Send
+        self, service: Service, incoming: Incoming, prepare: Callable[[], Task], receive: Receive, send: Send
     ) -> None:
         def work() -> Outgoing:
-            incoming.inflate(service.settings)
-            task = prepared or self._prepare(service, incoming)
+            task = prepare()
             if task.cost.reply > _SMALL_BYTES:
                 service.scheduler.check_unsent(task.cost.reply)
             with service.scheduler.memory(task.cost.memory):

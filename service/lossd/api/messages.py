@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,18 +57,26 @@ class Incoming:
         fields = json_form.decode(options, "the Lossd-Options header") if options else {}
         return binary_form.decode(self.body, fields) if self.binary else bulk_json.decode(self.body) | fields
 
-    def inflate(self, limits: Limits) -> None:
+    def inflate(self, limits: Limits, admit: Callable[[int], None]) -> None:
+        """`admit` is told the size as it grows, and may refuse it."""
         encoding = self.header(b"content-encoding").strip().lower()
         if encoding in ("", "identity"):
             return
         if encoding not in ("gzip", "deflate"):
             raise UnreadableError(f"the Content-Encoding {clip(encoding)} is unknown; use gzip or deflate")
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
-        try:
-            self.body = inflater.decompress(self.body, getattr(limits, self.size_limit) + 1)
-        except zlib.error:
-            raise UnreadableError(f"the body is not valid {encoding}") from None
-        limits.check(self.size_limit, len(self.body), "the inflated body")
+        body = bytearray()
+        rest: bytes | memoryview
+        for rest in slices([self.body], _SLICE_BYTES):  # zlib copies whatever it leaves unread
+            while rest and not inflater.unused_data:
+                try:
+                    body += inflater.decompress(rest, 4 * _SLICE_BYTES)
+                except zlib.error:
+                    raise UnreadableError(f"the body is not valid {encoding}") from None
+                limits.check(self.size_limit, len(body), "the inflated body")
+                admit(max(len(body), len(self.body)))
+                rest = inflater.unconsumed_tail
+        self.body = memoryview(body)
         if not inflater.eof or inflater.unused_data:
             raise UnreadableError(f"the {encoding} body is cut short, or has bytes after its end")
 

@@ -4,6 +4,8 @@ import asyncio
 from time import monotonic
 from typing import cast
 
+import httptools
+
 from lossd.api.gate import Gate
 from lossd.api.guarded_protocol import GuardedProtocol
 from lossd.api.job import is_small
@@ -43,7 +45,10 @@ class Protocol(GuardedProtocol):
     def _feed(self, data: bytes) -> bytes:
         rest = super()._feed(data)
         if self._held is not None and not self.transport.is_closing():
-            self._hand_over()
+            try:
+                self._hand_over()
+            except httptools.HttpParserError:  # uvicorn reads the URL only now
+                self._refuse_unreadable()
         return rest
 
     def _answer(self, body: bytes) -> bool:

@@ -30,22 +30,26 @@ class Scheduler:
         self._pool = ThreadPoolExecutor(_COMPUTE_THREADS, "compute")
         self._cores = Cores(settings)
         self._bytes = 0
+        self._counting = threading.RLock()  # a body grows on a compute thread as it is inflated
         self._unsent = 0
         self._calls = 0
         self._release: asyncio.TimerHandle | None = None
         self._memory = 0.0
         self._memory_freed = threading.Condition()
 
-    def admit(self, count: int) -> None:
-        """Count bytes that are about to arrive, or refuse them. A lone request is never too large for this."""
-        if self._bytes and self._bytes + count > self._settings.max_in_flight:
-            raise UnavailableError(_FULL)
-        self.hold(count)
+    def admit(self, count: int, held: int) -> None:
+        """Let a request's bytes grow from `held` to `count`, or refuse. A lone request is never too large for this."""
+        with self._counting:
+            others = self._bytes - held
+            if others and count > held and others + count > self._settings.max_in_flight:
+                raise UnavailableError(_FULL)
+            self.hold(count - held)
 
     def hold(self, count: int) -> None:
         """Count bytes that exist already; a negative count releases them."""
-        self._bytes += count
-        metrics.BYTES_IN_FLIGHT.set(self._bytes)
+        with self._counting:
+            self._bytes += count
+            metrics.BYTES_IN_FLIGHT.set(self._bytes)
 
     @contextmanager
     def sending(self, count: int) -> Iterator[None]:
