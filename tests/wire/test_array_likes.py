@@ -50,3 +50,15 @@ def test_what_has_no_plain_numbers_is_refused(value):
 def test_an_option_that_json_cannot_hold_is_refused():
     with pytest.raises(InvalidError, match="complex128"):
         json_form.encode({"params": {"delta": np.array([1j])}})
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64", ">u4"])
+def test_wide_unsigned_labels_become_int64(dtype):
+    top = min(np.iinfo(dtype).max, 2**63 - 1)
+    read = read_tensor(np.array([0, top], dtype), "target")
+    assert (read.dtype, read.tolist()) == (np.int64, [0, top])
+
+
+def test_an_unsigned_label_never_wraps_around():
+    with pytest.raises(ValueError, match=r"target\[1\] is 18446744073709551615, which does not fit int64"):
+        read_tensor(np.array([0, 2**64 - 1], np.uint64), "target")

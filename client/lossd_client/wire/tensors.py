@@ -75,7 +75,7 @@ def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
         problem = f"overflows {NAMES[dtype]}; ask for a wider dtype"
     elif not float(value).is_integer():
         problem = "is not a whole number"
-    elif dtype == np.int64:
+    elif dtype == np.int64 and array.dtype in FLOATS:
         problem = "is too large to be exact; declare the tensor as int64"
     else:
         problem = f"does not fit {NAMES[dtype]}"
@@ -120,6 +120,8 @@ def _read_array_like(value: Any, field: str) -> Array:
     array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
+    if array.dtype not in NAMES and array.dtype.kind == "u":
+        array = convert(array, DTYPES["int64"], field)
     if array.dtype not in NAMES:
         raise DTypeError(f"{short(field)} has dtype {clip(array.dtype)}; use one of {', '.join(DTYPES)}", field)
     read_shape(array.shape, field)
