@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,26 @@ def test_no_rows(refusal, score):
     assert "all 1 are bad" in refusal("mse_loss bad.csv --skip-bad")
     result = score("mse_loss none.csv bad.csv one.csv --skip-bad --out rows.csv")
     assert (result["loss"], result["rows"], result["skipped"], result["interval"]) == (4, 1, 1, None)
+
+
+@pytest.mark.parametrize("command", ["score", "compute"])
+@pytest.mark.parametrize(
+    ("first", "second", "complaint"),
+    [
+        ("p\n1\n\n3\n4\n", "y\n1\n2\n\n4\n", "row 2 is empty in a.csv but not in b.csv"),
+        ("1\n2\n\n", "1\n\n3\n", "row 2 is empty in b.csv but not in a.csv"),
+        ("\n2\n3\n", "y\r\n1\r\n\r\n3\r\n", "row 1 is empty in a.csv"),
+        ("1,2\n,\n5,6\n7,8\n", "1,2\n3,4\n,\n7,8\n", "row 2 is empty in a.csv"),
+        ("p\n1\n\n3\n", "Title\n\ny\n1\n\n3\n\n", None),
+        ("p\n\n1\n\n3\n\n", "y\n1\n3\n", None),
+        ("1\n3\n\n\n", "y\n1\n3\n\n", None),
+    ],
+)
+def test_empty_rows_never_shift_one_file_against_another(cli, command, first, second, complaint):
+    Path("a.csv").write_text(first)
+    Path("b.csv").write_text(second)
+    ran = cli(command, "mse_loss", "input=a.csv", "target=b.csv", "--json")
+    if complaint:
+        assert ran.status == 2 and complaint in ran.err
+    else:
+        assert json.loads(ran.out)["totals"] == {"sum": 0, "weight": 2}

@@ -9,7 +9,7 @@ import typer
 
 from lossd.cli import common
 from lossd.cli.common import AsJson, Device, DType, ParamList, Url
-from lossd.files import read_argument
+from lossd.files import read_arguments
 from lossd_client.errors import InvalidError
 from lossd_client.wire import binary_form
 from lossd_client.wire.json_form import Document
@@ -66,7 +66,7 @@ def compute(
     """
     if out and out.suffix.lower() != ".safetensors":
         raise InvalidError(f"--out writes safetensors, so name the file {out.stem}.safetensors")
-    tensors = {role: read_argument(role, source) for role, source in common.pairs(inputs).items()}
+    tensors = read_arguments(common.pairs(inputs))
     by = [each for listed in grad or () for each in listed.split(",")]
     with common.connect(url) as client:
         result = client.compute(name, tensors, common.params(param), grad=by, dtype=dtype, device=device)

@@ -3,8 +3,10 @@
 import os
 import zipfile
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +67,43 @@ def read_argument(name: str, source: str) -> WireTensor:
         raise InvalidError(f"{clip(name)}={clip(source)} is neither a file nor JSON, such as [0.5, 2]") from None
 
 
+def read_arguments(sources: Mapping[str, str]) -> dict[str, WireTensor]:
+    """The tensors of one call, whose rows are to line up."""
+    tensors = {name: read_argument(name, source) for name, source in sources.items()}
+    files = (split_spec(source) for source in sources.values() if is_file_spec(source))
+    check_empty_rows((path, {"": Column(columns)}) for path, columns in files)
+    return tensors
+
+
 def read_blocks(
     path: Path, columns: Mapping[str, Column], *, skip_bad: bool = False, least_rows: int = 1
 ) -> Generator[Block, None, None]:
     """A file's rows, in order. An empty, unreadable or NaN cell is an error or, with `skip_bad`, marks its row."""
     return _blocks(Request(path, columns, skip_bad, least_rows=least_rows))
+
+
+def check_empty_rows(files: Iterable[tuple[Path, Mapping[str, Column]]]) -> None:
+    """Refuse tables that line up in one way if their empty rows are passed over, and in another if those are gaps."""
+    tables = [Request(path, columns) for path, columns in files if _kind(path.name) == "csv"]
+    if len({table.path for table in tables}) < 2:
+        return
+    counted = [(table, counts[True]) for table in tables if (counts := Counter(_lines_filled(table)))[False]]
+    for (one, rows), (other, other_rows) in combinations(counted, 2):
+        if rows != other_rows or one.path == other.path:
+            continue
+        for row, (here, there) in enumerate(zip(_lines_filled(one), _lines_filled(other), strict=False), 1):
+            if here != there:
+                empty, filled = (other, one) if here else (one, other)
+                problem = f"row {row} is empty in {empty.path} but not in {filled.path}, whose empty rows lie elsewhere"
+                fix = 'delete the empty rows, or write "" for a missing value'
+                raise UnreadableError(f"{problem}, so they may not line up; {fix}", code="bad_row")
+
+
+def _lines_filled(request: Request) -> Iterator[bool]:
+    from lossd.files import sources  # DuckDB and Arrow are slow to import
+
+    with _reading(request.path):
+        yield from sources.csv_lines_filled(request)
 
 
 def _blocks(request: Request) -> Generator[Block, None, None]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -91,6 +92,18 @@ def csv_parts(database: duckdb.DuckDBPyConnection, request: Request) -> Iterator
             if not following:
                 return
             chunk += following
+
+
+def csv_lines_filled(request: Request) -> Iterator[bool]:
+    """For each line below the header, whether it has anything in it."""
+    with _open_text(request.path) as file:
+        head = file.next_chunk()
+        layout = find_layout(head, request)
+        titled = "".join(head.split("\n", layout.lines_above)[: layout.lines_above]).strip()
+        lines = chain.from_iterable(map(io.StringIO, chain([head], iter(file.next_chunk, ""))))
+        nothing = layout.separator + " \t\n\u00a0\u202f"
+        for line in islice(lines, layout.lines_above if titled else 0, None):
+            yield bool(line.strip(nothing))
 
 
 class _TextFile:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lossd.files import Block, Column, is_file_spec, read_blocks, split_spec
+from lossd.files import Block, Column, check_empty_rows, is_file_spec, read_blocks, split_spec
 from lossd_client.errors import InvalidError, clip
 
 
@@ -31,6 +31,7 @@ class Shard:
 
     def blocks(self, skip_bad: bool, least_rows: int) -> Generator[Block, None, None]:
         """Each block is read while the one before is being scored."""
+        check_empty_rows(self.files.items())
         with ExitStack() as opened:
             streams = {
                 path: opened.enter_context(
@@ -97,7 +98,8 @@ def _line_up(streams: Mapping[Path, Iterator[Block]]) -> Iterator[Block]:
             return
         if shorter := next((path for path in streams if path not in longer), None):
             problem = f"{shorter} ends after {rows:,} rows, but {longer[0]} has more"
-            raise InvalidError(f"{problem}; a tensor that is the same for every row goes in --constant", code="shape")
+            hint = "empty rows do not count, and a tensor that is the same for every row goes in --constant"
+            raise InvalidError(f"{problem}; {hint}", code="shape")
         count = min(map(len, unread.values()))
         parts = [block.cut(0, count) for block in unread.values()]
         unread = {path: block.cut(count, len(block)) for path, block in unread.items()}
