@@ -1,7 +1,7 @@
 """Running a `Call`, a block of rows at a time, so that float64 and autograd need little memory at any size."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from lossd_client.wire.buffers import allocate
 from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
 
 FLOAT32_KERNEL_FROM = 1 << 17
+_HEADROOM = 2.0**64  # finite terms, divided by this, have a finite sum
 
 
 @dataclass(slots=True)
@@ -39,6 +40,9 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
     if call.block_rows is None:
         run.add(None)
         return run.finish()
+    if call.grad and call.dtype == np.float16 and call.params.get("reduction") == "mean":
+        # float16 has too little range to mend a gradient afterwards: it may have become 0 or infinite by then.
+        run.known_weight = evaluate(replace(call, grad=(), grad_outputs={})).weight
     for name in call.grad:
         array = call.inputs[name]
         run.grads[name] = array if overwrite and array.flags.carray else allocate(array.shape, array.dtype)
@@ -65,9 +69,11 @@ class _Run:
     grads: dict[str, Array] = field(default_factory=dict)
     outputs: dict[str, Array] = field(default_factory=dict)
     totals: list[float] = field(default_factory=list)
+    shrunk_totals: list[float] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     sums: list[float] = field(default_factory=list)
     divisors: list[tuple[slice | None, float]] = field(default_factory=list)
+    known_weight: float | None = None
     warning: Notice | None = None
     reduction: str = "none"
     empty_mean: float = math.nan
@@ -84,15 +90,23 @@ class _Run:
         call, main = self.call, self.call.loss.outputs[0]
         total, weight = _add_up(self.totals), _add_up(self.weights)
         if self.reduction != "none":
-            value = _add_up(self.sums) if self.reduction == "sum" else total / weight if weight else self.empty_mean
+            value = _add_up(self.sums) if self.reduction == "sum" else self._mean(total, weight)
             self.outputs = {main: _rounded(np.array(value), call), **self.outputs}
         if self.reduction == "mean":
             self._finish_mean(weight)
         if not self.warning and not _finite(self.outputs[main]):
-            message = f"{main} is too large for {self.outputs[main].dtype}; ask for a wider dtype"
-            self.warning = Notice("not_finite", message)
+            dtype = self.outputs[main].dtype
+            fix = "scale the inputs down" if dtype == np.float64 else "ask for a wider dtype"
+            self.warning = Notice("not_finite", f"{main} is too large for {dtype}; {fix}")
         differentiation.check_upstream_shapes(call, self.outputs)
         return Evaluation(self.outputs, self.grads, total, weight, self.coupled, [self.warning] if self.warning else [])
+
+    def _mean(self, total: float, weight: float) -> float:
+        if not weight:
+            return self.empty_mean
+        if math.isinf(total) and self.call.loss.plain:  # the mean may be in range where the sum is not
+            return _add_up(self.shrunk_totals) / weight * _HEADROOM
+        return total / weight
 
     def _for_kernel(self, inputs: dict[str, Array]) -> dict[str, Array]:
         # float32 is for large calls alone, so that totals elsewhere do not depend on how the rows were split.
@@ -126,6 +140,8 @@ class _Run:
         total = _sum(summands)
         weight = float(terms.values.numel()) if terms.weights is None else _sum(terms.weights)
         self._count(total, weight, total if terms.summands is None else _sum(terms.values))
+        if math.isinf(total):
+            self.shrunk_totals[-1] = _sum(summands / _HEADROOM)
         if not math.isfinite(total) and not self.warning:
             self.warning = explain(call, main, rows, to_numpy(terms.values))
         unreduced = {main: terms.values} if terms.reduction == "none" else {}
@@ -140,6 +156,7 @@ class _Run:
 
     def _count(self, total: float, weight: float, plain_sum: float) -> None:
         self.totals.append(total)
+        self.shrunk_totals.append(total / _HEADROOM)
         self.weights.append(weight)
         self.sums.append(plain_sum)
 
@@ -147,6 +164,8 @@ class _Run:
         """A mean's whole weight is not known yet. This block's, scaled up, usually equals it; the rest is mended."""
         if self.reduction != "mean":
             return 1.0
+        if self.known_weight:
+            return self.known_weight
         share = 1 if rows is None else self.call.layout.rows / (rows.stop - rows.start)
         divisor = (round(self.weights[-1] * share) if unweighted else self.weights[-1] * share) or 1.0
         self.divisors.append((rows, divisor))
