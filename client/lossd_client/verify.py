@@ -88,12 +88,11 @@ def compare(
     params: Mapping[str, Any] | None = None,
     *,
     grad: Sequence[str] | bool = False,
-    grad_outputs: Mapping[str, Any] | None = None,
     dtype: Any = None,
     device: str | None = None,
 ) -> Call[Document]:
     """The same loss in every framework that has it: the translated call, its value and why that differs."""
-    sent = body(compute_request(inputs, params, grad, grad_outputs, dtype, device))
+    sent = body(compute_request(inputs, params, grad, dtype=dtype, device=device))
     return Call("POST", f"/v1/losses/{segment(name)}/compare", Reply.document, sent)
 
 
