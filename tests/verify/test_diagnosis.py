@@ -34,6 +34,16 @@ def test_recorded_candidates(case):
         assert set(slugs(reply)[:2]) & set(np.atleast_1d(case["expect"]["cause"]))
 
 
+@pytest.mark.parametrize("seed", range(5, 9))
+def test_one_number_computed_in_bfloat16_is_not_blamed_on_a_lucky_pair(seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits, labels = 3 * torch.randn(37, 11, generator=generator), torch.randint(11, (37,), generator=generator)
+    loss = functional.cross_entropy(logits.bfloat16(), labels).float()
+    request = {"inputs": {"input": logits.numpy(), "target": labels.numpy()}}
+    named = slugs(verify("cross_entropy", request, {"outputs": {"loss": loss.numpy()}}))
+    assert named and set(named) <= {"lower-precision", "half-precision-accumulation"}
+
+
 def test_the_study_writes_every_fault_but_that_of_another_framework():
     assert problems.FAULTS.keys() == FAULTS.keys() - {"framework"}
 

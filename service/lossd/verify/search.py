@@ -135,8 +135,14 @@ class Search:
             tried += 1
             if fit := self._fit(pair, failed):
                 fits.append(fit)
-        credible = (fit for fit in fits if fit.luck * tried < _LUCK_OF_PAIRS and (fit.whole or not whole))
+        credible = [fit for fit in fits if fit.luck * tried < _LUCK_OF_PAIRS]
+        if whole:
+            # A narrow type has few numbers near the right one, so some pair is bound to round to the candidate.
+            credible = [fit for fit in credible if fit.whole and not self._fits_by_rounding(fit, failed)]
         return self._confirmed(credible, failed)[:1]
+
+    def _fits_by_rounding(self, fit: Fit, failed: list[str]) -> bool:
+        return fit.variant.precision is not None and all(self.got[path].numel() == 1 for path in failed)
 
     def _pairings(self) -> Iterator[tuple[Suspect, Suspect]]:
         """The cheap and the likely first. Pairs with the same first member share its forward pass."""
