@@ -63,8 +63,10 @@ class _Caller:
     def __init__(self, function: Callable[..., Any], loss: Loss) -> None:
         self.function, self.loss = function, loss
         self.error: Exception | None = None
+        # A module's own signature takes any keyword, whatever its forward does.
+        signed = function.forward if isinstance(function, torch.nn.Module) else function
         try:
-            self.takes = dict(inspect.signature(function).parameters)
+            self.takes = dict(inspect.signature(signed).parameters)
         except ValueError:  # written in C
             self.takes = {"": inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)}
 

@@ -19,6 +19,10 @@ def test_a_numpy_gradient_is_checked():
         assert_loss(lambda x, t: (np.abs(x - t).mean(), {"input": np.sign(x - t)}), "l1_loss", arrays="numpy")
 
 
+def test_a_module_gets_only_the_keywords_of_its_forward():
+    assert_loss(torch.nn.L1Loss(), "l1_loss", grad=False)
+
+
 def test_the_message_is_the_diagnosis():
     def port(x, t, reduction):
         if reduction != "mean":
