@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from lossd.api.job import Job
 from lossd.api.messages import Incoming, Outgoing
@@ -30,6 +31,11 @@ Name = Annotated[str, Path(examples=["cross_entropy"])]
 class LossRequest(ComputeRequest):
     inputs: dict[str, TensorField] = Field(description="As in the loss's own request.")
     params: dict[str, Any] = Field({}, description="As in the loss's own request.")
+
+
+class CompareRequest(LossRequest):
+    grad_outputs: SkipJsonSchema[None] = None
+    row_totals: SkipJsonSchema[bool] = False
 
 
 class VerifyRequest(LossRequest):
@@ -90,7 +96,7 @@ async def verify_loss(name: Name) -> Response:
 @router.post(
     "/compare",
     summary="The same loss in every framework that has it, and why they differ",
-    openapi_extra=schemas(LossRequest, compare.Comparison, example=_EXAMPLE),
+    openapi_extra=schemas(CompareRequest, compare.Comparison, example=_EXAMPLE),
 )
 async def compare_loss(name: Name) -> Response:
     return _job(compare.prepare, name)
