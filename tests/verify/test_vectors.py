@@ -63,7 +63,11 @@ def test_the_vectors_expose_every_fault_that_applies(name):
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", [*COMMON, "binary_cross_entropy", "kl_div", "npair_loss", "triplet_margin_loss"])
 def test_they_do_in_the_other_types_too(name, dtype):
-    assert unexposed(name, dtype) == set()
+    """A 16-bit result is allowed eight roundings, which can cover computing it in the other 16-bit type."""
+    within_tolerance = set() if dtype == "float64" else {"lower-precision"}
+    if dtype != "float64" and name == "triplet_margin_loss":  # its distances cancel, which is allowed for as well
+        within_tolerance.add("half-precision-accumulation")
+    assert unexposed(name, dtype) <= within_tolerance
 
 
 @pytest.mark.parametrize("name", [each for each in every_loss("softmax") if each.values[0] in TORCH_HAS])

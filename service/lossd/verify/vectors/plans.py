@@ -137,4 +137,5 @@ def _options(loss: Loss) -> Iterator[tuple[str, Any]]:
         elif name in ("p", "norm_degree"):
             yield name, default + 1
         elif "number" in kinds:
-            yield name, round(0.6 * default, 6) if abs(default or 0) > _SMALL else 0.1
+            usual = 0.4 if name.startswith("label_smooth") else 0.1  # less would hide in bfloat16's rounding
+            yield name, round(0.6 * default, 6) if abs(default or 0) > _SMALL else usual
