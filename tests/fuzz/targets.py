@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import safetensors.numpy
 
-from lossd.api.messages import Incoming, as_asked
-from lossd.api.open_inference import codec, models
 from lossd.engine import compute
+from lossd.server.routes.open_inference import codec, models
+from lossd.server.transport.messages import Incoming, as_asked
 from lossd.settings import Settings
 from lossd_client.errors import LossdError
 from lossd_client.wire.safetensors import MEDIA_TYPE

@@ -10,9 +10,9 @@ import httpx
 import pytest
 import uvicorn
 
-from lossd.api.app import create_app
-from lossd.api.protocol import Protocol
 from lossd.engine import catalogue
+from lossd.server.app import create_app
+from lossd.server.transport.protocol import Protocol
 from lossd.settings import Settings
 
 

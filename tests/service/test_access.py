@@ -4,7 +4,7 @@ import hmac
 
 import pytest
 
-from lossd.api.server import serve
+from lossd.server.launch import serve
 from lossd.settings import Settings
 from lossd_client.errors import InvalidError
 from tests.service.calls import MSE, SMALL, binary_head, connection, loss, refused, response_on

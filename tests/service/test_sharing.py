@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import lossd
-from lossd.api import cores, job
+from lossd.server import job
+from lossd.server.admission import cores
 from lossd.settings import Settings
 from lossd_client import Client, LossdError
 from lossd_client.wire.buffers import allocate

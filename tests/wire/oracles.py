@@ -3,7 +3,7 @@
 import numpy as np
 import safetensors as library
 
-from lossd.api import bulk_json
+from lossd.server.transport import bulk_json
 from lossd.validation import read_tensors
 from lossd_client.errors import LossdError
 from lossd_client.wire import json_form, safetensors

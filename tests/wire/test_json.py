@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lossd.api import bulk_json
+from lossd.server.transport import bulk_json
 from lossd_client.errors import InvalidError
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES

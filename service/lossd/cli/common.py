@@ -31,7 +31,7 @@ def connect(url: str | None, store: str | None = None) -> Client:
     if url:
         return Client(url)
     # Importing the application brings torch, which takes seconds.
-    from lossd.api.in_process import InProcess
+    from lossd.server.transport.in_process import InProcess
     from lossd.settings import Settings
 
     settings = Settings(store=store) if store else Settings()

@@ -24,7 +24,7 @@ def serve(
     Example:
       lossd serve --port 8080 --store ./networks
     """
-    from lossd.api import server
+    from lossd.server import launch
     from lossd.settings import Settings
 
     flags: dict[str, Any] = {
@@ -37,4 +37,4 @@ def serve(
         "no_auth": no_auth or None,
         "access_log": access_log or None,
     }
-    server.serve(Settings(**{name: value for name, value in flags.items() if value is not None}))
+    launch.serve(Settings(**{name: value for name, value in flags.items() if value is not None}))

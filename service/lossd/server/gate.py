@@ -9,10 +9,11 @@ from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lossd.api import losses, metrics
-from lossd.api.access import Access
-from lossd.api.messages import Incoming, Outgoing, as_error
-from lossd.api.service import Service
+from lossd.server import metrics
+from lossd.server.admission.access import Access
+from lossd.server.routes import losses
+from lossd.server.service import Service
+from lossd.server.transport.messages import Incoming, Outgoing, as_error
 from lossd_client.errors import UnavailableError
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from starlette.types import Receive
 
-from lossd.api import heap, metrics
-from lossd.api.cores import Cores
 from lossd.limits import Deadline, checkpoint, under
+from lossd.server import metrics
+from lossd.server.admission import heap
+from lossd.server.admission.cores import Cores
 from lossd.settings import Settings
 from lossd_client.errors import UnavailableError
 from lossd_client.wire.buffers import KEPT_SECONDS

@@ -7,8 +7,8 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from lossd.api.gate import Gate
-from lossd.api.messages import Outgoing, as_error
+from lossd.server.gate import Gate
+from lossd.server.transport.messages import Outgoing, as_error
 from lossd.settings import Settings
 from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from lossd.api import bulk_json
-from lossd.api.messages import Incoming, Outgoing
 from lossd.limits import Limits
 from lossd.losses.roles import refuse
+from lossd.server.transport import bulk_json
+from lossd.server.transport.messages import Incoming, Outgoing
 from lossd.validation import Model, parse
 from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire import json_form

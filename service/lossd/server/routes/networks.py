@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from lossd.api import network_replies as replies
-from lossd.api.job import Job
-from lossd.api.messages import ONNX_MEDIA_TYPE, Incoming, Outgoing, as_json
-from lossd.api.openapi import BINARY, schemas
-from lossd.api.service import Service
 from lossd.engine.networks import requests
 from lossd.engine.task import Task
 from lossd.networks.layers import Definition
+from lossd.server.job import Job
+from lossd.server.routes import network_replies as replies
+from lossd.server.routes.openapi import BINARY, schemas
+from lossd.server.service import Service
+from lossd.server.transport.messages import ONNX_MEDIA_TYPE, Incoming, Outgoing, as_json
 from lossd_client.errors import UnreadableError
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.json_form import Document

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from starlette.types import Send
 
-from lossd.api import bulk_json
 from lossd.limits import Limits
+from lossd.server.transport import bulk_json
 from lossd_client import errors
 from lossd_client.errors import LossdError, UnavailableError, UnreadableError, clip
 from lossd_client.wire import binary_form, json_form, safetensors

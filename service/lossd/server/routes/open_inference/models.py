@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from lossd.api.messages import JSON_FACTOR
-from lossd.api.open_inference.codec import DATATYPES, InferOutput, InferRequest
-from lossd.api.service import Service
 from lossd.engine import catalogue, compute
 from lossd.engine.task import Task
+from lossd.server.routes.open_inference.codec import DATATYPES, InferOutput, InferRequest
+from lossd.server.service import Service
+from lossd.server.transport.messages import JSON_FACTOR
 from lossd_client.errors import InvalidError, NotFoundError, clip, suggest
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import Array

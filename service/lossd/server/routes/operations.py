@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from lossd import devices
-from lossd.api import metrics
+from lossd.server import metrics
 from lossd_client.errors import UnavailableError
 
 router = APIRouter(tags=["operations"])

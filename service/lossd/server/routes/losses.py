@@ -4,11 +4,11 @@ from functools import partial
 
 from fastapi import APIRouter, Response
 
-from lossd.api.job import Job
-from lossd.api.messages import Incoming, as_json
-from lossd.api.service import Service
 from lossd.engine import catalogue, compute
 from lossd.engine.task import Task
+from lossd.server.job import Job
+from lossd.server.service import Service
+from lossd.server.transport.messages import Incoming, as_json
 
 COMPUTE_ROUTE = "/v1/losses/{name}"
 

@@ -7,14 +7,14 @@ from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from lossd.api.job import Job
-from lossd.api.messages import Incoming, Outgoing
-from lossd.api.openapi import CallWarning, schemas
-from lossd.api.service import Service
 from lossd.engine import catalogue
 from lossd.engine.requests import ComputeRequest
 from lossd.engine.task import Task
 from lossd.limits import Limits
+from lossd.server.job import Job
+from lossd.server.routes.openapi import CallWarning, schemas
+from lossd.server.service import Service
+from lossd.server.transport.messages import Incoming, Outgoing
 from lossd.validation import TensorField
 from lossd.verify import compare, diagnosis, vectors
 from lossd_client.wire import json_form

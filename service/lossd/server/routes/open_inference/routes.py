@@ -4,12 +4,12 @@ from importlib.metadata import version as installed
 
 from fastapi import APIRouter, Response
 
-from lossd.api import openapi, operations
-from lossd.api.job import Job
-from lossd.api.messages import Incoming, as_json
-from lossd.api.open_inference import codec, models
-from lossd.api.service import Service
 from lossd.engine.task import Task
+from lossd.server.job import Job
+from lossd.server.routes import openapi, operations
+from lossd.server.routes.open_inference import codec, models
+from lossd.server.service import Service
+from lossd.server.transport.messages import Incoming, as_json
 
 router = APIRouter(prefix="/v2", tags=["open inference"])
 _INFER = openapi.schemas(codec.InferRequest, binary=False)

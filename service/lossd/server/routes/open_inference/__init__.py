@@ -1,5 +1,5 @@
 """The Open Inference Protocol v2 over REST, with Triton's binary tensor extension."""
 
-from lossd.api.open_inference.routes import router
+from lossd.server.routes.open_inference.routes import router
 
 __all__ = ["router"]

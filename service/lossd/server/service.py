@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lossd import devices
-from lossd.api.scheduler import Scheduler
+from lossd.server.admission.scheduler import Scheduler
 from lossd.settings import Settings
 from lossd.store import open_store
 

@@ -6,9 +6,9 @@ from typing import cast
 
 import httptools
 
-from lossd.api.gate import Gate
-from lossd.api.guarded_protocol import GuardedProtocol
-from lossd.api.job import is_small
+from lossd.server.gate import Gate
+from lossd.server.job import is_small
+from lossd.server.transport.guarded_protocol import GuardedProtocol
 
 
 class Protocol(GuardedProtocol):

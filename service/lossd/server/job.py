@@ -7,10 +7,10 @@ from typing import TypeAlias
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lossd.api.messages import JSON_FACTOR, Incoming, Outgoing, as_asked
-from lossd.api.service import Service
 from lossd.engine.task import Task
 from lossd.limits import Cost
+from lossd.server.service import Service
+from lossd.server.transport.messages import JSON_FACTOR, Incoming, Outgoing, as_asked
 from lossd_client.errors import UnavailableError
 from lossd_client.wire.buffers import allocate
 from lossd_client.wire.dtypes import DTYPES

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lossd.api.openapi import CallWarning, ComputeReply
 from lossd.networks.layers import Definition, LossChoice
+from lossd.server.routes.openapi import CallWarning, ComputeReply
 from lossd.validation import TensorField
 
 _Shape = list[int | str | None] | None

@@ -4,7 +4,7 @@ import asyncio
 
 import httpx
 
-from lossd.api.app import create_app
+from lossd.server.app import create_app
 from lossd.settings import Settings
 
 

@@ -13,10 +13,10 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from lossd.api import losses, networks, open_inference, openapi, operations, page, verify
-from lossd.api.gate import Gate
-from lossd.api.messages import as_error
-from lossd.api.service import Service
+from lossd.server.gate import Gate
+from lossd.server.routes import losses, networks, open_inference, openapi, operations, page, verify
+from lossd.server.service import Service
+from lossd.server.transport.messages import as_error
 from lossd.settings import Settings
 from lossd_client.errors import InvalidError, LossdError, NotFoundError, clip
 from lossd_client.wire import json_form

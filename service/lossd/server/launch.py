@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
-from lossd.api import heap
+from lossd.server.admission import heap
 from lossd.settings import Settings
 from lossd_client.errors import InvalidError, LossdError
 
@@ -118,7 +118,7 @@ def _load_app(settings: Settings) -> ASGIApp:
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     import torch
 
-    from lossd.api.app import create_app
+    from lossd.server.app import create_app
 
     torch.set_num_threads(1)  # for the event loop; the compute threads set their own count
     torch.get_num_threads()
@@ -135,7 +135,7 @@ def _load_app(settings: Settings) -> ASGIApp:
 
 
 def _protocol(settings: Settings, **arguments: Any) -> asyncio.Protocol:
-    from lossd.api.protocol import Protocol
+    from lossd.server.transport.protocol import Protocol
 
     return Protocol(settings, **arguments)
 

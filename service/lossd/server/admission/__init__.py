@@ -1,0 +1,1 @@
+"""Who may ask, and how much a worker takes on at once."""
