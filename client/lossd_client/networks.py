@@ -10,7 +10,8 @@ from lossd_client._calls import Body, Call, Reply, awaitable, blocking, body, op
 from lossd_client.builder import NetworkBuilder
 from lossd_client.errors import InvalidError
 from lossd_client.losses import Result, compute_request
-from lossd_client.weight_files import FilePath, from_singa, is_singa, read_weights, write_weights
+from lossd_client.output_files import FilePath
+from lossd_client.weight_files import from_singa, is_singa, read_weights, write_weights
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
@@ -158,12 +159,15 @@ def set_weights(name: str, weights: Mapping[str, Any], *, base_version: int | No
     return _put(_path(name, "/weights"), lambda reply: reply.document()["version"], content, base_version)
 
 
-def save_weights(name: str, path: FilePath, *, version: int | None = None) -> Call[int]:
-    """Write a pickle if `path` ends in .pickle or .pkl, else safetensors. Answers with the version saved."""
+def save_weights(name: str, path: FilePath, *, version: int | None = None, force: bool = False) -> Call[int]:
+    """Write a pickle if `path` ends in .pickle or .pkl, else safetensors. Answers with the version saved.
+
+    Without `force`, the only file that it replaces is one that it wrote.
+    """
 
     def write(reply: Reply) -> int:
         arrays, metadata = safetensors.decode(reply.content)
-        write_weights(arrays, path)
+        write_weights(arrays, path, force)
         return int(json_form.decode(metadata["lossd"])["version"])
 
     fetch: Call[Any] = weights(name, version=version)

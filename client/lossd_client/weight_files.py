@@ -1,48 +1,44 @@
 """Weights in files: safetensors, or a pickled dict of numpy arrays, which may be Apache SINGA's."""
 
 import math
-import os
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
-from uuid import uuid4
+from typing import Any
 
 import numpy as np
 
 from lossd_client._pickled import read_arrays
 from lossd_client.errors import InvalidError, UnreadableError, clip
+from lossd_client.output_files import FilePath, output_file
 from lossd_client.wire import safetensors
 from lossd_client.wire.dtypes import Array
 
-FilePath: TypeAlias = str | os.PathLike[str]
-
 _PICKLE_SUFFIXES = (".pickle", ".pkl")
-_TORCH_SUFFIXES = (".pt", ".pth")
+_OTHER_SUFFIXES = (".pt", ".pth", ".npz", ".npy", ".json", ".onnx")
+# These mark a file as ours to replace. transformers wants a `format` wherever there is metadata.
+_METADATA = {"format": "pt", "written_by": "lossd network save"}
+_PICKLE_HEADER = pickle.PROTO + b"\x04" + pickle.UNICODE + b"lossd network save\n" + pickle.POP
 _SINGA_VERSION = "SINGA_VERSION"
 _SINGA_NAMES = {"gamma": "weight", "beta": "bias", "mean": "running_mean", "var": "running_var"}
 
 
-def write_weights(weights: Mapping[str, Array], path: FilePath) -> None:
-    """Write a pickle if the name ends in .pickle or .pkl, else safetensors. A failure leaves the old file whole."""
-    target = Path(path).resolve()
+def write_weights(weights: Mapping[str, Array], path: FilePath, force: bool = False) -> None:
+    """Write a pickle if the name ends in .pickle or .pkl, else safetensors."""
     suffix = Path(path).suffix.lower()
-    if suffix in (*_TORCH_SUFFIXES, ".npz", ".npy", ".json", ".onnx"):
+    if suffix in _OTHER_SUFFIXES:
         raise InvalidError(f"weights are not saved as {suffix}; name the file .safetensors or .pickle")
-    draft = target.with_name(f".{uuid4().hex}.part")
-    try:
-        with draft.open("wb") as file:
-            if suffix in _PICKLE_SUFFIXES:
-                pickle.dump(dict(weights), file, protocol=4)
-            else:
-                file.writelines(safetensors.encode(weights))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with output_file(path, is_ours=_is_saved_weights, force=force) as draft, draft.open("wb") as file:
+        if suffix in _PICKLE_SUFFIXES:
+            file.write(_PICKLE_HEADER)
+            pickle.dump(dict(weights), file, protocol=4)
+        else:
+            file.writelines(safetensors.encode(weights, _METADATA))
+
+
+def _is_saved_weights(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_PICKLE_HEADER)) == _PICKLE_HEADER or safetensors.read_metadata(path) == _METADATA
 
 
 def read_weights(path: FilePath) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,21 +20,17 @@ MAX_HEADER_BYTES = 16 << 20
 _ALIGNMENT = 64
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """A file's metadata, without reading its tensors."""
+    with path.open("rb") as file:
+        length = file.read(8)
+        return _header(memoryview(length + file.read(min(int.from_bytes(length, "little"), MAX_HEADER_BYTES))))[1]
+
+
 def decode(buffer: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors, as views of `buffer`, and the metadata."""
-    view = memoryview(buffer)
-    header_bytes = int.from_bytes(view[:8], "little")
-    if len(view) < 8 + header_bytes:
-        raise UnreadableError("not a safetensors file: its header runs past the end")
-    if header_bytes > MAX_HEADER_BYTES:
-        raise LimitError(f"the safetensors header is over {MAX_HEADER_BYTES} bytes")
-    header = json_form.decode(view[8 : 8 + header_bytes], "the safetensors header")
-    if (metadata := header.pop("__metadata__", None)) is None:
-        metadata = {}
-    if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
-        raise UnreadableError("safetensors metadata must map strings to strings")
-
-    data, tensors, position = view[8 + header_bytes :], {}, 0
+    header, metadata, data = _header(memoryview(buffer))
+    tensors, position = {}, 0
     for (start, end), name in sorted((_offsets(name, entry), name) for name, entry in header.items()):
         if start != position or end > len(data):
             raise UnreadableError(f"the bytes of {clip(name)} overlap others, leave a hole or are cut short", name)
@@ -55,6 +52,21 @@ def encode(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = No
     text = orjson.dumps(header)
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     return [len(text).to_bytes(8, "little") + text, *parts]
+
+
+def _header(view: memoryview) -> tuple[dict[str, Any], dict[str, str], memoryview]:
+    """The tensors' entries, the metadata, and the bytes after them."""
+    header_bytes = int.from_bytes(view[:8], "little")
+    if len(view) < 8 + header_bytes:
+        raise UnreadableError("not a safetensors file: its header runs past the end")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise LimitError(f"the safetensors header is over {MAX_HEADER_BYTES} bytes")
+    header = json_form.decode(view[8 : 8 + header_bytes], "the safetensors header")
+    if (metadata := header.pop("__metadata__", None)) is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
+        raise UnreadableError("safetensors metadata must map strings to strings")
+    return header, metadata, view[8 + header_bytes :]
 
 
 def _offsets(name: str, entry: object) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from lossd_client import Client, InvalidError
 from lossd_client.errors import clip
+from lossd_client.output_files import is_stream
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FLOATS, Array
 
@@ -20,6 +22,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the reply as JSON, f
 ParamList = Annotated[list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="A loss parameter.")]
 DType = Annotated[str | None, typer.Option(help="float64, float32, float16 or bfloat16.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 
 # Markup is off, so that users' text stays text.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -61,6 +64,11 @@ def _value(text: str) -> Any:
         except (ValueError, RecursionError):
             continue
     return _WORDS.get(text, text)
+
+
+def print_written(path: Path, reply: Mapping[str, Any], sentence: str, as_json: bool) -> None:
+    """Say that a file was written, but never in the middle of the stream that carries it."""
+    print(json_form.encode(reply).decode() if as_json else sentence, file=sys.stderr if is_stream(path) else None)
 
 
 def print_json(document: Mapping[str, Any]) -> None:

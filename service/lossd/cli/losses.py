@@ -2,16 +2,18 @@
 
 import json
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from lossd.cli import common
-from lossd.cli.common import AsJson, Device, DType, ParamList, Url
-from lossd.files import read_arguments
+from lossd.cli.common import AsJson, Device, DType, Force, ParamList, Url
+from lossd.files import read_arguments, split_spec
 from lossd_client.errors import InvalidError
-from lossd_client.wire import binary_form
+from lossd_client.output_files import is_stream, output_file
+from lossd_client.wire import binary_form, json_form, safetensors
 from lossd_client.wire.json_form import Document
 
 commands = typer.Typer()
@@ -52,6 +54,7 @@ def compute(
     dtype: DType = None,
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Also save the whole reply, to a .safetensors file.")] = None,
+    force: Force = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
@@ -64,16 +67,19 @@ def compute(
       lossd compute huber_loss input=pred.npy target=y.csv -p delta=2 --grad input
       lossd compute cross_entropy 'input=[[0, 50], [0, -150]]' 'target=[0, 1]'
     """
-    if out and out.suffix.lower() != ".safetensors":
+    if out and out.suffix.lower() != ".safetensors" and not is_stream(out):
         raise InvalidError(f"--out writes safetensors, so name the file {out.stem}.safetensors")
-    tensors = read_arguments(common.pairs(inputs))
+    sources = common.pairs(inputs)
+    files = [split_spec(source)[0] for source in sources.values()]
     by = [each for listed in grad or () for each in listed.split(",")]
-    with common.connect(url) as client:
-        result = client.compute(name, tensors, common.params(param), grad=by, dtype=dtype, device=device)
-    reply = {field: value for field, value in vars(result).items() if value is not None}
-    if out:
-        with out.open("wb") as file:
-            file.writelines(binary_form.encode(reply))
+    with output_file(out, is_ours=_is_saved_reply, inputs=files, force=force) if out else nullcontext() as draft:
+        tensors = read_arguments(sources)
+        with common.connect(url) as client:
+            result = client.compute(name, tensors, common.params(param), grad=by, dtype=dtype, device=device)
+        reply = {field: value for field, value in vars(result).items() if value is not None}
+        if draft:
+            with draft.open("wb") as file:
+                file.writelines(binary_form.encode(reply))
     if as_json:
         return common.print_json(reply)
     for output, array in result.outputs.items():
@@ -81,6 +87,11 @@ def compute(
     for role, array in result.grads.items():
         common.print_tensor(f"gradient of {role}", array)
     return common.print_warnings(result.warnings)
+
+
+def _is_saved_reply(path: Path) -> bool:
+    fields = json_form.decode(safetensors.read_metadata(path).get("lossd", "{}"))
+    return {"outputs", "warnings", "device"} <= fields.keys() and "inputs" not in fields
 
 
 def _print_entry(entry: Document) -> None:

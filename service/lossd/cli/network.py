@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lossd.cli import common
-from lossd.cli.common import AsJson, Url
+from lossd.cli.common import AsJson, Force, Url
 from lossd_client import Client, InvalidError
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
@@ -94,6 +94,7 @@ def save(
     name: Name,
     file: Annotated[Path, typer.Argument(help="A pickle if it ends in .pickle or .pkl, else safetensors.")],
     version: Version = None,
+    force: Force = False,
     url: Url = None,
     store: Store = None,
     as_json: AsJson = False,
@@ -105,8 +106,8 @@ def save(
       lossd network save digits digits.safetensors
     """
     with _connect(url, store) as client:
-        saved = client.save_weights(name, file, version=version)
-    _report({"version": saved}, f"saved version {saved} of {name} to {file}", as_json)
+        saved = client.save_weights(name, file, version=version, force=force)
+    common.print_written(file, {"version": saved}, f"saved version {saved} of {name} to {file}", as_json)
 
 
 @commands.command()

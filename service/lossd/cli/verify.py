@@ -10,10 +10,11 @@ import numpy as np
 import typer
 
 from lossd.cli import common
-from lossd.cli.common import AsJson, Url
+from lossd.cli.common import AsJson, Force, Url
 from lossd.verify.program import Program
 from lossd.verify.survey import BreakdownError, Survey
 from lossd_client.errors import InvalidError, clip, suggest
+from lossd_client.output_files import output_file
 from lossd_client.verify import Verdict
 from lossd_client.wire import binary_form, json_form
 from lossd_client.wire.json_form import Document
@@ -31,6 +32,7 @@ Strict = Annotated[bool, typer.Option("--strict", help="Add kinks, empty means, 
 
 _FIELDS = ("inputs", "params", "candidate", "grad", "grad_outputs", "dtype", "device")
 _VALUES_SHOWN = 4
+_LONGEST_VECTOR = 16 << 20  # bytes
 
 
 @commands.command()
@@ -83,6 +85,7 @@ def vectors(
     seed: Seed = 0,
     strict: Strict = False,
     out: Annotated[Path | None, typer.Option(help="A file to write, instead of standard output.")] = None,
+    force: Force = False,
     url: Url = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
@@ -97,8 +100,9 @@ def vectors(
             json_form.encode(vector) + b"\n" for vector in client.vectors(name, dtype=dtype, seed=seed, strict=strict)
         ]
     if out:
-        out.write_bytes(b"".join(lines))
-        common.print_json({"vectors": len(lines)}) if as_json else print(f"wrote {len(lines)} vectors to {out}")
+        with output_file(out, is_ours=_is_vectors, force=force) as draft:
+            draft.write_bytes(b"".join(lines))
+        common.print_written(out, {"vectors": len(lines)}, f"wrote {len(lines)} vectors to {out}", as_json)
     else:
         sys.stdout.writelines(line.decode() for line in lines)
 
@@ -139,6 +143,11 @@ def check(
                 survey.breakdown = f"it {error}"
     common.print_json(survey.document()) if as_json else print(survey)
     raise typer.Exit(0 if survey.ok else 1)
+
+
+def _is_vectors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return {"id", "request", "expect", "allowed"} <= json_form.decode(file.readline(_LONGEST_VECTOR)).keys()
 
 
 def _read(case: typer.FileBinaryRead, required: Collection[str]) -> Document:
