@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from transformers import ResNetForImageClassification
 
-from lossd.engine.networks import Networks
 from lossd.limits import Limits
+from lossd.networks import Networks
 from lossd.networks.onnx_import import read_model_file
 from lossd.store import open_store
 

@@ -9,7 +9,7 @@ from onnx import AttributeProto, defs
 
 from lossd.devices import CPU, to_torch
 from lossd.limits import Limits
-from lossd.networks.executor import Executor
+from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph
 from lossd.networks.layers import lower_definition
 from lossd.networks.layers.options import LAYER_TYPES

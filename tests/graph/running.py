@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 
 from lossd.devices import CPU, to_torch
 from lossd.limits import Limits
-from lossd.networks.executor import Executor
+from lossd.networks.execution import Executor
 from lossd.networks.onnx_import import import_model
 from lossd.networks.operators import Spec
 

@@ -2,8 +2,8 @@ from uuid import uuid4
 
 import pytest
 
-from lossd.engine.networks import Networks
 from lossd.limits import Limits
+from lossd.networks import Networks
 from lossd.store import open_store
 
 

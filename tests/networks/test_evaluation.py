@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from lossd.engine import catalogue, compute
-from lossd.engine.networks.cache import Cache
 from lossd.limits import Limits
 from lossd.losses.roles import Kind
+from lossd.networks.cache import Cache
 from lossd_client.errors import LossdError
 
 RANDOM = np.random.default_rng(0)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lossd.engine.networks import Networks
 from lossd.limits import Limits
+from lossd.networks import Networks
 from lossd.store import open_store
 from lossd_client.errors import NotFoundError
 from tests.store.sample_store import DEFINITION, IMAGES, ONE_STEP, classifier, projection

@@ -1,1 +1,5 @@
-"""Networks: one graph form, its operators, and the two ways into it (JSON layers and ONNX)."""
+"""Stored networks: defining, running, evaluating and training them."""
+
+from lossd.networks.operations import Networks
+
+__all__ = ["Networks"]

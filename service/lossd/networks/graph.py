@@ -37,7 +37,7 @@ class Node:
         return f"node {clip(self.name or next(iter(self.outputs), ''))} ({clip(self.op)})"
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def named_in_errors(self) -> Iterator[None]:
         """Put this node's name on an error raised about it."""
         try:
             yield
@@ -74,7 +74,7 @@ class Graph:
         if "__metadata__" in defined:
             raise InvalidError("the name __metadata__ is reserved by the safetensors format", code="graph")
         for node in self.nodes:
-            with node.blamed():
+            with node.named_in_errors():
                 if node.op not in OPERATORS:
                     raise InvalidError("this operator is not supported", code="unsupported")
                 OPERATORS[node.op].check(node.inputs, node.outputs, node.attributes)

@@ -13,7 +13,7 @@ from lossd_client import Client, Result
 from lossd_client.wire.json_form import Document
 
 if TYPE_CHECKING:
-    from lossd.engine.networks import Networks
+    from lossd.networks import Networks
 
 
 class InProcess:
@@ -45,7 +45,7 @@ class InProcess:
 
     @cached_property
     def _networks(self) -> "Networks":
-        from lossd.engine.networks import Networks
+        from lossd.networks import Networks
 
         return Networks(open_store(self._settings.store, self._settings), self._settings, self._settings.device)
 

@@ -9,7 +9,7 @@ from lossd.settings import Settings
 from lossd.store import open_store
 
 if TYPE_CHECKING:
-    from lossd.engine.networks import Networks
+    from lossd.networks import Networks
 
 
 class Service:
@@ -22,6 +22,6 @@ class Service:
 
     @cached_property
     def networks(self) -> "Networks":
-        from lossd.engine.networks import Networks
+        from lossd.networks import Networks
 
         return Networks(self.store, self.settings, self.settings.device)

@@ -11,9 +11,9 @@ from pydantic import Field, model_validator
 
 from lossd.devices import to_numpy
 from lossd.limits import Limits, checkpoint
-from lossd.networks.executor import Executor
+from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
-from lossd.networks.layers.lowering import Draft, Value, lower
+from lossd.networks.layers.lowering import GraphBuilder, Value, lower
 from lossd.networks.layers.options import Concat, Embedding, Flatten, Identity, Layer, Name, Size, Split, read_layer
 from lossd.networks.operators.spec import type_name
 from lossd.validation import Model, parse
@@ -64,13 +64,13 @@ class Lowered:
     definition: Definition
     graph: Graph
     layers: list[Document]  # each with all its options, its sources and the shape of its output
-    _draft: Draft
+    _builder: GraphBuilder
 
     def initial_weights(self) -> dict[str, Array]:
         """What torch's modules start with, if they are made in the same order after `torch.manual_seed(seed)`."""
         generator = torch.Generator().manual_seed(self.definition.seed)
         weights = {}
-        for name, (spec, fill) in self._draft.initializers.items():
+        for name, (spec, fill) in self._builder.initializers.items():
             checkpoint()
             tensor = torch.empty(spec.shape, dtype=spec.dtype)
             fill(tensor, generator)
@@ -82,33 +82,33 @@ def lower_definition(document: Mapping[str, Any], limits: Limits) -> Lowered:
     """Check a definition and make its graph. No weights are allocated."""
     definition = _read(document, limits)
     sources = _wire(definition)
-    draft = Draft(_float_type(definition))
+    builder = GraphBuilder(_float_type(definition))
     ids = _holding_ids(definition, sources)
     for name, declared in definition.inputs.items():
         limits.check("max_rank", 1 + len(declared.shape), f"the rank of {clip(name)}", f"inputs.{name}")
-        dtype = declared.dtype or ("int64" if name in ids else draft.dtype)
-        draft.values[name] = Value(name, tuple(declared.shape), draft.dtype if "float" in dtype else dtype)
+        dtype = declared.dtype or ("int64" if name in ids else builder.dtype)
+        builder.values[name] = Value(name, tuple(declared.shape), builder.dtype if "float" in dtype else dtype)
     described = []
     for index, layer in enumerate(definition.layers):
         checkpoint()
         try:
-            value = lower(layer, [draft.values[name] for name in sources[layer.name]], draft)
+            value = lower(layer, [builder.values[name] for name in sources[layer.name]], builder)
             limits.check("max_rank", 1 + len(value.shape), "the rank of its output")
         except LossdError as error:
-            cause = str(error).removeprefix(f"{draft.nodes[-1]}: ") if draft.nodes else error
+            cause = str(error).removeprefix(f"{builder.nodes[-1]}: ") if builder.nodes else error
             raise type(error)(f"layer {clip(layer.name)}: {cause}", f"layers.{index}", error.code) from None
-        draft.values[layer.name] = value
+        builder.values[layer.name] = value
         options = layer.model_dump(exclude={"sources"}, exclude_none=True)
         described.append(options | {"from": sources[layer.name], "shape": list(value.shape)})
 
     def ports(names: Iterable[str], batch: str | int) -> dict[str, Port]:
-        return {name: Port(draft.values[name].dtype, (batch, *draft.values[name].shape)) for name in names}
+        return {name: Port(builder.values[name].dtype, (batch, *builder.values[name].shape)) for name in names}
 
     inputs, outputs = ports(definition.inputs, "batch"), ports(_outputs(definition, sources), "batch")
-    graph = Graph(inputs, outputs, tuple(draft.nodes), draft.parameters, draft.buffers, draft.constants)
+    graph = Graph(inputs, outputs, tuple(builder.nodes), builder.parameters, builder.buffers, builder.constants)
     graph.check(limits)
-    Executor(replace(graph, inputs=ports(definition.inputs, 1)), limits).rehearse()
-    return Lowered(definition, graph, described, draft)
+    Executor(replace(graph, inputs=ports(definition.inputs, 1)), limits).dry_run()
+    return Lowered(definition, graph, described, builder)
 
 
 def _read(document: Mapping[str, Any], limits: Limits) -> Definition:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lossd.networks.execution.planner import infer
 from lossd.networks.graph import Node, Port
 from lossd.networks.layers import options
 from lossd.networks.operators.spec import Spec, require
-from lossd.networks.planner import infer
 from lossd_client.errors import DTypeError, clip
 from lossd_client.wire.dtypes import DTYPES, Array
 
@@ -60,7 +60,7 @@ class Value:
 
 
 @dataclass
-class Draft:
+class GraphBuilder:
     """A graph under construction."""
 
     dtype: str
@@ -74,35 +74,35 @@ class Draft:
 
 @dataclass(frozen=True)
 class _Part:
-    """One layer's additions to a draft."""
+    """One layer's additions to a builder."""
 
     name: str
-    draft: Draft
+    builder: GraphBuilder
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> Node:
-        self.draft.nodes.append(Node(op, inputs, (self.name,), attributes, self.name))
-        return self.draft.nodes[-1]
+        self.builder.nodes.append(Node(op, inputs, (self.name,), attributes, self.name))
+        return self.builder.nodes[-1]
 
     def parameter(self, role: str, shape: tuple[int, ...], fill: Fill) -> str:
-        return self._weight(self.draft.parameters, role, shape, fill, self.draft.dtype)
+        return self._weight(self.builder.parameters, role, shape, fill, self.builder.dtype)
 
     def buffer(self, role: str, shape: tuple[int, ...], value: int, dtype: str | None = None) -> str:
-        return self._weight(self.draft.buffers, role, shape, _all(value), dtype or self.draft.dtype)
+        return self._weight(self.builder.buffers, role, shape, _all(value), dtype or self.builder.dtype)
 
     def constant(self, role: str, value: Array) -> str:
-        self.draft.constants[f"{self.name}:{role}"] = value  # no layer's name has a colon
+        self.builder.constants[f"{self.name}:{role}"] = value  # no layer's name has a colon
         return f"{self.name}:{role}"
 
     def _weight(self, among: dict[str, Port], role: str, shape: tuple[int, ...], fill: Fill, dtype: str) -> str:
         name = f"{self.name}.{role}"
         among[name] = Port(dtype, shape)
-        self.draft.initializers[name] = Spec(shape, getattr(torch, dtype)), fill
+        self.builder.initializers[name] = Spec(shape, getattr(torch, dtype)), fill
         return name
 
 
-def lower(layer: options.Layer, sources: Sequence[Value], draft: Draft) -> Value:
-    """Add a layer to the draft, and give its output."""
-    part, x = _Part(layer.name, draft), sources[0]
+def lower(layer: options.Layer, sources: Sequence[Value], builder: GraphBuilder) -> Value:
+    """Add a layer to the builder, and give its output."""
+    part, x = _Part(layer.name, builder), sources[0]
     if isinstance(layer, options.Merge | options.Concat):
         require(len(sources) > 1, 'it needs two or more sources in "from"', "graph")
     else:
@@ -138,7 +138,7 @@ def lower(layer: options.Layer, sources: Sequence[Value], draft: Draft) -> Value
             part.node("Dropout", x.name, part.constant("p", np.array(layer.p)))
         case options.Embedding():
             _embedding(layer, x, part)
-            return Value(layer.name, (*x.shape, layer.embedding_dim), draft.dtype)
+            return Value(layer.name, (*x.shape, layer.embedding_dim), builder.dtype)
         case options.Softmax():
             part.node("Softmax" if layer.type == "softmax" else "LogSoftmax", x.name, axis=x.axis(layer.axis))
     return Value(layer.name, shape, x.dtype)
@@ -171,7 +171,7 @@ def _conv(layer: options.Conv2d, x: Value, part: _Part) -> Shape:
     inputs = _weight_and_bias(part, weight_shape, layer.bias)
     window = {"strides": _pair(layer.stride), "dilations": _pair(layer.dilation), **_padding(layer.padding)}
     node = part.node("Conv", x.name, *inputs, group=groups, **window)
-    return layer.filters, *_slide(node, x, [part.draft.initializers[name][0] for name in inputs])
+    return layer.filters, *_slide(node, x, [part.builder.initializers[name][0] for name in inputs])
 
 
 def _pool(layer: options.MaxPool2d | options.AvgPool2d, x: Value, part: _Part) -> Shape:
@@ -240,7 +240,9 @@ def _batch_norm(layer: options.BatchNorm, x: Value, part: _Part) -> None:
         size, one, zero = np.array(shape), np.array(1, DTYPES[x.dtype]), np.array(0, DTYPES[x.dtype])
         scale, bias = f"{part.name}:ones", f"{part.name}:zeros"
         for name, role, value in ((scale, "one", one), (bias, "zero", zero)):
-            part.draft.nodes.append(Node("Expand", (part.constant(role, value), part.constant("size", size)), (name,)))
+            part.builder.nodes.append(
+                Node("Expand", (part.constant(role, value), part.constant("size", size)), (name,))
+            )
     statistics = part.buffer("running_mean", shape, 0), part.buffer("running_var", shape, 1)
     batches = part.buffer("num_batches_tracked", (), 0, "int64")
     attributes = {"epsilon": layer.eps, "momentum": 1 - layer.momentum}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnx import ValueInfoProto
 
 from lossd.limits import Limits
-from lossd.networks.executor import Executor
+from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
 from lossd.networks.onnx_import.nodes import read_nodes
 from lossd.networks.onnx_import.protos import parse_model, read_name, read_port, read_tensor
@@ -49,7 +49,7 @@ def import_model(body: bytes | memoryview, limits: Limits) -> tuple[Graph, dict[
         switched = node.op == "Dropout" and len(node.inputs) > 2 and node.inputs[2] in graph.inputs
         require(not switched, f"{node} takes its mode from an input; use the request's `training`", "unsupported")
     graph.check(limits)
-    Executor(graph, limits).rehearse()
+    Executor(graph, limits).dry_run()
     return graph, parameters | buffers
 
 

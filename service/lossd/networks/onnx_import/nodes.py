@@ -51,7 +51,7 @@ def read_nodes(model: ModelProto, limits: Limits) -> tuple[list[Node], dict[str,
         checkpoint()
         inputs, outputs = (tuple(map(read_name, names)) for names in (proto.input, proto.output))
         node = Node(proto.op_type, _trimmed(inputs), _trimmed(outputs), {}, read_name(proto.name))
-        with node.blamed():
+        with node.named_in_errors():
             node.attributes.update((read_name(each.name), read_attribute(each, limits)) for each in proto.attribute)
             require(node.outputs, "it has no output", "graph")
             require(

@@ -108,7 +108,7 @@ def _shaping(nodes: Sequence[Node]) -> set[str]:
     shaping: set[str] = set()
     for node in reversed(nodes):
         slots = OPERATORS[node.op].slots(len(node.inputs))
-        shaping.update(name for name, (_, role) in zip(node.inputs, slots, strict=False) if role.read)
+        shaping.update(name for name, (_, rule) in zip(node.inputs, slots, strict=False) if rule.read)
         if node.op not in SHAPE_READERS and not shaping.isdisjoint(filter(None, node.outputs)):
             shaping.update(node.inputs[:1] if node.op == "CastLike" else node.inputs)
     return shaping

@@ -3,10 +3,10 @@
 import importlib
 import pkgutil
 
-from lossd.networks.operators.registry import OPERATORS, Call, Context, Job
+from lossd.networks.operators.registry import OPERATORS, Operation, PlanningContext, RunContext
 from lossd.networks.operators.spec import Spec
 
-__all__ = ["OPERATORS", "Call", "Context", "Job", "Spec"]
+__all__ = ["OPERATORS", "Operation", "PlanningContext", "RunContext", "Spec"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, Job, KnownNumber, Numbers, operator
+from lossd.networks.operators.registry import Flag, Floats, KnownNumber, Numbers, Operation, RunContext, operator
 from lossd.networks.operators.spec import require, require_broadcast_to, same_type
 
 _TRANSCENDENTAL_WORK = 60  # for each element
 
 
-def _each(function: Callable[[Tensor], Tensor], x: Floats) -> Call:
-    return Call(function, x, work=_TRANSCENDENTAL_WORK * x.extent)
+def _each(function: Callable[[Tensor], Tensor], x: Floats) -> Operation:
+    return Operation(function, x, work=_TRANSCENDENTAL_WORK * x.extent)
 
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
@@ -54,58 +54,58 @@ for _name, _function in _PLAIN.items():
 
 
 @operator("Relu")
-def relu(x: Numbers) -> Call:
-    return Call(torch.relu, x)
+def relu(x: Numbers) -> Operation:
+    return Operation(torch.relu, x)
 
 
 @operator("LeakyRelu")
-def leaky_relu(x: Floats, *, alpha: float = 0.01) -> Call:
-    return Call(lambda x: F.leaky_relu(x, alpha), x)
+def leaky_relu(x: Floats, *, alpha: float = 0.01) -> Operation:
+    return Operation(lambda x: F.leaky_relu(x, alpha), x)
 
 
 @operator("PRelu")
-def prelu(x: Numbers, slope: Numbers) -> Call:
+def prelu(x: Numbers, slope: Numbers) -> Operation:
     same_type(x, slope)
     require_broadcast_to(slope, x.shape, "slope")
-    return Call(lambda x, slope: torch.where(x > 0, x, x * slope), x, scratch=2 * x.nbytes)
+    return Operation(lambda x, slope: torch.where(x > 0, x, x * slope), x, scratch=2 * x.nbytes)
 
 
 @operator("ThresholdedRelu")
-def thresholded_relu(x: Floats, *, alpha: float = 1.0) -> Call:
-    return Call(lambda x: torch.where(x > alpha, x, 0), x, scratch=x.extent)
+def thresholded_relu(x: Floats, *, alpha: float = 1.0) -> Operation:
+    return Operation(lambda x: torch.where(x > alpha, x, 0), x, scratch=x.extent)
 
 
 @operator("Elu")
-def elu(x: Floats, *, alpha: float = 1.0) -> Call:
+def elu(x: Floats, *, alpha: float = 1.0) -> Operation:
     return _each(lambda x: F.elu(x, alpha), x)
 
 
 @operator("Celu")
-def celu(x: Floats, *, alpha: float = 1.0) -> Call:
+def celu(x: Floats, *, alpha: float = 1.0) -> Operation:
     require(alpha != 0, "its attribute alpha cannot be 0", "param")
     return _each(lambda x: F.celu(x, alpha), x)
 
 
 @operator("Selu")
-def selu(x: Floats, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Call:
+def selu(x: Floats, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Operation:
     return _each(lambda x: torch.ops.aten.elu(x, alpha, gamma), x)
 
 
 @operator("Gelu")
-def gelu(x: Floats, *, approximate: Literal["none", "tanh"] = "none") -> Call:
+def gelu(x: Floats, *, approximate: Literal["none", "tanh"] = "none") -> Operation:
     return _each(lambda x: F.gelu(x, approximate=approximate), x)
 
 
 @operator("Swish")
-def swish(x: Floats, *, alpha: float = 1.0) -> Call:
+def swish(x: Floats, *, alpha: float = 1.0) -> Operation:
     if alpha == 1:
         return _each(F.silu, x)
-    return Call(lambda x: x * torch.sigmoid(alpha * x), x, _TRANSCENDENTAL_WORK * x.extent, scratch=2 * x.nbytes)
+    return Operation(lambda x: x * torch.sigmoid(alpha * x), x, _TRANSCENDENTAL_WORK * x.extent, scratch=2 * x.nbytes)
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(x: Floats, *, alpha: float = 0.2, beta: float = 0.5) -> Call:
-    return Call(lambda x: F.hardtanh(alpha * x + beta, 0, 1), x, scratch=2 * x.nbytes)
+def hard_sigmoid(x: Floats, *, alpha: float = 0.2, beta: float = 0.5) -> Operation:
+    return Operation(lambda x: F.hardtanh(alpha * x + beta, 0, 1), x, scratch=2 * x.nbytes)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -121,10 +121,10 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def _softmax(
     function: Callable[[Tensor, int], Tensor], copies: int, x: Floats, *, axis: int = -1, flatten: Flag = 0
-) -> Call:
+) -> Operation:
     """With `flatten`, the axes from `axis` on count as one, which is what these operators meant before opset 13."""
     axis = x.axis(axis)
-    return Call(
+    return Operation(
         lambda x: function(x.flatten(axis), axis).reshape(x.shape) if flatten else function(x, axis),
         x,
         (_TRANSCENDENTAL_WORK + 30 * copies) * x.extent,
@@ -145,18 +145,18 @@ def dropout(
     seed: int = 0,  # unused: the seed of the request decides
     training: bool,
     output_count: int,
-) -> Call:
+) -> Operation:
     outputs = [x, x.typed(torch.bool)][:output_count]
     rate = 0.5 if ratio is None else ratio
     require(0 <= rate <= 1, f"its ratio is {rate}, but must be from 0 to 1", "param")
     if not (training or training_mode) or rate == 0:
         if output_count == 1:
-            return Call(lambda x: x, x, view=True)
-        return Call(lambda x: (x, torch.ones_like(x, dtype=torch.bool)), outputs)
+            return Operation(lambda x: x, x, view=True)
+        return Operation(lambda x: (x, torch.ones_like(x, dtype=torch.bool)), outputs)
 
-    def kernel(job: Job, x: Tensor) -> tuple[Tensor, ...]:
-        kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate, generator=job.generator)
+    def kernel(context: RunContext, x: Tensor) -> tuple[Tensor, ...]:
+        kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate, generator=context.generator)
         return (x * kept * (1 / (1 - rate) if rate < 1 else 0), kept)[:output_count]
 
     work = _TRANSCENDENTAL_WORK * x.extent
-    return Call(kernel, outputs, work, scratch=x.nbytes + x.extent, takes_job=True, random=True)
+    return Operation(kernel, outputs, work, scratch=x.nbytes + x.extent, takes_context=True, random=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lossd.networks.operators.linear import product_work
-from lossd.networks.operators.registry import Call, Flag, Floats, Indices, NonNegative, Positive, operator
+from lossd.networks.operators.registry import Flag, Floats, Indices, NonNegative, Operation, Positive, operator
 from lossd.networks.operators.spec import Spec, checked_indices, require, require_broadcast_to, require_shape, same_type
 
 
@@ -32,7 +32,7 @@ def attention(
     qk_matmul_output_mode: int = 0,  # concerns only the fourth output
     scale: float | None = None,
     softcap: float = 0.0,
-) -> Call:
+) -> Operation:
     require(not softcap, "its attribute softcap is not supported", "unsupported")
     same_type(query, key, value, mask if mask and mask.dtype != torch.bool else None)
     q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
@@ -61,7 +61,7 @@ def attention(
 
     work = product_work(scores.extent * (features + v.shape[3] + 100), q.dtype)
     repeated = sum(each.resized(1, heads).nbytes for each in (q, k, v))
-    return Call(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)
+    return Operation(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)
 
 
 @operator("RotaryEmbedding")
@@ -74,7 +74,7 @@ def rotary_embedding(
     interleaved: Flag = 0,
     num_heads: NonNegative = 0,
     rotary_embedding_dim: NonNegative = 0,
-) -> Call:
+) -> Operation:
     same_type(x, cos, sin)
     batch, _, length, features = _by_head(x, num_heads).shape
     rotated = rotary_embedding_dim or features
@@ -95,4 +95,4 @@ def rotary_embedding(
         turned = torch.stack([a * cos - b * sin, a * sin + b * cos], pair_axis).flatten(-2)
         return torch.cat([turned, heads[..., rotated:]], -1).reshape(x.shape)
 
-    return Call(kernel, x, 100 * x.extent, scratch=5 * x.nbytes + 32 * batch * length)
+    return Operation(kernel, x, 100 * x.extent, scratch=5 * x.nbytes + 32 * batch * length)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lossd.networks.operators.registry import (
-    Call,
     Flag,
     Indices,
     Known,
@@ -15,6 +14,7 @@ from lossd.networks.operators.registry import (
     KnownNumber,
     NonNegative,
     Numbers,
+    Operation,
     operator,
 )
 from lossd.networks.operators.spec import Shape, Spec, checked_indices, positive_axes, require, require_shape, same_type
@@ -28,7 +28,7 @@ _INDEX_BYTES = 32  # for each index, to widen, check and wrap it
 @operator("Slice")
 def take_slice(
     x: Spec, starts: KnownInts, ends: KnownInts, axes: KnownInts | None = None, steps: KnownInts | None = None
-) -> Call:
+) -> Operation:
     axes = positive_axes(range(len(starts)) if axes is None else axes, x.rank)
     steps = [1] * len(axes) if steps is None else steps
     require(len(starts) == len(ends) == len(axes) == len(steps), "its starts, ends, axes and steps differ in length")
@@ -43,11 +43,11 @@ def take_slice(
             flipped.append(axis)
         index[axis] = slice(picked[0], picked[-1] + 1, min(picked.step, x.shape[axis])) if picked else slice(0)
     where = tuple(index)
-    return Call(lambda x: x[where].flip(flipped) if flipped else x[where], x.shaped(shape), view=not flipped)
+    return Operation(lambda x: x[where].flip(flipped) if flipped else x[where], x.shaped(shape), view=not flipped)
 
 
 @operator("Gather")
-def gather(x: Spec, indices: Indices, *, axis: int = 0, wrap: Flag = 1, frozen: NonNegative | None = None) -> Call:
+def gather(x: Spec, indices: Indices, *, axis: int = 0, wrap: Flag = 1, frozen: NonNegative | None = None) -> Operation:
     """Beyond ONNX, for embeddings: `wrap=0` refuses negative indices, and the entry `frozen` gets no gradient."""
     axis = x.axis(axis)
     result = x.shaped(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
@@ -59,7 +59,7 @@ def gather(x: Spec, indices: Indices, *, axis: int = 0, wrap: Flag = 1, frozen: 
             picked = torch.where((flat == frozen).view(-1, *[1] * (x.dim() - 1 - axis)), picked.detach(), picked)
         return picked.reshape(result.shape)
 
-    return Call(
+    return Operation(
         kernel, result, scratch=_INDEX_BYTES * indices.extent + (frozen is not None) * result.nbytes, sparse=True
     )
 
@@ -72,9 +72,9 @@ def _element_axis(x: Spec, indices: Spec, axis: int) -> int:
 
 
 @operator("GatherElements")
-def gather_elements(x: Spec, indices: Indices, *, axis: int = 0) -> Call:
+def gather_elements(x: Spec, indices: Indices, *, axis: int = 0) -> Operation:
     axis = _element_axis(x, indices, axis)
-    return Call(
+    return Operation(
         lambda x, indices: x.gather(axis, checked_indices(indices, x.shape[axis])),
         indices.typed(x.dtype),
         scratch=_INDEX_BYTES * indices.extent,
@@ -88,11 +88,13 @@ def _scatter(x: Tensor, axis: int, indices: Tensor, updates: Tensor, reduction: 
 
 
 @operator("ScatterElements")
-def scatter_elements(x: Spec, indices: Indices, updates: Spec, *, axis: int = 0, reduction: Reduction = "none") -> Call:
+def scatter_elements(
+    x: Spec, indices: Indices, updates: Spec, *, axis: int = 0, reduction: Reduction = "none"
+) -> Operation:
     same_type(x, updates)
     require_shape(updates, indices.shape, "updates")
     axis = _element_axis(x, indices, axis)
-    return Call(
+    return Operation(
         lambda x, indices, updates: _scatter(x, axis, checked_indices(indices, x.shape[axis]), updates, reduction),
         x,
         scratch=_INDEX_BYTES * indices.extent,
@@ -116,7 +118,7 @@ def _row_numbers(indices: Tensor, sizes: Shape) -> Tensor:
 
 
 @operator("GatherND")
-def gather_nd(x: Spec, indices: Indices, *, batch_dims: NonNegative = 0) -> Call:
+def gather_nd(x: Spec, indices: Indices, *, batch_dims: NonNegative = 0) -> Operation:
     addressed, held = _as_rows(x, indices, batch_dims)
     batches, rows = math.prod(x.shape[:batch_dims]), math.prod(addressed)
     result = x.shaped(indices.shape[:-1] + held)
@@ -126,11 +128,11 @@ def gather_nd(x: Spec, indices: Indices, *, batch_dims: NonNegative = 0) -> Call
         numbers = numbers + rows * torch.arange(batches, device=x.device)[:, None]
         return x.reshape(batches * rows, *held).index_select(0, numbers.flatten()).reshape(result.shape)
 
-    return Call(kernel, result, scratch=x.nbytes + _INDEX_BYTES * indices.extent)
+    return Operation(kernel, result, scratch=x.nbytes + _INDEX_BYTES * indices.extent)
 
 
 @operator("ScatterND")
-def scatter_nd(x: Spec, indices: Indices, updates: Spec, *, reduction: Reduction = "none") -> Call:
+def scatter_nd(x: Spec, indices: Indices, updates: Spec, *, reduction: Reduction = "none") -> Operation:
     same_type(x, updates)
     addressed, held = _as_rows(x, indices)
     require_shape(updates, indices.shape[:-1] + held, "updates")
@@ -140,11 +142,11 @@ def scatter_nd(x: Spec, indices: Indices, updates: Spec, *, reduction: Reduction
         numbers = _row_numbers(indices, addressed).reshape(count, 1).expand(count, width)
         return _scatter(x.reshape(rows, width), 0, numbers, updates.reshape(count, width), reduction).reshape(x.shape)
 
-    return Call(kernel, x, scratch=x.nbytes + updates.nbytes + _INDEX_BYTES * indices.extent)
+    return Operation(kernel, x, scratch=x.nbytes + updates.nbytes + _INDEX_BYTES * indices.extent)
 
 
 @operator("OneHot")
-def one_hot(indices: Numbers, depth: KnownNumber, values: Spec, *, axis: int = -1) -> Call:
+def one_hot(indices: Numbers, depth: KnownNumber, values: Spec, *, axis: int = -1) -> Operation:
     require(1 <= depth < 1 << 62, f"its depth is {depth}, but must be 1 or more", "param")
     require_shape(values, (2,), "values")
     (axis,), classes = positive_axes([axis], indices.rank + 1), int(depth)
@@ -155,12 +157,12 @@ def one_hot(indices: Numbers, depth: KnownNumber, values: Spec, *, axis: int = -
         indices = indices.long().unsqueeze(axis)
         return torch.where(torch.where(indices < 0, indices + classes, indices) == places, values[1], values[0])
 
-    return Call(kernel, result, scratch=result.extent + 8 * classes + _INDEX_BYTES * indices.extent)
+    return Operation(kernel, result, scratch=result.extent + 8 * classes + _INDEX_BYTES * indices.extent)
 
 
 @operator("NonZero")
-def non_zero(x: Known) -> Call:
+def non_zero(x: Known) -> Operation:
     """The shape of the result depends on the values, so they are found while planning."""
     require(x.dim(), "its input is a single number")
     result = Spec((x.dim(), int(x.count_nonzero())), torch.int64)
-    return Call(lambda job: x.nonzero().T.to(job.device), result, 15 * x.numel(), takes_job=True)
+    return Operation(lambda context: x.nonzero().T.to(context.device), result, 15 * x.numel(), takes_context=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, operator
+from lossd.networks.operators.registry import Flag, Floats, Operation, operator
 from lossd.networks.operators.spec import Spec, broadcast, require, require_broadcast_to, same_type
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
@@ -20,14 +20,14 @@ def product_work(multiply_adds: float, dtype: torch.dtype) -> float:
 
 
 @operator("MatMul")
-def matmul(a: Floats, b: Floats) -> Call:
+def matmul(a: Floats, b: Floats) -> Operation:
     require(a.rank and b.rank and a.shape[-1] == b.shape[-min(2, b.rank)], f"it cannot multiply {a} by {b}")
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     result = Spec((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), same_type(a, b))
     # A batched product copies operands that are broadcast or transposed; one with a plain matrix needs no copy of it.
     copied = [a.shaped(batch + each.shape[-2:]) for each in (a, b) if b.rank > 2 or each is a]
     work = product_work(result.extent * a.shape[-1], a.dtype)
-    return Call(torch.matmul, result, work, scratch=sum(each.nbytes for each in copied))
+    return Operation(torch.matmul, result, work, scratch=sum(each.nbytes for each in copied))
 
 
 @operator("Gemm")
@@ -40,7 +40,7 @@ def gemm(
     beta: float = 1.0,
     transA: Flag = 0,
     transB: Flag = 0,
-) -> Call:
+) -> Operation:
     require(b.rank == 2 and a.rank, f"it cannot multiply {a} by {b}")
     swapped = transA and a.rank > 1
     *rows, inner = (*a.shape[:-2], a.shape[-1], a.shape[-2]) if swapped else a.shape
@@ -57,7 +57,7 @@ def gemm(
         product = alpha * F.linear(a, weight)
         return product if c is None or beta == 0 else product + beta * c
 
-    return Call(kernel, result, product_work(result.extent * inner, a.dtype), 0 if fused else 2 * result.nbytes)
+    return Operation(kernel, result, product_work(result.extent * inner, a.dtype), 0 if fused else 2 * result.nbytes)
 
 
 def _einsum_axes(term: str, operand: Spec) -> list[str | int]:
@@ -69,7 +69,7 @@ def _einsum_axes(term: str, operand: Spec) -> list[str | int]:
 
 
 @operator("Einsum")
-def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -> Call:
+def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -> Operation:
     equation = equation.replace(" ", "")
     require(re.fullmatch(rf"{_TERM}(,{_TERM})*(->{_TERM})?", equation), "its equation cannot be read", "param")
     left, arrow, right = equation.partition("->")
@@ -91,7 +91,7 @@ def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -
     require(everything.rank <= 24, "its equation has over 24 axes", "unsupported")
     # Between two operands nothing larger than they are is made; between more, the order of products decides.
     scratch = 2 * sum(each.nbytes for each in operands) + max(len(operands) - 2, 0) * everything.nbytes
-    return Call(
+    return Operation(
         lambda *tensors: torch.einsum(equation, *tensors),
         everything.shaped(sizes[label] for label in kept),
         product_work(len(operands) * everything.extent, everything.dtype),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lossd.limits import ELEMENT_WORK
 from lossd.networks.operators.activations import log_softmax
-from lossd.networks.operators.registry import Call, Floats, Indices, operator
+from lossd.networks.operators.registry import Floats, Indices, Operation, operator
 from lossd.networks.operators.spec import checked_indices, require, require_shape, same_type
 
 Reduction = Literal["none", "sum", "mean"]
@@ -23,7 +23,7 @@ def negative_log_likelihood(
     *,
     ignore_index: Label | None = None,
     reduction: Reduction = "mean",
-) -> Call:
+) -> Operation:
     same_type(x, weights)
     require(x.rank >= 2 and x.shape[1], f"its input {x} has no classes along axis 1")
     classes = x.shape[1]
@@ -41,7 +41,7 @@ def negative_log_likelihood(
         return losses.to(x.dtype)
 
     result = x.shaped(labels.shape if reduction == "none" else ())
-    return Call(kernel, result, ELEMENT_WORK * labels.extent, scratch=80 * labels.extent)
+    return Operation(kernel, result, ELEMENT_WORK * labels.extent, scratch=80 * labels.extent)
 
 
 @operator("SoftmaxCrossEntropyLoss", outputs=2)
@@ -52,7 +52,7 @@ def softmax_cross_entropy(
     *,
     ignore_index: Label | None = None,
     reduction: Reduction = "mean",
-) -> Call:
+) -> Operation:
     likelihood = negative_log_likelihood(x, labels, weights, ignore_index=ignore_index, reduction=reduction)
     logarithms = log_softmax(x, axis=1)
 
@@ -60,6 +60,6 @@ def softmax_cross_entropy(
         log_probabilities = logarithms.kernel(x)
         return likelihood.kernel(log_probabilities, labels, weights), log_probabilities
 
-    return Call(
+    return Operation(
         kernel, [*likelihood.specs, x], likelihood.work + logarithms.work, likelihood.scratch + logarithms.scratch
     )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, Indices, Positive, operator
+from lossd.networks.operators.registry import Flag, Floats, Indices, Operation, Positive, operator
 from lossd.networks.operators.spec import Spec, require, require_broadcast_to, require_shape, same_type
 
 # ONNX's codes for float32 and float64. torch gathers statistics in float32 at least, whichever is named.
@@ -37,7 +37,7 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: Flag = 0,
     training: bool,
-) -> Call:
+) -> Operation:
     """Running statistics move as in torch, by the unbiased variance. Beyond ONNX, `batches` counts the updates."""
     channels = _channels(x, scale=scale, bias=bias, mean=mean, variance=variance)
 
@@ -60,9 +60,9 @@ def batch_norm(
         return [y, *statistics, *([rest[4] + 1] if batches else [])]
 
     if not (training or training_mode):
-        return Call(evaluate, x)
+        return Operation(evaluate, x)
     require(x.size > channels, f"training needs more than one value a channel, but its input is {x}; send more rows")
-    return Call(train, x, _WORK * x.extent, updates=(3, 4, 5) if batches else (3, 4))
+    return Operation(train, x, _WORK * x.extent, updates=(3, 4, 5) if batches else (3, 4))
 
 
 @operator("LayerNormalization", outputs=3)
@@ -76,7 +76,7 @@ def layer_norm(
     stash_type: StashType = 1,
     output_count: int,
     float_type: torch.dtype | None,
-) -> Call:
+) -> Operation:
     same_type(x, scale, bias)
     require_broadcast_to(scale, x.shape, "scale")
     require_broadcast_to(bias, x.shape, "bias")
@@ -99,16 +99,16 @@ def layer_norm(
         return [y, mean, ((wide - mean).square().mean(axes, keepdim=True) + epsilon).rsqrt()]
 
     outputs = x if output_count == 1 else [x, statistic, statistic]
-    return Call(kernel, outputs, _WORK * x.extent, scratch=0 if fused and output_count == 1 else 24 * x.extent)
+    return Operation(kernel, outputs, _WORK * x.extent, scratch=0 if fused and output_count == 1 else 24 * x.extent)
 
 
 @operator("RMSNormalization")
 def rms_norm(
     x: Floats, scale: Floats, *, axis: int = -1, epsilon: NonNegativeFloat = 1e-5, stash_type: StashType = 1
-) -> Call:
+) -> Operation:
     require_broadcast_to(scale, x.shape, "scale")
     shape = x.shape[x.axis(axis) :]
-    return Call(
+    return Operation(
         lambda x, scale: F.rms_norm(x, shape, eps=epsilon).to(scale.dtype) * scale,
         x.typed(scale.dtype),
         _WORK * x.extent,
@@ -125,11 +125,11 @@ def group_norm(
     num_groups: Positive,
     epsilon: NonNegativeFloat = 1e-5,
     stash_type: StashType = 1,
-) -> Call:
+) -> Operation:
     same_type(x, scale, bias)
     channels = _channels(x, scale=scale, bias=bias)
     require(channels % num_groups == 0, f"its {channels} channels do not divide into {num_groups} groups")
-    return Call(
+    return Operation(
         lambda x, scale, bias: torch.group_norm(x.contiguous(), num_groups, scale, bias, epsilon),
         x,
         _WORK * x.extent,
@@ -138,16 +138,16 @@ def group_norm(
 
 
 @operator("InstanceNormalization")
-def instance_norm(x: Floats, scale: Floats, bias: Floats, *, epsilon: NonNegativeFloat = 1e-5) -> Call:
+def instance_norm(x: Floats, scale: Floats, bias: Floats, *, epsilon: NonNegativeFloat = 1e-5) -> Operation:
     return group_norm(x, scale, bias, num_groups=_channels(x), epsilon=epsilon)
 
 
 @operator("LpNormalization")
-def lp_norm(x: Floats, *, axis: int = -1, p: Literal[1, 2] = 2) -> Call:
+def lp_norm(x: Floats, *, axis: int = -1, p: Literal[1, 2] = 2) -> Operation:
     axis = x.axis(axis)
 
     def kernel(x: Tensor) -> Tensor:
         norm = torch.linalg.vector_norm(x, p, axis, keepdim=True)
         return x / torch.where(norm == 0, 1, norm)
 
-    return Call(kernel, x, _WORK * x.extent, scratch=2 * x.nbytes)
+    return Operation(kernel, x, _WORK * x.extent, scratch=2 * x.nbytes)

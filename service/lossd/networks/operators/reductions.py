@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, Floats, KnownInt, KnownInts, Numbers, operator
+from lossd.networks.operators.registry import Flag, Floats, KnownInt, KnownInts, Numbers, Operation, operator
 from lossd.networks.operators.spec import Spec, positive_axes, require
 
 # Takes a tensor and axes, and keeps those axes with one element each.
@@ -53,7 +53,7 @@ def _reduce(
     *,
     keepdims: Flag = 1,
     noop_with_empty_axes: Flag = 0,
-) -> Call:
+) -> Operation:
     reduced = positive_axes(axes or range(0 if noop_with_empty_axes else x.rank), x.rank)
     sizes = [1 if axis in reduced else size for axis, size in enumerate(x.shape) if keepdims or axis not in reduced]
 
@@ -62,7 +62,7 @@ def _reduce(
         return (reducer(x, reduced) if reduced else reducer(x[None], [0])).reshape(sizes).to(x.dtype)
 
     wide = x if x.dtype in (torch.float32, torch.float64) else x.typed(torch.float64)
-    return Call(kernel, x.shaped(sizes), 60 * copies * x.extent, (copies + (wide is not x)) * wide.nbytes)
+    return Operation(kernel, x.shaped(sizes), 60 * copies * x.extent, (copies + (wide is not x)) * wide.nbytes)
 
 
 # Each with the number of copies of its input that it makes.
@@ -82,7 +82,7 @@ for _name, _reducer in _REDUCERS.items():
     operator(_name)(partial(_reduce, *_reducer))
 
 
-def _global_pool(reducer: Reducer, x: Floats) -> Call:
+def _global_pool(reducer: Reducer, x: Floats) -> Operation:
     require(x.rank >= 3, f"its input {x} has no spatial axes")
     return _reduce(reducer, 0, x, list(range(2, x.rank)))
 
@@ -98,7 +98,7 @@ operator("GlobalMaxPool")(partial(_global_pool, _first_largest))
 
 def _position(
     find: Callable[..., Tensor], x: Numbers, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
-) -> Call:
+) -> Operation:
     axis = x.axis(axis)
     require(x.shape[axis], f"its input {x} is empty along axis {axis}")
     result = x.resized(axis, 1) if keepdims else x.shaped(x.shape[:axis] + x.shape[axis + 1 :])
@@ -108,7 +108,7 @@ def _position(
             return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
         return find(x, axis, bool(keepdims))
 
-    return Call(kernel, result.typed(torch.int64), 30 * x.extent, scratch=select_last_index * x.nbytes)
+    return Operation(kernel, result.typed(torch.int64), 30 * x.extent, scratch=select_last_index * x.nbytes)
 
 
 operator("ArgMax")(partial(_position, torch.argmax))
@@ -116,7 +116,7 @@ operator("ArgMin")(partial(_position, torch.argmin))
 
 
 @operator("CumSum")
-def cumulative_sum(x: Numbers, axis: KnownInt, *, exclusive: Flag = 0, reverse: Flag = 0) -> Call:
+def cumulative_sum(x: Numbers, axis: KnownInt, *, exclusive: Flag = 0, reverse: Flag = 0) -> Operation:
     axis = x.axis(axis)
     length = x.shape[axis]
 
@@ -126,11 +126,11 @@ def cumulative_sum(x: Numbers, axis: KnownInt, *, exclusive: Flag = 0, reverse: 
             sums = torch.cat([torch.zeros_like(sums.narrow(axis, 0, 1)), sums.narrow(axis, 0, length - 1)], axis)
         return sums.flip(axis) if reverse else sums
 
-    return Call(kernel, x, 40 * x.extent, scratch=(exclusive + 2 * reverse) * x.nbytes)
+    return Operation(kernel, x, 40 * x.extent, scratch=(exclusive + 2 * reverse) * x.nbytes)
 
 
 @operator("TopK", outputs=2)
-def top_k(x: Numbers, k: KnownInt, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Call:
+def top_k(x: Numbers, k: KnownInt, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Operation:
     axis = x.axis(axis)
     require(0 <= k <= x.shape[axis], f"it cannot take {k} of {x.shape[axis]} elements")
 
@@ -140,4 +140,4 @@ def top_k(x: Numbers, k: KnownInt, *, axis: int = -1, largest: Flag = 1, sorted:
 
     result = x.resized(axis, k)
     work = 150 * x.extent * x.shape[axis].bit_length()
-    return Call(kernel, [result, result.typed(torch.int64)], work, scratch=2 * (x.nbytes + 8 * x.extent))
+    return Operation(kernel, [result, result.typed(torch.int64)], work, scratch=2 * (x.nbytes + 8 * x.extent))

@@ -1,8 +1,8 @@
 """How an operator is declared.
 
 An operator is one function, called once for each set of input shapes. Its positional arguments are the node's inputs
-and its keyword arguments the node's attributes. It checks them, and answers with a `Call`: the kernel, the shapes and
-types that the kernel will give, and its price.
+and its keyword arguments the node's attributes. It checks them, and returns an `Operation`: the kernel, the shapes
+and types that the kernel will give, and its price.
 """
 
 import inspect
@@ -22,7 +22,7 @@ _MOST_SIZES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Role:
+class InputRule:
     """What an input may hold. With `read`, its values decide shapes: the operator gets them, not the kernel."""
 
     kind: str = "anything"
@@ -56,15 +56,15 @@ def _as_number(tensor: Tensor) -> float:
     return tensor.item()
 
 
-Floats = Annotated[Spec, Role("a float type", _is_float)]
-Numbers = Annotated[Spec, Role("a number type", _is_number)]
-Indices = Annotated[Spec, Role("an integer type", _is_integer)]
-Bools = Annotated[Spec, Role("bool", lambda dtype: dtype == torch.bool)]
-Known = Annotated[Tensor, Role(read=lambda tensor: tensor)]
-KnownInts = Annotated[list[int], Role("an integer type", _is_integer, as_list)]
-KnownFloats = Annotated[list[float], Role("a float type", _is_float, as_list)]
-KnownInt = Annotated[int, Role("an integer type", _is_integer, _as_number)]
-KnownNumber = Annotated[float, Role(read=_as_number)]
+Floats = Annotated[Spec, InputRule("a float type", _is_float)]
+Numbers = Annotated[Spec, InputRule("a number type", _is_number)]
+Indices = Annotated[Spec, InputRule("an integer type", _is_integer)]
+Bools = Annotated[Spec, InputRule("bool", lambda dtype: dtype == torch.bool)]
+Known = Annotated[Tensor, InputRule(read=lambda tensor: tensor)]
+KnownInts = Annotated[list[int], InputRule("an integer type", _is_integer, as_list)]
+KnownFloats = Annotated[list[float], InputRule("a float type", _is_float, as_list)]
+KnownInt = Annotated[int, InputRule("an integer type", _is_integer, _as_number)]
+KnownNumber = Annotated[float, InputRule(read=_as_number)]
 
 # Attributes. The bounds keep every integer within what torch's kernels index with.
 Flag = Literal[0, 1]
@@ -73,7 +73,7 @@ NonNegative = Annotated[int, Field(ge=0, lt=1 << 30)]
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class RunContext:
     """What differs from run to run, for the few kernels that make tensors out of nothing."""
 
     device: torch.device
@@ -81,7 +81,7 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Operation:
     """An operator applied to given shapes."""
 
     kernel: Callable[..., Any]  # takes the tensor inputs, None for those left out; gives a tensor for each output
@@ -91,7 +91,7 @@ class Call:
     keeps_scratch: bool = True  # autograd may hold on to them
     view: bool = False  # the outputs share the first input's memory
     sparse: bool = False  # the kernel reads no more of its inputs than it writes
-    takes_job: bool = False  # the kernel's first argument is the Job
+    takes_context: bool = False  # the kernel's first argument is the RunContext
     random: bool = False
     reads: int | None = None  # the kernel takes only so many tensors: of the others, shape and type were enough
     updates: tuple[int, ...] = ()  # inputs whose new values the kernel gives after the outputs
@@ -101,7 +101,7 @@ class Call:
         return (self.outputs,) if isinstance(self.outputs, Spec) else tuple(self.outputs)
 
 
-class Context(NamedTuple):
+class PlanningContext(NamedTuple):
     """The keyword arguments that the planner fills in, for the operators that ask for them."""
 
     output_count: int
@@ -111,7 +111,7 @@ class Context(NamedTuple):
 
 @dataclass
 class Operator:
-    rule: Callable[..., Call]
+    rule: Callable[..., Operation]
     most_outputs: float
 
     @cached_property
@@ -119,20 +119,20 @@ class Operator:
         return inspect.signature(self.rule).parameters
 
     @cached_property
-    def _inputs(self) -> list[tuple[inspect.Parameter, Role]]:
+    def _inputs(self) -> list[tuple[inspect.Parameter, InputRule]]:
         positional = (each for each in self._arguments.values() if each.kind != each.KEYWORD_ONLY)
-        return [(each, _role(each.annotation)) for each in positional]
+        return [(each, _input_rule(each.annotation)) for each in positional]
 
     @cached_property
     def _attributes(self) -> dict[str, TypeAdapter[Any]]:
         return {
             name: TypeAdapter(each.annotation, config=ConfigDict(strict=True, allow_inf_nan=False))
             for name, each in self._arguments.items()
-            if each.kind == each.KEYWORD_ONLY and name not in Context._fields
+            if each.kind == each.KEYWORD_ONLY and name not in PlanningContext._fields
         }
 
-    def slots(self, count: int) -> list[tuple[inspect.Parameter, Role]]:
-        """The argument and role for each of a node's `count` inputs, and for the optional ones after them."""
+    def slots(self, count: int) -> list[tuple[inspect.Parameter, InputRule]]:
+        """The argument and rule for each of a node's `count` inputs, and for the optional ones after them."""
         last, _ = self._inputs[-1]
         repeats = count - len(self._inputs) if last.kind == last.VAR_POSITIONAL else 0
         return self._inputs + self._inputs[-1:] * repeats
@@ -155,17 +155,17 @@ class Operator:
                 has_default = self._arguments[name].default is not inspect.Parameter.empty
                 require(has_default, f"its attribute {name} is missing", "param")
 
-    def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any], context: Context) -> Call:
+    def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any], context: PlanningContext) -> Operation:
         asked = {name: value for name, value in context._asdict().items() if name in self._arguments}
         return self.rule(*inputs, **attributes, **asked)
 
 
-def _role(annotation: Any) -> Role:
+def _input_rule(annotation: Any) -> InputRule:
     for option in (annotation, *get_args(annotation)):
         if get_origin(option) is Annotated:
-            role: Role = get_args(option)[1]
-            return role
-    return Role()
+            rule: InputRule = get_args(option)[1]
+            return rule
+    return InputRule()
 
 
 def _check_attribute(name: str, adapter: TypeAdapter[Any], value: object) -> None:
@@ -177,7 +177,7 @@ def _check_attribute(name: str, adapter: TypeAdapter[Any], value: object) -> Non
 
 
 OPERATORS: dict[str, Operator] = {}
-Rule = TypeVar("Rule", bound=Callable[..., Call])
+Rule = TypeVar("Rule", bound=Callable[..., Operation])
 
 
 def operator(name: str, outputs: float = 1) -> Callable[[Rule], Rule]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lossd.networks.operators.registry import Call, Flag, KnownFloats, KnownInts, operator
+from lossd.networks.operators.registry import Flag, KnownFloats, KnownInts, Operation, operator
 from lossd.networks.operators.spec import Spec, positive_axes, require, same_type, shown
 from lossd.networks.operators.windows import pad_sides
 
@@ -39,7 +39,7 @@ def pad(
     axes: KnownInts | None = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
-) -> Call:
+) -> Operation:
     same_type(x, value)
     require(value is None or value.size == 1, "its value must be a single number")
     padded = positive_axes(range(x.rank) if axes is None else axes, x.rank)
@@ -69,9 +69,9 @@ def pad(
 
     envelope = _envelope(x, result)
     if mode == "constant":
-        return Call(fill, result, scratch=2 * envelope.nbytes if value else 0)
+        return Operation(fill, result, scratch=2 * envelope.nbytes if value else 0)
     scratch = 2 * envelope.nbytes + _POSITION_BYTES * sum(result.shape)
-    return Call(repeat, result, 40 * len(sides) * envelope.extent, scratch)
+    return Operation(repeat, result, 40 * len(sides) * envelope.extent, scratch)
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def resize(
     keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
-) -> Call:
+) -> Operation:
     require(mode == "nearest" or x.dtype.is_floating_point, "only floats can be interpolated", "dtype")
     stretches = _stretches(x, positive_axes(range(x.rank) if axes is None else axes, x.rank), scales, sizes)
     taps, result = _TAPS[mode], x
@@ -181,4 +181,4 @@ def resize(
     envelope = _envelope(x, result)
     scratch = 4 * envelope.nbytes + taps * _POSITION_BYTES * sum(result.shape)
     work = 80 * taps * (len(stretches) * envelope.extent + 10 * sum(result.shape))
-    return Call(kernel, result, work, scratch, keeps_scratch=False, reads=1)
+    return Operation(kernel, result, work, scratch, keeps_scratch=False, reads=1)

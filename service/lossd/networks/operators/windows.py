@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lossd.networks.operators.linear import product_work
-from lossd.networks.operators.registry import Call, Flag, Floats, NonNegative, Positive, operator
+from lossd.networks.operators.registry import Flag, Floats, NonNegative, Operation, Positive, operator
 from lossd.networks.operators.spec import Shape, Spec, require, require_shape, same_type, shown
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -117,7 +117,7 @@ def conv(
     kernel_shape: Sizes = None,
     pads: Pads = None,
     strides: Sizes = None,
-) -> Call:
+) -> Operation:
     _check_filters(x, weight, bias, kernel_shape, group)
     filters, channels = weight.shape[0], weight.shape[1] * group
     require(x.shape[1] == channels, f"its input {x} has {x.shape[1]} channels, but its weight takes {channels}")
@@ -137,7 +137,7 @@ def conv(
     columns = x.shaped((*x.shape[:2], *window.kernel, *window.output))
     work = product_work(result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
     scratch = columns.nbytes + window.padded(x).nbytes + result.nbytes + weight.nbytes
-    return Call(kernel, result, work, scratch, keeps_scratch=not window.padded_by_torch)
+    return Operation(kernel, result, work, scratch, keeps_scratch=not window.padded_by_torch)
 
 
 @operator("ConvTranspose")
@@ -154,7 +154,7 @@ def conv_transpose(
     output_shape: Sizes = None,
     pads: Pads = None,
     strides: Sizes = None,
-) -> Call:
+) -> Operation:
     _check_filters(x, weight, bias, kernel_shape, group)
     rank, filters = x.rank - 2, weight.shape[1] * group
     require(x.shape[1] == weight.shape[0], f"its input {x} has other channels than its weight {weight}")
@@ -185,7 +185,9 @@ def conv_transpose(
     result, whole_result = (x.shaped((x.shape[0], filters, *sizes)) for sizes in (output, uncropped))
     columns = x.shaped((x.shape[0], filters, *weight.shape[2:], *x.shape[2:]))
     work = product_work(whole_result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
-    return Call(kernel, result, work, columns.nbytes + 2 * whole_result.nbytes + result.nbytes, keeps_scratch=False)
+    return Operation(
+        kernel, result, work, columns.nbytes + 2 * whole_result.nbytes + result.nbytes, keeps_scratch=False
+    )
 
 
 def _pooling(x: Spec, window: _Window) -> tuple[Spec, float]:
@@ -208,7 +210,7 @@ def max_pool(
     pads: Pads = None,
     storage_order: Flag = 0,  # concerns only the second output, the indices
     strides: Sizes = None,
-) -> Call:
+) -> Operation:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     result, work = _pooling(x, window)
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.rank - 3]
@@ -220,7 +222,9 @@ def max_pool(
         pooled: Tensor = pool(padded, window.kernel, window.strides, window.before if direct else 0, window.dilations)
         return pooled
 
-    return Call(kernel, result, work, result.typed(torch.int64).nbytes + (0 if direct else window.padded(x).nbytes))
+    return Operation(
+        kernel, result, work, result.typed(torch.int64).nbytes + (0 if direct else window.padded(x).nbytes)
+    )
 
 
 @operator("AveragePool")
@@ -234,12 +238,12 @@ def average_pool(
     dilations: Sequence[Literal[1]] | None = None,
     pads: Pads = None,
     strides: Sizes = None,
-) -> Call:
+) -> Operation:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     result, work = _pooling(x, window)
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.rank - 3]
     if window.pooled_by_torch and x.rank < 5:  # in three dimensions torch has no half types and needs a whole window
-        return Call(
+        return Operation(
             lambda x: pool(x, window.kernel, window.strides, window.before, False, bool(count_include_pad)),
             result,
             work,
@@ -252,4 +256,4 @@ def average_pool(
         mean = pool(pad_sides(x.to(wide), window.before, window.beyond), window.kernel, window.strides)
         return (mean / share).to(x.dtype)
 
-    return Call(kernel, result, 2 * work, scratch=4 * window.padded(x).typed(wide).nbytes)
+    return Operation(kernel, result, 2 * work, scratch=4 * window.padded(x).typed(wide).nbytes)

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from lossd.engine.networks import requests
 from lossd.engine.task import Task
+from lossd.networks import requests
 from lossd.networks.layers import Definition
 from lossd.server.job import Job
 from lossd.server.routes import network_replies as replies

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from lossd.devices import CPU, to_torch
-from lossd.engine.networks.cache import Cache
 from lossd.limits import Limits
-from lossd.networks.executor import Executor
+from lossd.networks.cache import Cache
+from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
 from lossd.networks.layers import LossChoice
 from lossd.store import Blob, Parts, Store, Version

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lossd.devices import CPU
 from lossd.limits import MIB, STEP_WORK, Cost, Limits, checkpoint
+from lossd.networks.execution.plan import ExecutionPlan, Step, price, schedule
 from lossd.networks.graph import Node
-from lossd.networks.operators import OPERATORS, Call, Context, Job, Spec
+from lossd.networks.operators import OPERATORS, Operation, PlanningContext, RunContext, Spec
 from lossd.networks.operators.shapes import SHAPE_READERS
 from lossd.networks.operators.spec import require
-from lossd.networks.plan import Plan, Step, price, schedule
 from lossd_client.errors import InvalidError, LimitError, clip
 
 # Nodes this small are computed while planning, once their inputs are known: shape arithmetic, mostly.
@@ -30,31 +30,33 @@ class InputsNeededError(InvalidError):
 def infer(node: Node, inputs: Sequence[Spec | None]) -> tuple[Spec, ...]:
     """The outputs of one node, whose shapes must not depend on the values of its inputs."""
     specs = {name: spec for name, spec in zip(node.inputs, inputs, strict=True) if spec}
-    with node.blamed():
+    with node.named_in_errors():
         OPERATORS[node.op].check(node.inputs, node.outputs, node.attributes)
-        return _bind(node, specs, lambda _: None, Context(len(node.outputs)))[0].specs
+        return _bind(node, specs, lambda _: None, PlanningContext(len(node.outputs)))[0].specs
 
 
 def _bind(
-    node: Node, specs: Mapping[str, Spec], value: Callable[[str], Tensor | None], context: Context
-) -> tuple[Call, tuple[str, ...]]:
+    node: Node, specs: Mapping[str, Spec], value: Callable[[str], Tensor | None], context: PlanningContext
+) -> tuple[Operation, tuple[str, ...]]:
     """Apply a node's operator to its inputs' shapes. Also gives the names of the tensors that its kernel takes."""
     operator = OPERATORS[node.op]
     slots = operator.slots(len(node.inputs))
     arguments: list[Any] = []
     tensors = []
-    for (argument, role), name in zip(slots, node.inputs + ("",) * (len(slots) - len(node.inputs)), strict=True):
+    for (argument, rule), name in zip(slots, node.inputs + ("",) * (len(slots) - len(node.inputs)), strict=True):
         if name:
-            role.check(specs[name], argument.name)
-        if role.read is None:
+            rule.check(specs[name], argument.name)
+        if rule.read is None:
             arguments.append(specs[name] if name else None)
             tensors.append(name)
         else:
             known = value(name) if name else None
-            arguments.append(None if known is None else role.read(known))
-    call = operator.apply(arguments, node.attributes, context)
-    require(len(call.specs) >= len(node.outputs), f"it gives {len(call.specs)} outputs, not {len(node.outputs)}")
-    return call, tuple(tensors[: call.reads])
+            arguments.append(None if known is None else rule.read(known))
+    operation = operator.apply(arguments, node.attributes, context)
+    require(
+        len(operation.specs) >= len(node.outputs), f"it gives {len(operation.specs)} outputs, not {len(node.outputs)}"
+    )
+    return operation, tuple(tensors[: operation.reads])
 
 
 class Planner:
@@ -77,36 +79,40 @@ class Planner:
         self._producers: dict[str, Step] = {}
         self._lookahead = Cost()
 
-    def plan(self, nodes: Sequence[Node], outputs: Sequence[str], gradients: bool = False) -> Plan:
+    def plan(self, nodes: Sequence[Node], outputs: Sequence[str], gradients: bool = False) -> ExecutionPlan:
         self._carrying_data.update(outputs)
         for position, node in enumerate(_needed(nodes, outputs)):
             checkpoint()
-            with node.blamed():
+            with node.named_in_errors():
                 self._add(position, node)
         return self._plan_for(outputs, gradients)
 
     def _add(self, position: int, node: Node) -> None:
         dtype = self._float_type(node)
         specs = _retyped({name: self._specs[name] for name in node.inputs if name}, dtype)
-        call, inputs = _bind(node, specs, self._value, Context(len(node.outputs), self._training, dtype))
+        operation, inputs = _bind(node, specs, self._value, PlanningContext(len(node.outputs), self._training, dtype))
         if dtype:
-            call = _computed_in(call, [self._specs[name] for name in inputs if name], dtype)
-        for spec in call.specs:
+            operation = _computed_in(operation, [self._specs[name] for name in inputs if name], dtype)
+        for spec in operation.specs:
             self._limits.check("max_rank", spec.rank, "the rank of its output")
-            self._limits.check("max_memory", spec.nbytes + call.scratch, "its memory")
-        step = Step.of(position, node, call, inputs, self._specs)
+            self._limits.check("max_memory", spec.nbytes + operation.scratch, "its memory")
+        step = Step.of(position, node, operation, inputs, self._specs)
         self._limits.check("max_work", step.work, "its work")
         self._specs.update(step.outputs)
-        small = step.work <= _FOLDED_WORK and sum(spec.nbytes for spec in call.specs) <= _FOLDED_BYTES
-        if small and not (call.random or call.updates) and all(name in self._known for name in filter(None, inputs)):
+        small = step.work <= _FOLDED_WORK and sum(spec.nbytes for spec in operation.specs) <= _FOLDED_BYTES
+        if (
+            small
+            and not (operation.random or operation.updates)
+            and all(name in self._known for name in filter(None, inputs))
+        ):
             values = {name: self._known[name] for name in filter(None, inputs)}
-            step.run(values, Job(CPU))
+            step.run(values, RunContext(CPU))
             self._known.update((name, values[name]) for name in step.outputs)
         else:
             self._producers.update(dict.fromkeys(step.outputs, step))
 
     def _float_type(self, node: Node) -> torch.dtype | None:
-        """The type that the job asked for, but float32 at least for sizes, positions and masks, which 16 bits spoil."""
+        """The requested type, but float32 at least for sizes, positions and masks, which 16 bits would round."""
         if self._dtype is None:
             return None
         reads_data = node.op not in SHAPE_READERS and not self._carrying_data.isdisjoint(node.inputs)
@@ -126,7 +132,9 @@ class Planner:
         self._limits.admit(self._lookahead)
         if self._lookahead.memory > _LOOKAHEAD.memory or self._lookahead.work > _LOOKAHEAD.work:
             raise LimitError(f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead")
-        require(not any(step.call.random for step in plan.steps), "its shape depends on random values", "unsupported")
+        require(
+            not any(step.operation.random for step in plan.steps), "its shape depends on random values", "unsupported"
+        )
         for source in plan.sources:
             if source not in self._inputs:
                 problem = f"its shape depends on the values of {clip(source)}, which are not known before a run"
@@ -134,9 +142,9 @@ class Planner:
             self.reusable = False
         return plan.run(self._inputs, CPU).outputs[name]
 
-    def _plan_for(self, outputs: Sequence[str], gradients: bool) -> Plan:
+    def _plan_for(self, outputs: Sequence[str], gradients: bool) -> ExecutionPlan:
         steps, leaves = schedule(self._producers, outputs)
-        return Plan(
+        return ExecutionPlan(
             steps=steps,
             sources={name: self._specs[name] for name in leaves if name in self._given},
             constants={name: (self._known[name], self._specs[name]) for name in leaves if name in self._known},
@@ -158,18 +166,20 @@ def _retyped(specs: Mapping[str, Spec], dtype: torch.dtype | None) -> dict[str, 
     return {name: spec.with_floats(dtype) for name, spec in specs.items()}
 
 
-def _computed_in(call: Call, inputs: Sequence[Spec], dtype: torch.dtype) -> Call:
-    """A call made to take and give floats of this type."""
-    others = [spec for spec in (*inputs, *call.specs) if spec.with_floats(dtype) != spec]
+def _computed_in(operation: Operation, inputs: Sequence[Spec], dtype: torch.dtype) -> Operation:
+    """The operation, made to take and give floats of this type."""
+    others = [spec for spec in (*inputs, *operation.specs) if spec.with_floats(dtype) != spec]
     if not others:
-        return call
+        return operation
 
     def converted(values: Iterable[Any]) -> list[Any]:
         return [each.to(dtype) if isinstance(each, Tensor) and each.is_floating_point() else each for each in values]
 
     def kernel(*arguments: Any) -> list[Tensor]:
-        results = call.kernel(*converted(arguments))
+        results = operation.kernel(*converted(arguments))
         return converted([results] if isinstance(results, Tensor) else results)
 
-    outputs, copies = [spec.with_floats(dtype) for spec in call.specs], sum(8 * spec.extent for spec in others)
-    return replace(call, kernel=kernel, outputs=outputs, scratch=call.scratch + copies, view=False, sparse=False)
+    outputs, copies = [spec.with_floats(dtype) for spec in operation.specs], sum(8 * spec.extent for spec in others)
+    return replace(
+        operation, kernel=kernel, outputs=outputs, scratch=operation.scratch + copies, view=False, sparse=False
+    )

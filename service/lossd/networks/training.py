@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lossd.devices import to_numpy
-from lossd.engine.networks.objective import Score, Targets, Wishes, choose_objective
-from lossd.engine.networks.passes import Pass, Trace, closing
-from lossd.engine.networks.requests import TrainRequest
-from lossd.engine.networks.stored import StoredNetwork, elements_of
 from lossd.limits import STEP_WORK, Cost, checkpoint
 from lossd.losses.suspicions import Notice
+from lossd.networks.objective import Score, Targets, Wishes, choose_objective
 from lossd.networks.optimizers import State, read_optimizer
+from lossd.networks.passes import Pass, Trace, closing
+from lossd.networks.requests import TrainRequest
+from lossd.networks.stored import StoredNetwork, elements_of
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import InvalidError, LossdError, clip
 from lossd_client.wire.dtypes import Array

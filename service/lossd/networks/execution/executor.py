@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lossd.devices import to_torch
 from lossd.limits import Limits
+from lossd.networks.execution.plan import ExecutionPlan
+from lossd.networks.execution.planner import InputsNeededError, Planner
 from lossd.networks.graph import Graph, Port
 from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import shown, type_name
-from lossd.networks.plan import Plan
-from lossd.networks.planner import InputsNeededError, Planner
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 
 _CACHED_NODES = 20_000  # over all the cached plans of one graph; a planned node takes about 2 kB
@@ -26,7 +26,7 @@ class Executor:
         self.graph = graph
         self._limits = limits
         self._weights = {name: _fixed(port) for name, port in (graph.parameters | graph.buffers).items()}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, ExecutionPlan] = {}
         self._most_plans = 1 + min(64, _CACHED_NODES // (1 + len(graph.nodes)))
         self._lock = threading.Lock()
 
@@ -38,7 +38,7 @@ class Executor:
         gradients: bool = False,
         outputs: Sequence[str] | None = None,
         dtype: torch.dtype | None = None,
-    ) -> Plan:
+    ) -> ExecutionPlan:
         """Plan a run on these inputs, which are on the CPU and are read only where their values decide a shape.
 
         `outputs` may name any values of the graph. With `dtype`, floats are computed in that type.
@@ -59,7 +59,7 @@ class Executor:
                     del self._plans[next(iter(self._plans))]
         return plan
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Where the graph fixes the shapes of all its inputs, raise now what every run would raise."""
         ports = self.graph.inputs
         if all(port.shape is not None and all(type(size) is int for size in port.shape) for port in ports.values()):

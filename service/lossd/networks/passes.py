@@ -11,12 +11,12 @@ from torch import Tensor
 
 from lossd import devices
 from lossd.devices import NUMPY_DTYPES, to_numpy, to_torch
-from lossd.engine.networks.requests import ForwardRequest, RunRequest
-from lossd.engine.networks.stored import StoredNetwork, bytes_of, holds_floats, type_of
 from lossd.engine.task import Task
 from lossd.limits import Cost
 from lossd.losses.suspicions import Notice
-from lossd.networks.plan import Plan, Result
+from lossd.networks.execution import ExecutionPlan, RunResult
+from lossd.networks.requests import ForwardRequest, RunRequest
+from lossd.networks.stored import StoredNetwork, bytes_of, holds_floats, type_of
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, Array
@@ -48,7 +48,7 @@ class Pass:
             network, request, inputs, _differentiated(network, request.grad), getattr(torch, dtype) if dtype else None
         )
 
-    def plan(self, outputs: Sequence[str] | None, inputs: Mapping[str, Tensor] | None = None) -> Plan:
+    def plan(self, outputs: Sequence[str] | None, inputs: Mapping[str, Tensor] | None = None) -> ExecutionPlan:
         """For all the inputs, or for a batch of them. A plan that is over the limits is refused."""
         plan = self.network.executor.plan(
             self.inputs if inputs is None else inputs,
@@ -71,7 +71,7 @@ class Pass:
             for name in self.grad
         )
 
-    def run(self, plan: Plan, weights: Mapping[str, Tensor], device: torch.device) -> "Trace":
+    def run(self, plan: ExecutionPlan, weights: Mapping[str, Tensor], device: torch.device) -> "Trace":
         """Run on all the inputs, so that gradients come in the type that the call computes in."""
         tensors = {**weights, **self.inputs}
         tensors |= {name: tensors[name].to(device, self.dtype) for name in self.grad}
@@ -83,15 +83,17 @@ class Pass:
 class Trace:
     """A forward pass that has run. Its leaves are its own, so no two threads ever share a gradient."""
 
-    result: Result
+    result: RunResult
     leaves: dict[str, Tensor]
 
     @classmethod
     def of(
-        cls, plan: Plan, tensors: Mapping[str, Tensor], grad: Sequence[str], device: torch.device, seed: int
+        cls, plan: ExecutionPlan, tensors: Mapping[str, Tensor], grad: Sequence[str], device: torch.device, seed: int
     ) -> "Trace":
         leaves = {name: tensors[name].detach().requires_grad_() for name in grad}
-        generator = torch.Generator(device).manual_seed(seed) if any(step.call.random for step in plan.steps) else None
+        generator = (
+            torch.Generator(device).manual_seed(seed) if any(step.operation.random for step in plan.steps) else None
+        )
         with torch.set_grad_enabled(bool(grad)):
             return cls(plan.run({**tensors, **leaves}, device, generator), leaves)
 
@@ -168,7 +170,7 @@ def given_upstream(given: Mapping[str, WireTensor | None] | None, grad: object, 
     return upstream
 
 
-def _upstream(plan: Plan, request: ForwardRequest) -> list[tuple[str, Tensor]]:
+def _upstream(plan: ExecutionPlan, request: ForwardRequest) -> list[tuple[str, Tensor]]:
     specs = {name: spec for name, spec in plan.outputs.items() if spec.dtype.is_floating_point}
     if given := given_upstream(request.grad_outputs, request.grad, list(specs)):
         return [(name, read_upstream(name, each, specs[name].shape, specs[name].dtype)) for name, each in given.items()]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lossd.engine.networks.objective import Wishes, choose_objective
-from lossd.engine.networks.passes import Pass, closing, not_finite
-from lossd.engine.networks.requests import EvaluateRequest
-from lossd.engine.networks.stored import StoredNetwork
 from lossd.engine.task import Task
 from lossd.limits import Cost
+from lossd.networks.objective import Wishes, choose_objective
+from lossd.networks.passes import Pass, closing, not_finite
+from lossd.networks.requests import EvaluateRequest
+from lossd.networks.stored import StoredNetwork
 from lossd.validation import parse, read_tensors
 from lossd_client.wire.json_form import Document
 

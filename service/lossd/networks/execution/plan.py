@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lossd.limits import STEP_WORK, Cost, checkpoint
 from lossd.networks.graph import Node
-from lossd.networks.operators import Call, Job, Spec
+from lossd.networks.operators import Operation, RunContext, Spec
 from lossd_client.errors import InvalidError
 
 _WORK_PER_ELEMENT = 15  # reading or writing one element, on the scale of `Cost.work`
@@ -20,41 +20,46 @@ _BACKWARD_FACTOR = 3  # a backward pass takes about twice the forward one
 class Step:
     position: int
     node: Node
-    call: Call
+    operation: Operation
     inputs: tuple[str, ...]
     outputs: dict[str, Spec]
     work: float
     frees: tuple[str, ...] = ()  # values that no later step reads
 
     @classmethod
-    def of(cls, position: int, node: Node, call: Call, inputs: tuple[str, ...], specs: Mapping[str, Spec]) -> "Step":
-        touched = [*call.specs, *(call.specs if call.sparse else (specs[name] for name in inputs if name))]
-        work = STEP_WORK * max(1, (len(inputs) + len(call.specs)) / _TENSORS_PER_STEP) + call.work
-        work += 0 if call.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched)
-        outputs = {name: spec for name, spec in zip(node.outputs, call.specs, strict=False) if name}
-        return cls(position, node, call, inputs, outputs, work)
+    def of(
+        cls, position: int, node: Node, operation: Operation, inputs: tuple[str, ...], specs: Mapping[str, Spec]
+    ) -> "Step":
+        touched = [
+            *operation.specs,
+            *(operation.specs if operation.sparse else (specs[name] for name in inputs if name)),
+        ]
+        work = STEP_WORK * max(1, (len(inputs) + len(operation.specs)) / _TENSORS_PER_STEP) + operation.work
+        work += 0 if operation.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched)
+        outputs = {name: spec for name, spec in zip(node.outputs, operation.specs, strict=False) if name}
+        return cls(position, node, operation, inputs, outputs, work)
 
-    def run(self, values: dict[str, Tensor], job: Job) -> dict[str, Tensor]:
+    def run(self, values: dict[str, Tensor], context: RunContext) -> dict[str, Tensor]:
         """Add this step's outputs to `values`, and give the new values of the buffers that it updates."""
-        call = self.call
+        operation = self.operation
         arguments = [values[name] if name else None for name in self.inputs]
-        results = call.kernel(job, *arguments) if call.takes_job else call.kernel(*arguments)
+        results = operation.kernel(context, *arguments) if operation.takes_context else operation.kernel(*arguments)
         if isinstance(results, Tensor):
             values[self.node.outputs[0]] = results
             return {}
         values.update((name, result) for name, result in zip(self.node.outputs, results, strict=False) if name)
-        updated = (self.node.inputs[index] for index in call.updates)
-        return dict(zip(updated, results[len(call.specs) :], strict=True))
+        updated = (self.node.inputs[index] for index in operation.updates)
+        return dict(zip(updated, results[len(operation.specs) :], strict=True))
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class RunResult:
     outputs: dict[str, Tensor]
     buffers: dict[str, Tensor]  # the new values of those that training changed
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ExecutionPlan:
     steps: Sequence[Step]
     sources: dict[str, Spec]  # the inputs and weights that the steps read
     constants: dict[str, tuple[Tensor, Spec]]
@@ -64,25 +69,25 @@ class Plan:
 
     def run(
         self, tensors: Mapping[str, Tensor], device: torch.device, generator: torch.Generator | None = None
-    ) -> Result:
+    ) -> RunResult:
         """Run on the inputs and weights in `tensors`, under the caller's grad mode. No tensor is ever written to."""
         values = {name: tensor.to(device, spec.dtype) for name, (tensor, spec) in self.constants.items()}
         values |= {name: tensors[name].to(device, spec.dtype) for name, spec in self.sources.items()}
-        job = Job(device, generator)
+        context = RunContext(device, generator)
         buffers: dict[str, Tensor] = {}
         for step in self.steps:
             checkpoint()
             try:
-                updates = step.run(values, job)
+                updates = step.run(values, context)
             except InvalidError as error:
-                with step.node.blamed():
+                with step.node.named_in_errors():
                     raise error from None
             for name in self.buffers.intersection(updates):
                 values[name] = updates[name]
                 buffers[name] = updates[name].to(tensors[name].dtype)
             for name in step.frees:
                 del values[name]
-        return Result({name: values[name] for name in self.outputs}, buffers)
+        return RunResult({name: values[name] for name in self.outputs}, buffers)
 
 
 def schedule(producers: Mapping[str, Step], outputs: Sequence[str]) -> tuple[list[Step], list[str]]:
@@ -111,13 +116,13 @@ def price(steps: Sequence[Step], leaves: Iterable[Spec], gradients: bool, conver
     held: dict[str, float] = {}
     live = peak = allocated = work = 0.0
     for step in steps:
-        call = step.call
-        fresh = 0 if call.view else sum(spec.nbytes for spec in call.specs)
-        peak = max(peak, live + fresh + call.scratch)
-        allocated += fresh + call.scratch * call.keeps_scratch
+        operation = step.operation
+        fresh = 0 if operation.view else sum(spec.nbytes for spec in operation.specs)
+        peak = max(peak, live + fresh + operation.scratch)
+        allocated += fresh + operation.scratch * operation.keeps_scratch
         work += step.work
         # A view keeps the whole of what it looks at alive, however small it is.
-        viewed = held.get(step.inputs[0], 0) if call.view else 0
+        viewed = held.get(step.inputs[0], 0) if operation.view else 0
         for name, spec in step.outputs.items():
             held[name] = max(spec.nbytes, viewed)
             live += held[name]

@@ -14,8 +14,6 @@ from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
-from lossd.engine.networks.metrics import accuracy
-from lossd.engine.networks.passes import given_upstream, not_finite, read_upstream
 from lossd.engine.plan import layout_of
 from lossd.engine.requests import params_model
 from lossd.limits import Cost, Limits
@@ -24,8 +22,10 @@ from lossd.losses.roles import Kind
 from lossd.losses.suspicions import Notice
 from lossd.networks.graph import Graph
 from lossd.networks.layers import LossChoice
+from lossd.networks.metrics import accuracy
 from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import type_name
+from lossd.networks.passes import given_upstream, not_finite, read_upstream
 from lossd.validation import parse
 from lossd_client.errors import DTypeError, InvalidError, LossdError, NotFoundError, clip, suggest
 from lossd_client.wire.dtypes import Array

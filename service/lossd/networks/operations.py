@@ -5,18 +5,18 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from lossd.devices import to_numpy
-from lossd.engine.networks.cache import Cache
-from lossd.engine.networks.description import describe, summarize
-from lossd.engine.networks.evaluation import evaluate
-from lossd.engine.networks.objective import choose_objective
-from lossd.engine.networks.passes import forward, not_finite
-from lossd.engine.networks.requests import PruneRequest, WeightsRequest
-from lossd.engine.networks.stored import Manifest, StoredNetwork, Structure, bytes_of, elements_of
-from lossd.engine.networks.training import Training, read_train_request
-from lossd.engine.networks.weights import fit_weights
 from lossd.engine.task import Task
 from lossd.limits import Cost, Limits, checkpoint
+from lossd.networks.cache import Cache
+from lossd.networks.description import describe, summarize
+from lossd.networks.evaluation import evaluate
 from lossd.networks.layers import lower_definition
+from lossd.networks.objective import choose_objective
+from lossd.networks.passes import forward, not_finite
+from lossd.networks.requests import PruneRequest, WeightsRequest
+from lossd.networks.stored import Manifest, StoredNetwork, Structure, bytes_of, elements_of
+from lossd.networks.training import Training, read_train_request
+from lossd.networks.weights import fit_weights
 from lossd.store import Store, check_name
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import ConflictError, NotFoundError, StorageError

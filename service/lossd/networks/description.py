@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from lossd.engine.networks.stored import Manifest, Structure, type_of
 from lossd.networks.graph import Port
+from lossd.networks.stored import Manifest, Structure, type_of
 from lossd.store import Version
 from lossd_client.wire.json_form import Document
 

@@ -1,5 +1,0 @@
-"""Stored networks: defining, running, evaluating and training them."""
-
-from lossd.engine.networks.networks import Networks
-
-__all__ = ["Networks"]
