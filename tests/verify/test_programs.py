@@ -46,6 +46,18 @@ def test_a_program_that_supports_little_passes_and_is_told_what_was_not_shown(cl
     assert ran.status == 0 and "0 failed" in ran.out and "grad-sign-flipped" in ran.out
 
 
+def test_the_program_gets_no_secret(monkeypatch):
+    for name in ("LOSSD_TOKEN", "lossd_token", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.setenv(name, "hunter2")
+    for name in ("LOSSD_URL", "https_proxy"):
+        monkeypatch.setenv(name, "http://me:hunter2@127.0.0.1:1")
+    monkeypatch.setenv("LOSSD_DEVICE", "cpu")
+    script = "import json, os; input(); print(json.dumps({'outputs': dict(os.environ)}))"
+    with Program([sys.executable, "-S", "-c", script], 60) as running:
+        seen = running.answer({"request": {}})["outputs"]
+    assert "hunter2" not in str(seen) and seen["LOSSD_DEVICE"] == "cpu"
+
+
 @pytest.mark.extended
 def test_faults_are_reported_by_cause_with_the_smallest_case(cli, server, tmp_path):
     ran = cli("check", "l1_loss", "--json", "--url", server.url, "--", *python(f"loss *= len(x); {ANSWER}"))

@@ -1,11 +1,12 @@
 """Somebody's program, asked one line at a time. Whatever it does, asking ends in time and says what happened."""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Self, cast
 
@@ -18,13 +19,26 @@ _LONGEST_ANSWER = 16 << 20  # bytes; the longest right one is under 2 MiB
 _CHUNK = 1 << 16
 _STDERR_BYTES, _STDERR_LINES = 2000, 8
 _POLL_SECONDS = 0.2
+_SECRET_NAME = re.compile(r"(LOSSD|AWS)_.*(TOKEN|SECRET|PASSWORD|KEY)", re.IGNORECASE)
+_ADDRESS_NAME = re.compile(r"(LOSSD|AWS)_.*(URL|ENDPOINT|STORE).*|.*_PROXY", re.IGNORECASE)
+
+
+def _without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the credentials that lossd is given for its server, its store and proxies, also within addresses."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if not (_SECRET_NAME.match(name) or (_ADDRESS_NAME.fullmatch(name) and "@" in value))
+    }
 
 
 class Program:
     def __init__(self, command: Sequence[str], timeout: float) -> None:
         pipe = subprocess.PIPE
         # In a session of its own, so that its children can be stopped with it.
-        self._process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        self._process = subprocess.Popen(
+            command, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, env=_without_secrets(os.environ)
+        )
         self._stdin, self._stdout, self._stderr = cast(
             tuple[IO[bytes], ...], (self._process.stdin, self._process.stdout, self._process.stderr)
         )
