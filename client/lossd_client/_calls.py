@@ -12,7 +12,7 @@ import numpy as np
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import binary_form, json_form, safetensors
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import Bare, WireTensor, read_tensor, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, read_tensor, values
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def body(document: Mapping[str, Any]) -> Body:
 def _elements(value: Any) -> int:
     if isinstance(value, dict):
         return sum(map(_elements, value.values()))
-    return values(value).size if isinstance(value, np.ndarray | Bare) else 0
+    return values(value).size if isinstance(value, np.ndarray | UntypedTensor) else 0
 
 
 class _Sender(Protocol):

@@ -8,7 +8,7 @@ from lossd.validation import read_tensors
 from lossd_client.errors import LossdError
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.dtypes import SAFETENSORS_CODES
-from lossd_client.wire.tensors import Bare
+from lossd_client.wire.tensors import UntypedTensor
 
 # What the library takes and we refuse on purpose.
 _STRICTER = ("appears twice", "has dtype", "axes", "other than 0 and 1", "not a size")
@@ -53,6 +53,6 @@ def _tensors(decode, body):
 
 
 def _exactly(tensor):
-    if isinstance(tensor, Bare):
+    if isinstance(tensor, UntypedTensor):
         return "bare", _exactly(tensor.array)
     return (tensor.dtype, tensor.shape, tensor.tobytes()) if isinstance(tensor, np.ndarray) else tensor

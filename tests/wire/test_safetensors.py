@@ -10,7 +10,7 @@ from lossd_client.errors import InvalidError
 from lossd_client.wire import binary_form
 from lossd_client.wire import safetensors as ours
 from lossd_client.wire.dtypes import SAFETENSORS_CODES
-from lossd_client.wire.tensors import Bare
+from lossd_client.wire.tensors import UntypedTensor
 from tests.wire.oracles import assert_safetensors_is_the_librarys
 from tests.wire.strategies import arrays
 
@@ -53,7 +53,7 @@ def test_tensors_are_copied_neither_way():
 
 def test_a_document_survives_with_its_tensors_under_dotted_paths():
     document = {
-        "inputs": {"input": np.float32([1, 2]), "target": Bare(np.array([0.0, 1.0]))},
+        "inputs": {"input": np.float32([1, 2]), "target": UntypedTensor(np.array([0.0, 1.0]))},
         "candidate": {"grads": {"dense.weight": np.float16(3)[None]}},
         "params": {"delta": 2},
     }

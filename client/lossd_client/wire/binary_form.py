@@ -8,7 +8,7 @@ import numpy as np
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import Bare, WireTensor, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
 # The objects of a document whose values are tensors.
 SECTIONS = ("inputs", "targets", "grad_outputs", "outputs", "grads", "candidate.outputs", "candidate.grads")
@@ -33,14 +33,14 @@ def decode(buffer: bytes | memoryview, options: Document | None = None) -> Docum
                 raise InvalidError(f"{section} must be an object", section)
         if name in parent:
             raise InvalidError(f"{section}.{clip(name)} is given twice", f"{section}.{name}")
-        parent[name] = Bare(tensor) if key in bare and tensor.dtype in (np.float64, np.bool_) else tensor
+        parent[name] = UntypedTensor(tensor) if key in bare and tensor.dtype in (np.float64, np.bool_) else tensor
     return document
 
 
 def encode(document: Mapping[str, Any]) -> safetensors.Parts:
     tensors: dict[str, WireTensor] = {}
     metadata = {_METADATA_KEY: json_form.encode(_without_tensors(document, "", tensors)).decode()}
-    if bare := {key: True for key, tensor in tensors.items() if isinstance(tensor, Bare)}:
+    if bare := {key: True for key, tensor in tensors.items() if isinstance(tensor, UntypedTensor)}:
         metadata[_BARE_KEY] = json_form.encode(bare).decode()
     return safetensors.encode({key: values(tensor) for key, tensor in tensors.items()}, metadata)
 
@@ -49,7 +49,7 @@ def _without_tensors(parent: Mapping[str, Any], path: str, tensors: dict[str, Wi
     """Moves them to `tensors`. A recursive closure would keep their memory until the next garbage collection."""
     rest = {}
     for key, value in parent.items():
-        if isinstance(value, np.ndarray | Bare) and path[:-1] in SECTIONS:
+        if isinstance(value, np.ndarray | UntypedTensor) and path[:-1] in SECTIONS:
             tensors[path + key] = value
         else:
             rest[key] = _without_tensors(value, f"{path}{key}.", tensors) if isinstance(value, dict) else value

@@ -11,7 +11,7 @@ import orjson
 
 from lossd_client.errors import InvalidError, UnreadableError, clip
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array, name_of
-from lossd_client.wire.tensors import Bare, Overflow
+from lossd_client.wire.tensors import OverflowingLiteral, UntypedTensor
 
 Document: TypeAlias = dict[str, Any]
 
@@ -65,7 +65,7 @@ def _prepare(value: Any) -> Any:
         return float(value) if math.isfinite(value) else _spell(float(value))
     if isinstance(value, list | tuple):
         return [_prepare(item) for item in value]
-    if isinstance(value, Bare):
+    if isinstance(value, UntypedTensor):
         return numbers(value.array) if value.array.ndim else _prepare(value.array.item())
     return value
 
@@ -80,9 +80,9 @@ def _spell(value: float) -> str:
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-def _read_float(text: str) -> float | Overflow:
+def _read_float(text: str) -> float | OverflowingLiteral:
     value = float(text)
-    return Overflow(text) if math.isinf(value) else value
+    return OverflowingLiteral(text) if math.isinf(value) else value
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> Document:

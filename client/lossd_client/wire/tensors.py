@@ -22,25 +22,27 @@ _EXACT_INTEGERS = 2.0**53
 
 
 @dataclass(slots=True)
-class Bare:
+class UntypedTensor:
     """Numbers with no declared type, held as float64 (or bool) until their role gives them one."""
 
     array: Array
 
 
-WireTensor: TypeAlias = Array | Bare
+WireTensor: TypeAlias = Array | UntypedTensor
 
 
-class Overflow(str):
+class OverflowingLiteral(str):
     """A JSON number too large for float64, kept as text so that it cannot pass for infinity."""
 
 
 def read_tensor(value: object, field: str) -> WireTensor:
     """Read a number, nested lists, a `{dtype, shape, data}` object or anything array-like."""
-    if isinstance(value, Bare):
+    if isinstance(value, UntypedTensor):
         return value
-    if isinstance(value, list | tuple | int | float | Overflow) or (isinstance(value, str) and value in _NON_FINITE):
-        return np.asarray(value) if isinstance(value, np.generic) else Bare(_read_nested(value, field))
+    if isinstance(value, list | tuple | int | float | OverflowingLiteral) or (
+        isinstance(value, str) and value in _NON_FINITE
+    ):
+        return np.asarray(value) if isinstance(value, np.generic) else UntypedTensor(_read_nested(value, field))
     if isinstance(value, dict):
         return _read_object(value, field)
     if isinstance(value, range):
@@ -51,7 +53,7 @@ def read_tensor(value: object, field: str) -> WireTensor:
 
 
 def values(tensor: WireTensor) -> Array:
-    return tensor.array if isinstance(tensor, Bare) else tensor
+    return tensor.array if isinstance(tensor, UntypedTensor) else tensor
 
 
 def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
@@ -150,7 +152,7 @@ def _read_object(value: dict[Any, Any], field: str) -> Array:
     if isinstance(data, dict | str) and data not in tuple(_NON_FINITE):
         hint = _INDEXED_HINT if isinstance(data, dict) else ""
         raise DTypeError(f"the data of {short(field)} is {_describe(data)}, not a list{hint}", field)
-    array = data.array if isinstance(data, Bare) else _read_nested(data, field, exact=dtype == np.int64)
+    array = data.array if isinstance(data, UntypedTensor) else _read_nested(data, field, exact=dtype == np.int64)
     if array.dtype == np.bool_ and dtype != np.bool_:
         raise DTypeError(f"{short(field)} is declared {name}, but holds true and false", field)
     if array.size != math.prod(shape) or (array.ndim > 1 and array.size and array.shape != shape):
@@ -204,7 +206,7 @@ def _flatten(value: object, field: str) -> tuple[tuple[int, ...], list[Any]]:
 def _not_a_number(leaf: object, place: str, field: str) -> Exception:
     if isinstance(leaf, list | tuple):
         return InvalidError(f"{place} is a list, but its neighbours are numbers", field, "shape")
-    if isinstance(leaf, Overflow):
+    if isinstance(leaf, OverflowingLiteral):
         return InvalidError(f"{place} is {clip(leaf)}, which overflows float64", field, "out_of_range")
     if isinstance(leaf, dict):
         return DTypeError(f"{place} is an object, not a number{_INDEXED_HINT}", field)

@@ -12,7 +12,7 @@ from lossd.losses.suspicions import Notice
 from lossd.validation import MAX_OPTION_VALUES, read_tensors
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, Array
-from lossd_client.wire.tensors import Bare, WireTensor, convert, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, convert, values
 
 
 @dataclass
@@ -42,7 +42,7 @@ def _names_tensors(inputs: object) -> bool:
 
 
 def _form(name: str, tensor: WireTensor, limits: Limits) -> Form:
-    form = Form(tensor.array.shape, None) if isinstance(tensor, Bare) else Form(tensor.shape, tensor.dtype)
+    form = Form(tensor.array.shape, None) if isinstance(tensor, UntypedTensor) else Form(tensor.shape, tensor.dtype)
     if len(form.shape) > limits.max_rank:
         limits.check("max_rank", len(form.shape), f"the rank of {clip(name)}", f"inputs.{clip(name)}")
     return form

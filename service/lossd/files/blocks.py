@@ -10,7 +10,7 @@ import numpy as np
 
 from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire.dtypes import Array
-from lossd_client.wire.tensors import Bare, WireTensor
+from lossd_client.wire.tensors import UntypedTensor, WireTensor
 
 _BLOCK_ROWS = 1 << 16
 _BLOCK_ELEMENTS = 1 << 19
@@ -70,7 +70,10 @@ class Block:
 
 
 def take(tensors: Mapping[str, WireTensor], rows: slice | Array) -> dict[str, WireTensor]:
-    return {name: Bare(each.array[rows]) if isinstance(each, Bare) else each[rows] for name, each in tensors.items()}
+    return {
+        name: UntypedTensor(each.array[rows]) if isinstance(each, UntypedTensor) else each[rows]
+        for name, each in tensors.items()
+    }
 
 
 def any_in_row(marked: Array) -> Array:

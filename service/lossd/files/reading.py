@@ -16,7 +16,7 @@ from lossd.files import arrays
 from lossd.files.blocks import Block, Column, Request
 from lossd_client.errors import InvalidError, LossdError, NotFoundError, UnreadableError, clip
 from lossd_client.wire import json_form
-from lossd_client.wire.tensors import Bare, WireTensor, read_tensor, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, read_tensor, values
 
 _TEXT = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _ARRAYS = {".npy": "npy", ".npz": "npz", ".safetensors": "safetensors"}
@@ -43,7 +43,7 @@ def is_file_spec(spec: str) -> bool:
 
 
 def read_array(spec: str) -> WireTensor:
-    """One whole tensor from `PATH`, `PATH:COLUMN[,COLUMN...]` or `PATH:KEY`. Text declares no type, so it is `Bare`."""
+    """One whole tensor from `PATH`, `PATH:COLUMN[,COLUMN...]` or `PATH:KEY`. Numbers from text are untyped."""
     path, columns = split_spec(spec)
     with _reading(path) as kind:
         if kind == "json":
@@ -54,7 +54,7 @@ def read_array(spec: str) -> WireTensor:
     if not parts:
         raise UnreadableError(f"{path} has no rows")
     whole = np.concatenate([values(part) for part in parts])
-    return Bare(whole) if isinstance(parts[0], Bare) else whole
+    return UntypedTensor(whole) if isinstance(parts[0], UntypedTensor) else whole
 
 
 def read_argument(name: str, source: str) -> WireTensor:

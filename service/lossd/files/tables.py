@@ -15,7 +15,7 @@ from lossd.files.blocks import Block, Column, Header, Request, any_in_row, side_
 from lossd.files.sources import Part
 from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire.dtypes import Array
-from lossd_client.wire.tensors import MAX_RANK, Bare
+from lossd_client.wire.tensors import MAX_RANK, UntypedTensor
 
 _PARTS: dict[str, Callable[[duckdb.DuckDBPyConnection, Request], Iterator[Part]]] = {
     "csv": sources.csv_parts,
@@ -159,7 +159,7 @@ class _Table:
                     faults.append((cell, unusable))
                     bad |= unusable
             tensor = side_by_side(pieces, self._request.path)
-            tensors[name] = Bare(tensor) if part.is_text and tensor.dtype == np.float64 else tensor
+            tensors[name] = UntypedTensor(tensor) if part.is_text and tensor.dtype == np.float64 else tensor
         return Block(self._rows_read + 1, tensors, bad, groups, progress), faults
 
     def _explain(self, part: Part, offset: int, row: int, cell: _Cell | None) -> UnreadableError:

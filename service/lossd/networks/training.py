@@ -22,7 +22,7 @@ from lossd.validation import parse, read_tensors
 from lossd_client.errors import InvalidError, LossdError, clip
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import Bare, values
+from lossd_client.wire.tensors import UntypedTensor, values
 
 _WISHES = Wishes(grad=True)
 _UPDATE_WORK = 100  # for each element of a parameter
@@ -127,7 +127,7 @@ class Training:
         targets = dict(self._targets)
         for name, axis in self._row_axes.items():
             part = values(targets[name]).take(rows, axis)
-            targets[name] = Bare(part) if isinstance(targets[name], Bare) else part
+            targets[name] = UntypedTensor(part) if isinstance(targets[name], UntypedTensor) else part
         return self._batch_inputs(rows), targets
 
     def _check_choices(self) -> None:

@@ -7,7 +7,7 @@ from lossd.networks.layers import widest
 from lossd.networks.stored import StoredNetwork, holds_floats, type_of
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
-from lossd_client.wire.tensors import Bare, WireTensor, convert, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, convert, values
 
 
 def fit_weights(network: StoredNetwork, given: Mapping[str, WireTensor | None]) -> tuple[dict[str, Array], str | None]:
@@ -31,7 +31,7 @@ def fit_weights(network: StoredNetwork, given: Mapping[str, WireTensor | None]) 
         if holds_floats(port):
             if array.dtype not in FLOATS:
                 raise DTypeError(f"{clip(name)} is {NAMES[array.dtype]}, but must be of a float type", field)
-            if not isinstance(tensors[name], Bare):
+            if not isinstance(tensors[name], UntypedTensor):
                 declared[name] = NAMES[array.dtype]
 
     dtype = network.manifest.dtype

@@ -12,7 +12,7 @@ from lossd_client import Client, Result
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.wire.dtypes import FLOATS, Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import Bare, WireTensor, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
 _TOKEN_LOSSES = ("cross_entropy", "nll_loss", "linear_cross_entropy")
 _REAL_KINDS = ("prediction", "target", "constant")
@@ -114,13 +114,13 @@ class Formula:
     def _arranged(self, name: str, rows: Mapping[str, WireTensor]) -> WireTensor:
         array = values(rows[name])
         if self._kind(name) == "prediction" and array.dtype not in FLOATS:
-            return self._arranged(name, {**rows, name: Bare(array.astype(np.float64))})
+            return self._arranged(name, {**rows, name: UntypedTensor(array.astype(np.float64))})
         array = array.reshape(len(array), *self._row_shape(name, array, rows))
         if self.classes_last and array.ndim > 2 and self._kind(name):
             array = np.moveaxis(array, -1, 1)
         if axis := self.row_axis(name):
             array = np.moveaxis(array, 0, min(axis, array.ndim - 1))
-        return Bare(array) if isinstance(rows[name], Bare) else array
+        return UntypedTensor(array) if isinstance(rows[name], UntypedTensor) else array
 
     def _row_shape(self, name: str, array: Array, rows: Mapping[str, WireTensor]) -> tuple[int, ...]:
         """A table cannot say that 64 columns are an image, or whether one column is a number or a list of one."""

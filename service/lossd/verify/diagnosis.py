@@ -21,7 +21,7 @@ from lossd.verify.subject import Subject
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import Bare, WireTensor, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
 UNEXPLAINED = {
     "slug": "unexplained",
@@ -105,7 +105,7 @@ def _diagnose(call: Call, given: dict[str, WireTensor], limits: Limits, passes: 
     warnings = call.warnings + evaluate(call).warnings
     own = DTYPES.get(call.params.get("dtype") or "", call.dtype)
     precisions = {
-        path: (own if path.startswith("outputs") else call.dtype) if isinstance(tensor, Bare) else tensor.dtype
+        path: (own if path.startswith("outputs") else call.dtype) if isinstance(tensor, UntypedTensor) else tensor.dtype
         for path, tensor in given.items()
     }
     subject = Subject(call, precisions, limits)

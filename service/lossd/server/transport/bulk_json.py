@@ -13,7 +13,7 @@ import simdjson
 
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import MAX_RANK, Bare
+from lossd_client.wire.tensors import MAX_RANK, UntypedTensor
 
 _TENSOR_SECTIONS = frozenset({"inputs", "targets", "grad_outputs", "weights", "outputs", "grads"})
 _MOST_KEYS = 1024  # simdjson finds a key by linear search
@@ -66,7 +66,7 @@ class _Reader:
             self.read_object(item, holds_tensors=False) if type(item) is simdjson.Object else item for item in source
         ]
 
-    def _read_tensor(self, source: Any, *, exact: bool) -> Bare:
+    def _read_tensor(self, source: Any, *, exact: bool) -> UntypedTensor:
         shape: list[int] = []
         row = source
         while type(row) is simdjson.Array and len(shape) <= MAX_RANK:
@@ -83,7 +83,7 @@ class _Reader:
                 raise ValueError
             self.arrays += math.prod(shape[:depth])
         flat = np.frombuffer(source.as_buffer(of_type="i" if exact else "d"), np.int64 if exact else np.float64)
-        return Bare(flat.reshape(shape))
+        return UntypedTensor(flat.reshape(shape))
 
 
 def _count_brackets(body: bytes | memoryview) -> int:
