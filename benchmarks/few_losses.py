@@ -6,6 +6,6 @@ from unittest.mock import patch
 from lossd.cli import main
 
 if __name__ == "__main__":
-    kept = [pkgutil.ModuleInfo(None, "lossd.losses.kernels.cross_entropy", False)]  # type: ignore[arg-type]
+    kept = [pkgutil.ModuleInfo(None, "lossd.losses.classification", False)]  # type: ignore[arg-type]
     with patch("pkgutil.walk_packages", return_value=kept):
         main()

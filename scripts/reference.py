@@ -10,7 +10,7 @@ import numpy as np
 
 import lossd
 from lossd.engine.catalogue import describe, listing, losses
-from lossd.losses.registry import Loss
+from lossd.spec.declaration import Loss
 
 PAGE = Path(__file__).parents[1] / "docs/losses.md"
 

@@ -120,7 +120,9 @@ def _error(response: httpx.Response, reply: Reply) -> LossdError:
     kind = _ERRORS.get(response.status_code, LossdError)
     try:
         document = json_form.decode(reply.content)
-        error = _ERRORS_BY_CODE.get(document["code"], kind)(document["error"], document.get("field"), document["code"])
+        error = _ERRORS_BY_CODE.get(document["code"], kind)(
+            document["error"], document.get("field"), document["code"], document.get("index")
+        )
     except (LossdError, KeyError):  # from a proxy, or some other program
         return kind(f"the server answered {response.status_code} {clip(response.reason_phrase)}", code="http")
     if isinstance(error, UnavailableError) and (seconds := response.headers.get("retry-after", "")).isdigit():

@@ -1,6 +1,6 @@
 """What can go wrong. The engine raises these, and the client raises them again on its side of the wire."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from textwrap import shorten
@@ -8,17 +8,28 @@ from typing import Any
 
 
 class LossdError(Exception):
-    """The root of every error. `code` is for programs; `field` is the dotted path of the part at fault."""
+    """The root of every error. `code` is for programs; `field` is the dotted path of the part at fault.
+
+    `index` is the position in that tensor, where one element is at fault.
+    """
 
     code = "internal"
 
-    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, message: str, field: str | None = None, code: str | None = None, index: Sequence[int] | None = None
+    ) -> None:
         super().__init__(message)
         self.field = field
         self.code = code or self.code
+        self.index = None if index is None else tuple(index)
 
     def document(self) -> dict[str, Any]:
-        return {"error": str(self), "code": self.code, "field": self.field and clip(self.field, 200)}
+        document: dict[str, Any] = {
+            "error": str(self),
+            "code": self.code,
+            "field": self.field and clip(self.field, 200),
+        }
+        return document if self.index is None else document | {"index": list(self.index)}
 
 
 class DTypeError(LossdError, TypeError):

@@ -10,7 +10,7 @@ import torch
 from lossd.devices import to_torch
 from lossd.engine.catalogue import find
 from lossd.limits import default_limits
-from lossd.losses.registry import Loss
+from lossd.spec.declaration import Loss
 from lossd.verify import diagnosis, vectors
 from lossd.verify.survey import BreakdownError, Survey
 from lossd_client.errors import InvalidError, clip

@@ -10,11 +10,12 @@ import pytest
 
 import lossd
 from lossd.engine import catalogue, differentiation
+from lossd.engine.backends.fused.registry import KERNELS
 from lossd.engine.evaluation import FLOAT32_KERNEL_FROM
 from lossd_client.wire.dtypes import DTYPES
 from lossd_client.wire.tensors import read_tensor, values
 
-FUSED = [loss for loss in catalogue.losses().values() if loss.kernel]
+FUSED = [loss for loss in catalogue.losses().values() if loss.function in KERNELS]
 HARD = [json.loads(line) for line in (Path(__file__).parents[1] / "cases/hard.jsonl").read_text().splitlines()]
 ROUNDINGS = 6
 # One that numpy takes, one that torch takes, and one in float32 over several blocks.
@@ -45,7 +46,7 @@ def assert_within_roundings(got, want, roundings=ROUNDINGS):
 def without_kernel(monkeypatch):
     def compute(loss, *arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(loss, "kernel", None)
+            patch.delitem(KERNELS, loss.function)
             return lossd.compute(loss.name, *arguments, **options)
 
     return compute

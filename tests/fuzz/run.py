@@ -11,7 +11,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["lossd", "lossd_client"], exclude=["lossd.losses", "lossd.dialects"]):
+with atheris.instrument_imports(include=["lossd", "lossd_client"], exclude=["lossd.losses", "lossd.frameworks"]):
     from tests.fuzz import targets
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from lossd.engine.catalogue import losses
 from lossd.engine.compute import prepare
 from lossd.limits import Limits
-from lossd.losses.roles import Kind
+from lossd.spec import Kind
 
 LIMITS = Limits()
 NAMES = list(losses())

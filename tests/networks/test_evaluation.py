@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from lossd.engine import catalogue, compute
 from lossd.limits import Limits
-from lossd.losses.roles import Kind
 from lossd.networks.cache import Cache
+from lossd.spec import Kind
 from lossd_client.errors import LossdError
 
 RANDOM = np.random.default_rng(0)

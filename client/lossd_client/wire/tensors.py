@@ -72,7 +72,7 @@ def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
             return converted
     if not np.count_nonzero(wrong):
         return converted
-    place, value = first(wrong, array, field)
+    place, value, index = first(wrong, array, field)
     if dtype in FLOATS:
         problem = f"overflows {NAMES[dtype]}; ask for a wider dtype"
     elif not float(value).is_integer():
@@ -81,14 +81,14 @@ def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
         problem = "is too large to be exact; declare the tensor as int64"
     else:
         problem = f"does not fit {NAMES[dtype]}"
-    raise InvalidError(f"{place} is {value}, which {problem}", field, "out_of_range")
+    raise InvalidError(f"{place} is {value}, which {problem}", field, "out_of_range", index)
 
 
-def first(wrong: Array, array: Array, field: str) -> tuple[str, int | float]:
-    """Name the first marked element, as in `target[1]`, and give its value."""
-    index = int(np.argmax(wrong))
-    value = array.flat[index]
-    return position(field, index, array.shape), float(value) if array.dtype in FLOATS else int(value)
+def first(wrong: Array, array: Array, field: str) -> tuple[str, int | float, tuple[int, ...]]:
+    """The first marked element: its name, as in `target[1]`, its value and its index."""
+    offset = int(np.argmax(wrong))
+    value = float(array.flat[offset]) if array.dtype in FLOATS else int(array.flat[offset])
+    return position(field, offset, array.shape), value, tuple(map(int, np.unravel_index(offset, array.shape)))
 
 
 def position(field: str, index: int, shape: tuple[int, ...]) -> str:

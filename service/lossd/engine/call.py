@@ -7,8 +7,8 @@ from typing import Any
 from lossd.engine.inputs import as_role, check_values
 from lossd.engine.plan import Form, Plan, plan
 from lossd.limits import Limits
-from lossd.losses.registry import Loss
-from lossd.losses.suspicions import Notice
+from lossd.spec import InputWarning
+from lossd.spec.declaration import Loss
 from lossd.validation import MAX_OPTION_VALUES, read_tensors
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, Array
@@ -19,7 +19,7 @@ from lossd_client.wire.tensors import UntypedTensor, WireTensor, convert, values
 class Call(Plan):
     inputs: dict[str, Array]  # those given, each in the type that its role asks for
     grad_outputs: dict[str, Array]
-    warnings: list[Notice]
+    warnings: list[InputWarning]
 
 
 def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device: str = "auto") -> Call:

@@ -5,19 +5,19 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-import lossd.dialects
+import lossd.frameworks
 import lossd.losses
 from lossd.engine.requests import params_model
-from lossd.losses.registry import LOSSES, Loss
-from lossd.losses.roles import Kind
+from lossd.spec import Role
+from lossd.spec.declaration import LOSSES, Loss
 from lossd_client.errors import NotFoundError, clip, suggest
 from lossd_client.wire.json_form import Document
 
 
 @cache
 def losses() -> dict[str, Loss]:
-    """Plain names first. A module declares its losses just by standing in `losses/` or `dialects/`."""
-    for package in (lossd.losses, lossd.dialects):
+    """Plain names first. A module declares its losses just by standing in `losses/` or `frameworks/`."""
+    for package in (lossd.losses, lossd.frameworks):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
     return dict(sorted(LOSSES.items(), key=lambda item: (not item[1].plain, item[0].lower())))
@@ -45,18 +45,14 @@ def describe(loss: Loss) -> Document:
             other.name for other in losses().values() if other is not loss and family in (other.like, other.name)
         ],
         "inputs": {
-            name: {
-                "description": declared.role.description,
-                "kind": declared.role.kind.value,
-                "domain": declared.role.domain and declared.role.domain.description,
-                "required": declared.required,
-                "differentiable": declared.role.kind in (Kind.PREDICTION, Kind.TARGET) or bool(declared.role.dense),
-            }
+            name: _describe_role(declared.role) | {"required": declared.required}
             for name, declared in loss.inputs.items()
         },
         "shapes": [loss.shapes] if isinstance(loss.shapes, str) else [] if callable(loss.shapes) else list(loss.shapes),
         "params": {name: _untitled(param) for name, param in schema["properties"].items()},
         "defaults": {name: param.default for name, param in loss.params.items() if param.default is not param.empty},
+        "axes": {"rows": loss.rows, "classes": loss.class_axis, "option": loss.axis},
+        "options": {option.value: name for option, name in loss.option_names.items()},
         "outputs": list(loss.outputs),
         "example": example(loss),
     }
@@ -67,13 +63,33 @@ def example(loss: Loss) -> Document:
     return {
         "inputs": {name: value for name, value in loss.example.items() if name in loss.inputs},
         "params": {name: value for name, value in loss.example.items() if name not in loss.inputs},
-        "grad": [next(name for name, declared in loss.inputs.items() if declared.role.kind is Kind.PREDICTION)],
+        "grad": [loss.prediction],
+    }
+
+
+def _describe_role(role: Role) -> Document:
+    return {
+        "description": role.description,
+        "kind": role.kind.value,
+        "content": role.content.value,
+        "domain": role.domain and role.domain.description,
+        "differentiable": role.differentiable or bool(role.dense),
+        "frozen": role.frozen,
+        "dense": role.dense and role.dense.content.value,
+        "when": [
+            {"option": case.option, "value": case.value, "content": case.role.content.value} for case in role.when
+        ],
     }
 
 
 def _heading(loss: Loss) -> Document:
-    framework = None if loss.plain else loss.name.partition(".")[0]
-    return {"name": loss.name, "summary": loss.summary, "framework": framework, "like": loss.like}
+    return {
+        "name": loss.name,
+        "summary": loss.summary,
+        "framework": loss.framework,
+        "like": loss.like,
+        "aliases": list(loss.aliases),
+    }
 
 
 def _untitled(schema: dict[str, Any]) -> dict[str, Any]:

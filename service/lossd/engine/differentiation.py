@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lossd.devices import to_torch
 from lossd.engine.call import Call
-from lossd.losses.terms import Terms
+from lossd.spec import Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from lossd.devices import CPU, to_numpy, to_torch
 from lossd.engine import differentiation
+from lossd.engine.backends.fused.registry import KERNELS, Fused, Kernel
 from lossd.engine.call import Call
 from lossd.engine.non_finite import explain
 from lossd.limits import checkpoint
-from lossd.losses.registry import Kernel
-from lossd.losses.suspicions import Notice
-from lossd.losses.terms import Fused
+from lossd.spec import InputWarning
 from lossd_client.errors import InvalidError
 from lossd_client.wire.buffers import allocate
 from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
@@ -30,7 +29,7 @@ class Evaluation:
     total: float
     weight: float
     coupled: bool
-    warnings: list[Notice]
+    warnings: list[InputWarning]
 
 
 @np.errstate(all="ignore")  # what is not finite gets a warning of ours
@@ -53,11 +52,12 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
 
 
 def _kernel_for(call: Call) -> Kernel | None:
-    if call.loss.kernel is None or call.device != CPU:
+    kernel = KERNELS.get(call.loss.function)
+    if kernel is None or call.device != CPU:
         return None
     name, first = next(iter(call.inputs.items()))
     ordinary = all(upstream.ndim == 0 and 1e-6 < abs(float(upstream)) < 1e6 for upstream in call.grad_outputs.values())
-    return call.loss.kernel if ordinary and first.ndim and first.size and call.grad in ((), (name,)) else None
+    return kernel if ordinary and first.ndim and first.size and call.grad in ((), (name,)) else None
 
 
 @dataclass(slots=True)
@@ -74,7 +74,7 @@ class _Run:
     sums: list[float] = field(default_factory=list)
     divisors: list[tuple[slice | None, float]] = field(default_factory=list)
     known_weight: float | None = None
-    warning: Notice | None = None
+    warning: InputWarning | None = None
     reduction: str = "none"
     empty_mean: float = math.nan
     coupled: bool = False
@@ -97,7 +97,7 @@ class _Run:
         if not self.warning and not _finite(self.outputs[main]):
             dtype = self.outputs[main].dtype
             fix = "scale the inputs down" if dtype == np.float64 else "ask for a wider dtype"
-            self.warning = Notice("not_finite", f"{main} is too large for {dtype}; {fix}")
+            self.warning = InputWarning("not_finite", f"{main} is too large for {dtype}; {fix}")
         differentiation.check_upstream_shapes(call, self.outputs)
         return Evaluation(self.outputs, self.grads, total, weight, self.coupled, [self.warning] if self.warning else [])
 
@@ -175,7 +175,7 @@ class _Run:
         if not weight:
             self.grads = {name: np.zeros_like(grad) for name, grad in self.grads.items()}
             message = f"the mean is over nothing (no rows, or all ignored or of weight 0), so it is {self.empty_mean}"
-            self.warning = Notice("empty_mean", message)
+            self.warning = InputWarning("empty_mean", message)
             return
         for rows, divisor in self.divisors:
             if rows is not None and divisor != weight:

@@ -1,14 +1,13 @@
-"""Holding each input to its role: element type, domain, class range and suspicions."""
+"""Holding each input to its role: element type, domain, class range and warnings."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import Kind, Role
-from lossd.losses.shapes import Layout
-from lossd.losses.suspicions import Notice, labels_from_one
+from lossd.spec import Content, InputWarning, Kind, Layout, Option, Params, Role
+from lossd.spec.declaration import Loss
+from lossd.spec.input_warnings import labels_from_one
 from lossd_client.errors import DTypeError, InvalidError
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.tensors import WireTensor, convert, first, values
@@ -31,49 +30,51 @@ def as_role(tensor: WireTensor, role: Role, dtype: np.dtype[Any], name: str) -> 
 
 def check_values(
     loss: Loss, inputs: dict[str, Array], roles: dict[str, Role], params: Params, layout: Layout
-) -> list[Notice]:
+) -> list[InputWarning]:
     """Refuse what is illegal, and return warnings about the rest."""
-    warnings: list[Notice] = []
+    warnings: list[InputWarning] = []
     for name, array in inputs.items():
         role = roles[name]
         if role.domain:
             with np.errstate(invalid="ignore"):
                 outside = role.domain.outside(array)
             if outside.any():
-                place, value = first(outside, array, name)
-                warnings.append(_object(loss, role, name, f"{place} is {value}, but must be {role.domain.description}"))
-        if role.classes and array.size:
+                place, value, index = first(outside, array, name)
+                complaint = f"{place} is {value}, but must be {role.domain.description}"
+                warnings.append(_refuse_or_warn(loss, role, name, complaint, index))
+        if role.content is Content.CLASS_IDS and array.size:
             warnings += _check_class_ids(loss, role, name, array, params, layout)
-        if role.suspicion:
-            axes = layout.axes[name]
-            if notice := role.suspicion(name, array, axes.index("C") if "C" in axes else None):
-                warnings.append(notice)
+        if role.warning_check and (warning := role.warning_check(name, array, layout.class_axes.get(name))):
+            warnings.append(warning)
     if layout.broadcast:
         shapes = " against ".join(f"{name} {list(inputs[name].shape)}" for name in layout.broadcast)
         warnings.append(
-            Notice("broadcast", f"{shapes}: the shapes differ, so they were broadcast as the framework does")
+            InputWarning("broadcast", f"{shapes}: the shapes differ, so they were broadcast as the framework does")
         )
     return warnings
 
 
-def _check_class_ids(loss: Loss, role: Role, name: str, ids: Array, params: Params, layout: Layout) -> Iterator[Notice]:
-    size = role.classes or ""
-    classes, ignored = layout[size], params.get(role.ignore or "")
+def _check_class_ids(
+    loss: Loss, role: Role, name: str, ids: Array, params: Params, layout: Layout
+) -> Iterator[InputWarning]:
+    classes, ignored = layout.classes, loss.option(Option.IGNORE_INDEX, params)
     kept = ids if ignored is None else ids[ids != ignored]
     if not kept.size:
         return
     lowest, highest = kept.item(kept.argmin()), kept.item(kept.argmax())
     if lowest < 0 or highest >= classes:
-        place, value = first(((ids < 0) | (ids >= classes)) & (ids != ignored), ids, name)
-        owner = next((other for other, axes in layout.axes.items() if size in axes), "the prediction")
+        place, value, index = first(((ids < 0) | (ids >= classes)) & (ids != ignored), ids, name)
+        owner = next(iter(layout.class_axes), "the prediction")
         span = f" (0 to {classes - 1})" if classes else ""
         hint = "; class ids start at 0" if value == highest == classes and not (ids == 0).any() else ""
-        yield _object(loss, role, name, f"{place} is {value}, but {owner} has {classes} classes{span}{hint}")
-    elif ignored != 0 and (notice := labels_from_one(name, kept.size, lowest, classes)):
-        yield notice
+        yield _refuse_or_warn(
+            loss, role, name, f"{place} is {value}, but {owner} has {classes} classes{span}{hint}", index
+        )
+    elif ignored != 0 and (warning := labels_from_one(name, kept.size, lowest, classes)):
+        yield warning
 
 
-def _object(loss: Loss, role: Role, name: str, complaint: str) -> Notice:
+def _refuse_or_warn(loss: Loss, role: Role, name: str, complaint: str, index: tuple[int, ...]) -> InputWarning:
     if loss.plain or role.enforced:
-        raise InvalidError(complaint, f"inputs.{name}", "out_of_range")
-    return Notice("out_of_range", f"{complaint}; this is what the framework answers all the same")
+        raise InvalidError(complaint, f"inputs.{name}", "out_of_range", index)
+    return InputWarning("out_of_range", f"{complaint}; this is what the framework answers all the same")

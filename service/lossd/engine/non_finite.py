@@ -3,12 +3,14 @@
 import numpy as np
 
 from lossd.engine.call import Call
-from lossd.losses.suspicions import Notice
+from lossd.spec import InputWarning
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
 from lossd_client.wire.tensors import position
 
 
-def explain(call: Call, what: str, rows: slice | None, result: Array | None, *, read: bool = True) -> Notice | None:
+def explain(
+    call: Call, what: str, rows: slice | None, result: Array | None, *, read: bool = True
+) -> InputWarning | None:
     """Only `rows` of the inputs are read, and none without `read`: the others may hold gradients by now."""
     if result is not None and np.isfinite(result).all():
         return None  # only their sum overflowed
@@ -23,6 +25,6 @@ def explain(call: Call, what: str, rows: slice | None, result: Array | None, *, 
                 if rows is not None and axis is not None:
                     index[axis] += rows.start
                 place = position(name, int(np.ravel_multi_index(index, array.shape)) if index else 0, array.shape)
-                return Notice("not_finite", f"{what} is not finite; {place} is {spelt}")
+                return InputWarning("not_finite", f"{what} is not finite; {place} is {spelt}")
     cause = f"the formula takes the logarithm of 0, divides by 0 or overflows {NAMES[call.dtype]} on these inputs"
-    return Notice("not_finite", f"{what} is not finite: {cause}")
+    return InputWarning("not_finite", f"{what} is not finite: {cause}")

@@ -13,9 +13,9 @@ import torch
 from lossd import devices
 from lossd.engine.requests import request_model
 from lossd.limits import STEP_WORK, Cost
-from lossd.losses.registry import Loss, Params, elementwise
-from lossd.losses.roles import Kind, Role
-from lossd.losses.shapes import Layout, Shape, fit
+from lossd.spec import Kind, Layout, Option, Params, Role, elementwise_cost
+from lossd.spec.declaration import Loss
+from lossd.spec.shapes import Shape
 from lossd.validation import parse
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES
@@ -72,8 +72,8 @@ def _plan(loss: Loss, document: dict[str, Any], default_device: str) -> Plan:
     params = vars(request.params)
     given = _given(loss, vars(request.inputs))
     shapes = {name: form.shape for name, form in given.items()}
-    layout = layout_of(loss, params, shapes)
-    roles = {name: _role(loss, name, layout) for name in given}
+    layout = loss.layout(params, shapes)
+    roles = loss.roles(params, layout)
     dtype = DTYPES[request.dtype] if request.dtype else _float_type(loss, given, roles)
     if "params" in request.model_fields_set:
         _check_magnitudes(params, DTYPES["float64"] if loss.plain else dtype)
@@ -113,17 +113,6 @@ def _float_type(loss: Loss, given: dict[str, Form], roles: dict[str, Role]) -> n
     return DTYPES["float64" if wide else "float32"]  # float32 also for float16 beside bfloat16
 
 
-def layout_of(loss: Loss, params: Params, shapes: dict[str, Shape]) -> Layout:
-    signatures = loss.shapes(params, shapes) if callable(loss.shapes) else loss.shapes
-    axis = loss.axis and (loss.axis, params[loss.axis] if isinstance(params[loss.axis], int) else -1)
-    return fit((signatures,) if isinstance(signatures, str) else tuple(signatures), tuple(shapes.items()), axis or None)
-
-
-def _role(loss: Loss, name: str, layout: Layout) -> Role:
-    role = loss.inputs[name].role
-    return role.dense if role.dense and "C" in layout.axes[name] else role
-
-
 def _check_magnitudes(params: Params, dtype: np.dtype[Any]) -> None:
     """torch raises when it cannot hold a Python number in the type of the tensor beside it."""
     for name, value in params.items():
@@ -137,7 +126,7 @@ def _differentiated(asked: bool | list[str], given: dict[str, Form], roles: dict
     able = [
         name
         for name, form in given.items()
-        if roles[name].kind in (Kind.PREDICTION, Kind.TARGET) and (form.dtype is None or form.dtype in FLOATS)
+        if roles[name].differentiable and (form.dtype is None or form.dtype in FLOATS)
     ]
     if isinstance(asked, bool):
         return tuple(able)
@@ -149,9 +138,9 @@ def _differentiated(asked: bool | list[str], given: dict[str, Form], roles: dict
 
 
 def _price(loss: Loss, layout: Layout, params: Params, dtype: np.dtype[Any], grad_elements: int) -> Cost:
-    cost = loss.cost(layout) if loss.cost else elementwise(layout.elements)
-    unreduced = params.get("reduction", "none") in ("none", None)
-    outputs = layout.elements // (layout["C"] or 1 if loss.outputs[0] == "loss" else 1) if unreduced else 1
+    cost = loss.cost(layout) if loss.cost else elementwise_cost(layout.elements)
+    unreduced = loss.option(Option.REDUCTION, params) in ("none", None)
+    outputs = layout.elements // (layout.classes or 1 if loss.outputs[0] == "loss" else 1) if unreduced else 1
     return Cost(cost.memory, cost.work + 10 * STEP_WORK, (outputs * len(loss.outputs) + grad_elements) * dtype.itemsize)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, create_model
 
-from lossd.losses.registry import Loss
+from lossd.spec.declaration import Loss
 from lossd.validation import Model, TensorField
 from lossd_client.wire.dtypes import FloatName
 

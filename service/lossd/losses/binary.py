@@ -5,13 +5,26 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from lossd.losses.calculus import ClosedForm, closed_form, times, weigh
-from lossd.losses.elementary import softplus
-from lossd.losses.registry import loss
-from lossd.losses.roles import BinaryLogits, Kind, Probabilities, Role, Scores, Signs, TargetProbabilities, Weight
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import ClosedForm, closed_form, times, weigh
+from lossd.numerics.elementary import softplus
+from lossd.spec import (
+    BinaryLogits,
+    Content,
+    Kind,
+    Probabilities,
+    Reduction,
+    Role,
+    Scores,
+    Signs,
+    TargetProbabilities,
+    Terms,
+    Weight,
+    loss,
+)
 
-PositiveWeight = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for the positive term, usually one for each class.")]
+PositiveWeight = Annotated[
+    Tensor, Role(Kind.CONSTANT, "A weight for the positive term, usually one for each class.", content=Content.WEIGHTS)
+]
 
 
 @loss(

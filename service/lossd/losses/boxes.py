@@ -12,30 +12,28 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.elementary import ramp, share
-from lossd.losses.exact import binade, determinant, subtraction_error
-from lossd.losses.params import Epsilon
-from lossd.losses.registry import Function, elementwise, loss
-from lossd.losses.roles import Domain, Kind, Role
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.elementary import ramp, share
+from lossd.numerics.exact import binade, determinant, subtraction_error
+from lossd.spec import Content, Domain, Epsilon, Kind, Reduction, Role, Terms, elementwise_cost, loss
+from lossd.spec.declaration import LossFunction
 
 _CORNERS = Domain(
     "in the order x1, y1, x2, y2, with x1 <= x2 and y1 <= y2",
     lambda boxes: boxes < np.concatenate([boxes[..., :2], boxes[..., :2]], -1),
 )
-Boxes = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted boxes, as x1, y1, x2, y2.", _CORNERS)]
-TrueBoxes = Annotated[Tensor, Role(Kind.TARGET, "True boxes, as x1, y1, x2, y2.", _CORNERS)]
+Boxes = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted boxes, as x1, y1, x2, y2.", _CORNERS, content=Content.BOXES)]
+TrueBoxes = Annotated[Tensor, Role(Kind.TARGET, "True boxes, as x1, y1, x2, y2.", _CORNERS, content=Content.BOXES)]
 
 _IOU = r"1 - \frac{I}{U + \epsilon}"
 _DISTANCE = r" + \frac{\|\text{centre}_1 - \text{centre}_2\|^2}{\text{hull diagonal}^2 + \epsilon}"
 
 
-def _box_loss(formula: str, source: str) -> Callable[[Function], Function]:
+def _box_loss(formula: str, source: str) -> Callable[[LossFunction], LossFunction]:
     return loss(
         formula=formula,
         shapes="boxes1: *S 4, boxes2: *S 4",
         example={"boxes1": [[0, 0, 4, 3], [1, 1, 2, 2.5]], "boxes2": [[1, 0.5, 5, 4.5], [3, 0, 6, 2]]},
-        cost=lambda layout: elementwise(3 * layout.elements),
+        cost=lambda layout: elementwise_cost(3 * layout.elements),
         source=source,
     )
 

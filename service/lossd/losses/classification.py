@@ -2,12 +2,20 @@
 
 from torch import Tensor
 
-from lossd.losses.calculus import weigh
-from lossd.losses.params import IgnoreIndex, Smoothing
-from lossd.losses.registry import loss
-from lossd.losses.roles import ClassIds, ClassTarget, ClassWeight, Logits, LogProbabilities
 from lossd.losses.softmax import log_softmax
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import weigh
+from lossd.spec import (
+    ClassIds,
+    ClassTarget,
+    ClassWeight,
+    IgnoreIndex,
+    Logits,
+    LogProbabilities,
+    Reduction,
+    Smoothing,
+    Terms,
+    loss,
+)
 
 
 @loss(

@@ -8,18 +8,23 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.limits import Cost
-from lossd.losses.calculus import nan_or_zero, weigh
-from lossd.losses.params import Temperature
-from lossd.losses.registry import Params, elementwise, loss, pairwise
-from lossd.losses.roles import Embeddings, Kind, Role
-from lossd.losses.shapes import Layout
 from lossd.losses.softmax import log_softmax
-from lossd.losses.terms import Reduction, Terms
-from lossd.losses.vectors import dot, unit
+from lossd.numerics.calculus import nan_or_zero, weigh
+from lossd.numerics.vectors import dot, unit
+from lossd.spec import (
+    Embeddings,
+    Groups,
+    Layout,
+    Params,
+    Reduction,
+    Temperature,
+    Terms,
+    elementwise_cost,
+    loss,
+    pairwise_cost,
+)
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
-
-Labels = Annotated[Tensor, Role(Kind.KEY, "Any numbers; rows with equal ones belong together.")]
 
 _ANCHORS = [[1.0, 0.5], [-0.5, 1.0], [0.8, 0.2]]
 _POSITIVES = [[0.9, 0.4], [-0.3, 1.2], [1.1, -0.1]]
@@ -30,14 +35,14 @@ _POSITIVES = [[0.9, 0.4], [-0.3, 1.2], [1.1, -0.1]]
     r" \log \operatorname{softmax}(a_i P^\top)_j \right)",
     shapes=["anchor: N D, positive: N D, labels: N", "anchor: N D, positive: N D, labels: N 1"],
     example={"anchor": _ANCHORS, "positive": _POSITIVES, "labels": [0, 1, 0]},
-    cost=lambda layout: pairwise(layout["N"], layout["N"], layout["D"]),
+    cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled="each anchor is compared with every positive in the batch",
     source="paddle.nn.functional.npair_loss",
 )
 def npair_loss(
     anchor: Embeddings,
     positive: Embeddings,
-    labels: Labels,
+    labels: Groups,
     *,
     l2_reg: Annotated[float, Field(description="The weight of the penalty on the embeddings' lengths.")] = 0.002,
 ) -> Terms:
@@ -60,7 +65,7 @@ def _check_negatives(inputs: Mapping[str, Array], params: Params) -> None:
 def _info_nce_cost(layout: Layout) -> Cost:
     paired = len(layout.axes.get("negative_keys", ())) == 3
     keys = layout["M"] + 1 if "M" in layout.sizes else layout["N"]
-    return pairwise(layout["N"], keys, layout["D"]) + elementwise(layout.elements if paired else 0)
+    return pairwise_cost(layout["N"], keys, layout["D"]) + elementwise_cost(layout.elements if paired else 0)
 
 
 @loss(
@@ -105,12 +110,12 @@ def info_nce_loss(
     r" \frac{e^{\cos(z_i, z_p) / T}}{\sum_{j \ne i} e^{\cos(z_i, z_j) / T}}",
     shapes="embeddings: N D, labels: N",
     example={"embeddings": [[1.0, 0.5], [-0.5, 1.0], [0.8, -0.2], [0.3, 1.2]], "labels": [0, 1, 0, 1]},
-    cost=lambda layout: pairwise(layout["N"], layout["N"], layout["D"]),
+    cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled="each embedding is compared with every other in the batch",
     source="pytorch_metric_learning.losses.SupConLoss",
 )
 def supervised_contrastive_loss(
-    embeddings: Embeddings, labels: Labels, *, temperature: Temperature = 0.1, reduction: Reduction = "mean"
+    embeddings: Embeddings, labels: Groups, *, temperature: Temperature = 0.1, reduction: Reduction = "mean"
 ) -> Terms:
     """Supervised contrastive loss (Khosla et al., 2020): each embedding must pick out those of its label, by cosine.
 

@@ -13,16 +13,36 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.limits import STEP_WORK, Cost, checkpoint
-from lossd.losses.calculus import ClosedForm, closed_form
-from lossd.losses.registry import Params, loss
-from lossd.losses.roles import Kind, Lengths, LogProbabilities, Role, refuse
-from lossd.losses.shapes import Layout, Shape
-from lossd.losses.suspicions import Notice
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import ClosedForm, closed_form
+from lossd.spec import (
+    NON_NEGATIVE,
+    Blank,
+    Content,
+    InputWarning,
+    Kind,
+    Layout,
+    LogProbabilities,
+    Params,
+    Reduction,
+    Role,
+    Terms,
+    loss,
+    refuse_where,
+)
+from lossd.spec.shapes import Shape
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-Transcripts = Annotated[Tensor, Role(Kind.INTEGER, "Class ids without blanks: padded rows, or all rows end to end.")]
+Transcripts = Annotated[
+    Tensor,
+    Role(Kind.INTEGER, "Class ids without blanks: padded rows, or all rows end to end.", content=Content.TRANSCRIPTS),
+]
+InputLengths = Annotated[
+    Tensor, Role(Kind.INTEGER, "The frames in each row.", NON_NEGATIVE, enforced=True, content=Content.INPUT_LENGTHS)
+]
+TargetLengths = Annotated[
+    Tensor, Role(Kind.INTEGER, "The labels in each row.", NON_NEGATIVE, enforced=True, content=Content.TARGET_LENGTHS)
+]
 
 
 def ctc_cost(layout: Layout) -> Cost:
@@ -45,9 +65,9 @@ def check_ctc(
     labels_name, input_lengths_name, label_lengths_name = names
     if not 0 <= blank < classes:
         raise InvalidError(f"blank is {blank}, but there are {classes} classes", "params.blank", "out_of_range")
-    refuse(input_lengths > frames, input_lengths, input_lengths_name, f"at most the {frames} frames given")
+    refuse_where(input_lengths > frames, input_lengths, input_lengths_name, f"at most the {frames} frames given")
     room = labels.shape[-1]
-    refuse(label_lengths > room, label_lengths, label_lengths_name, f"at most the {room} labels given")
+    refuse_where(label_lengths > room, label_lengths, label_lengths_name, f"at most the {room} labels given")
     if labels.ndim == 1 and len(shape) == 3:
         if (total := int(label_lengths.sum())) != room:
             message = f"{label_lengths_name} adds up to {total}, but {labels_name} holds {room} labels end to end"
@@ -56,16 +76,16 @@ def check_ctc(
     else:
         read = np.arange(room) < label_lengths.reshape(*labels.shape[:-1], 1)
     wrong = (labels < 0) | (labels >= classes) | (labels == blank)
-    refuse(read & wrong, labels, labels_name, f"a class id below {classes} other than the blank, {blank}")
+    refuse_where(read & wrong, labels, labels_name, f"a class id below {classes} other than the blank, {blank}")
 
 
-def _check(inputs: Mapping[str, Array], params: Params) -> Notice | None:
+def _check(inputs: Mapping[str, Array], params: Params) -> InputWarning | None:
     labels, frames, lengths = inputs["targets"], inputs["input_lengths"], inputs["target_lengths"]
     check_ctc(inputs["log_probs"].shape, labels, frames, lengths, params["blank"])
     return None if params["zero_infinity"] else _too_few_frames(labels, frames.ravel(), lengths.ravel())
 
 
-def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> Notice | None:
+def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> InputWarning | None:
     """A transcript needs a frame for each label, and one more for the blank between two equal labels."""
     flat = labels.ravel()
     starts = np.arange(len(lengths)) * labels.shape[1] if labels.ndim == 2 else lengths.cumsum() - lengths
@@ -73,7 +93,7 @@ def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> Notice | No
     needed = lengths + repeats[starts + (lengths - 1).clip(0)] - repeats[starts]
     for row in np.flatnonzero(needed > frames)[:1]:
         message = f"row {row} has {frames[row]} frames, but its transcript needs {needed[row]}, so its loss is infinite"
-        return Notice("no_alignment", f"{message}; zero_infinity makes it 0")
+        return InputWarning("no_alignment", f"{message}; zero_infinity makes it 0")
     return None
 
 
@@ -92,6 +112,7 @@ def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> Notice | No
         "input_lengths": [3],
         "target_lengths": [2],
     },
+    rows="N",
     check=_check,
     cost=ctc_cost,
     widens_itself=True,
@@ -100,10 +121,10 @@ def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> Notice | No
 def ctc_loss(
     log_probs: LogProbabilities,
     targets: Transcripts,
-    input_lengths: Lengths,
-    target_lengths: Lengths,
+    input_lengths: InputLengths,
+    target_lengths: TargetLengths,
     *,
-    blank: Annotated[int, Field(description="The class that stands for no label.")] = 0,
+    blank: Blank = 0,
     reduction: Reduction = "mean",
     zero_infinity: Annotated[bool, Field(description="Give a row with no possible alignment a loss of 0.")] = False,
 ) -> Terms:

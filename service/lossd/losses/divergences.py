@@ -1,43 +1,49 @@
 """Losses between two distributions."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses import suspicions
-from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times
-from lossd.losses.elementary import exp_excess, log_ratio
-from lossd.losses.exact import second_difference
-from lossd.losses.params import Temperature
-from lossd.losses.registry import Params, elementwise, loss
-from lossd.losses.roles import UNIT_INTERVAL, Kind, Logits, LogProbabilities, Role, refuse
 from lossd.losses.softmax import log_softmax
-from lossd.losses.terms import Reduction, Terms
-from lossd_client.wire.dtypes import Array
+from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
+from lossd.numerics.elementary import exp_excess, log_ratio
+from lossd.numerics.exact import second_difference
+from lossd.spec import (
+    NON_NEGATIVE,
+    Kind,
+    Logits,
+    LogProbabilities,
+    Option,
+    Reduction,
+    Temperature,
+    Terms,
+    When,
+    elementwise_cost,
+    loss,
+)
+from lossd.spec.roles import LOG_PROBABILITIES, LOGITS, TARGET_DISTRIBUTION
 
-Distribution = Annotated[
-    Tensor, Role(Kind.PREDICTION, "Probabilities.", UNIT_INTERVAL, suspicion=suspicions.unnormalised_probabilities)
+Distribution = Annotated[Tensor, replace(TARGET_DISTRIBUTION, kind=Kind.PREDICTION, description="Probabilities.")]
+TargetDistribution = Annotated[Tensor, TARGET_DISTRIBUTION]
+TeacherLogits = Annotated[Tensor, replace(LOGITS, frozen=True)]
+KlTarget = Annotated[
+    Tensor,
+    replace(
+        TARGET_DISTRIBUTION,
+        description="Target probabilities, or with log_target their logarithms.",
+        domain=replace(NON_NEGATIVE, description="0 or more; for logarithms set log_target"),
+        when=(When("log_target", True, replace(LOG_PROBABILITIES, kind=Kind.TARGET)),),
+    ),
 ]
-TargetDistribution = Annotated[
-    Tensor, Role(Kind.TARGET, "Target probabilities.", UNIT_INTERVAL, suspicion=suspicions.unnormalised_probabilities)
-]
-KlTarget = Annotated[Tensor, Role(Kind.TARGET, "Target probabilities, or with log_target their logarithms.")]
 KlReduction = Annotated[
     Literal["mean", "batchmean", "sum", "none"],
     Field(description="batchmean divides by the rows, and is the KL divergence; mean divides by all the elements."),
+    Option.REDUCTION,
 ]
-
-
-def _check_kl_target(inputs: Mapping[str, Array], params: Params) -> suspicions.Notice | None:
-    target = inputs["target"]
-    if params["log_target"]:
-        return suspicions.unnormalised_log_probabilities("target", target, None)
-    refuse(target < 0, target, "target", "0 or more; for logarithms set log_target")
-    return suspicions.unnormalised_probabilities("target", target, None)
 
 
 @loss(
@@ -48,7 +54,6 @@ def _check_kl_target(inputs: Mapping[str, Array], params: Params) -> suspicions.
         "target": [[0.6, 0.3, 0.1], [0.1, 0.1, 0.8]],
         "reduction": "batchmean",
     },
-    check=_check_kl_target,
     source="torch.nn.functional.kl_div",
 )
 def kl_div(
@@ -79,7 +84,7 @@ def _relative_entropy(x: Tensor, target: Tensor, log_target: bool) -> ClosedForm
     r" \quad m = \frac{p + q}{2}",
     shapes="pred: *S C, target: *S C",
     example={"pred": [[0.8, 0.1, 0.1], [0.2, 0.3, 0.5]], "target": [[0.6, 0.3, 0.1], [0.1, 0.1, 0.8]]},
-    cost=lambda layout: elementwise(2 * layout.elements),
+    cost=lambda layout: elementwise_cost(2 * layout.elements),
     source="kornia.losses.js_div_loss_2d, with each distribution along the last axis",
 )
 def js_div(pred: Distribution, target: TargetDistribution, *, reduction: Reduction = "mean") -> Terms:
@@ -113,12 +118,16 @@ def _jensen_shannon(p: Tensor, q: Tensor) -> ClosedForm:
         "teacher_logits": [[3.0, 0.0, -2.0], [-1.0, 1.5, 2.0]],
         "temperature": 2.0,
     },
-    cost=lambda layout: elementwise(4 * layout.elements),
+    cost=lambda layout: elementwise_cost(4 * layout.elements),
     source="Hinton, Vinyals and Dean (2015), with the arguments of TRL's GKDTrainer.generalized_jsd_loss, "
     "which at beta 0 is this without the factor T^2",
 )
 def distillation_loss(
-    student_logits: Logits, teacher_logits: Logits, *, temperature: Temperature = 1.0, reduction: Reduction = "mean"
+    student_logits: Logits,
+    teacher_logits: TeacherLogits,
+    *,
+    temperature: Temperature = 1.0,
+    reduction: Reduction = "mean",
 ) -> Terms:
     """KL divergence of a student from its teacher, both softened by a temperature.
 

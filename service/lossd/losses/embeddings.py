@@ -7,13 +7,10 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from lossd.losses.calculus import ClosedForm, closed_form
-from lossd.losses.elementary import hinge
-from lossd.losses.params import Epsilon, Margin, Swap
-from lossd.losses.registry import elementwise, loss
-from lossd.losses.roles import Embeddings, Signs
-from lossd.losses.terms import Reduction, Terms
-from lossd.losses.vectors import cosine, norm
+from lossd.numerics.calculus import ClosedForm, closed_form
+from lossd.numerics.elementary import hinge
+from lossd.numerics.vectors import cosine, norm
+from lossd.spec import Embeddings, Epsilon, Margin, Reduction, Signs, Swap, Terms, elementwise_cost, loss
 
 
 def _not_nan(number: float) -> float:
@@ -38,7 +35,7 @@ _EXAMPLE = {
     formula=r"\begin{cases} 1 - \cos(x_1, x_2) & y = 1 \\ \max(0, \cos(x_1, x_2) - m) & y = -1 \end{cases}",
     shapes="input1: *S C, input2: *S C, target: *S",
     example={"input1": [[1.0, 0.5], [-0.5, 1.0]], "input2": [[0.9, 0.1], [0.3, 1.2]], "target": [1, -1]},
-    cost=lambda layout: elementwise(3 * layout.elements),
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.cosine_embedding_loss",
 )
 def cosine_embedding_loss(
@@ -57,7 +54,7 @@ def cosine_embedding_loss(
     formula=r"\max(0, \|a - p + \epsilon\|_p - \|a - n + \epsilon\|_p + m)",
     shapes=_TRIPLETS,
     example=_EXAMPLE,
-    cost=lambda layout: elementwise(3 * layout.elements),
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.triplet_margin_loss",
 )
 def triplet_margin_loss(
@@ -85,7 +82,7 @@ def triplet_margin_loss(
     formula=r"\max(0, \|a - p + 10^{-6}\|_2 - \|a - n + 10^{-6}\|_2 + m)",
     shapes=_TRIPLETS,
     example=_EXAMPLE,
-    cost=lambda layout: elementwise(3 * layout.elements),
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.triplet_margin_with_distance_loss",
 )
 def triplet_margin_with_distance_loss(

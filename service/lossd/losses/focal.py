@@ -8,13 +8,23 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.losses.binary import logistic_loss, logistic_slope
-from lossd.losses.calculus import ClosedForm, closed_form, times, weigh
 from lossd.losses.classification import along, label_weights, pick
-from lossd.losses.params import Gamma
-from lossd.losses.registry import Params, elementwise, loss
-from lossd.losses.roles import BinaryLogits, ClassIds, ClassWeight, Logits, TargetProbabilities
 from lossd.losses.softmax import log_softmax
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import ClosedForm, closed_form, times, weigh
+from lossd.spec import (
+    BinaryLogits,
+    ClassIds,
+    ClassWeight,
+    Gamma,
+    Logits,
+    Option,
+    Params,
+    Reduction,
+    TargetProbabilities,
+    Terms,
+    elementwise_cost,
+    loss,
+)
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
@@ -32,7 +42,7 @@ def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
     shapes="inputs: *S, targets: *S",
     example={"inputs": [2.0, -1.5, 0.3], "targets": [1.0, 0.0, 0.25]},
     check=_check_alpha,
-    cost=lambda layout: elementwise(2 * layout.elements),
+    cost=lambda layout: elementwise_cost(2 * layout.elements),
     source="torchvision.ops.sigmoid_focal_loss",
 )
 def sigmoid_focal_loss(
@@ -81,7 +91,9 @@ def focal_loss(
     alpha: Annotated[float | None, Field(description="The weight of every class but 0, which gets 1 - alpha.")] = None,
     gamma: Gamma = 2.0,
     reduction: Reduction = "none",
-    ignore_index: Annotated[int | None, Field(description="Targets with this id have a loss of 0.")] = -100,
+    ignore_index: Annotated[
+        int | None, Field(description="Targets with this id have a loss of 0."), Option.IGNORE_INDEX
+    ] = -100,
 ) -> Terms:
     """Multiclass focal loss of logits against class ids.
 

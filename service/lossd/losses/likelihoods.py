@@ -2,32 +2,51 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times
-from lossd.losses.elementary import exp_excess, log_ratio
-from lossd.losses.params import Epsilon
-from lossd.losses.registry import Params, loss
-from lossd.losses.roles import NON_NEGATIVE, Kind, Prediction, Role, Target, refuse
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
+from lossd.numerics.elementary import exp_excess, log_ratio
+from lossd.spec import (
+    NON_NEGATIVE,
+    Content,
+    Epsilon,
+    Kind,
+    Params,
+    Prediction,
+    Reduction,
+    Role,
+    Target,
+    Terms,
+    When,
+    loss,
+)
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-Rates = Annotated[Tensor, Role(Kind.PREDICTION, "The logarithms of the predicted rates, or the rates.")]
-Counts = Annotated[Tensor, Role(Kind.TARGET, "Observed counts.", NON_NEGATIVE)]
-Variances = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE)]
+_RATES = Role(
+    Kind.PREDICTION,
+    "Predicted rates.",
+    replace(NON_NEGATIVE, description="0 or more when log_input is false"),
+    content=Content.POSITIVE,
+)
+Rates = Annotated[
+    Tensor,
+    Role(
+        Kind.PREDICTION,
+        "The logarithms of the predicted rates, or the rates.",
+        when=(When("log_input", False, _RATES),),
+    ),
+]
+Counts = Annotated[Tensor, Role(Kind.TARGET, "Observed counts.", NON_NEGATIVE, content=Content.POSITIVE)]
+Variances = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE, content=Content.POSITIVE)]
 Full = Annotated[bool, Field(description="Add the term that does not depend on the prediction.")]
 
 _LOG_TWO_PI = math.log(2 * math.pi)
-
-
-def _check_rates(inputs: Mapping[str, Array], params: Params) -> None:
-    if not params["log_input"]:
-        refuse(inputs["input"] < 0, inputs["input"], "input", "0 or more when log_input is false")
 
 
 @loss(
@@ -35,7 +54,6 @@ def _check_rates(inputs: Mapping[str, Array], params: Params) -> None:
     r" y \log y - y + \tfrac12 \log 2 \pi y \text{ where } y > 1",
     shapes="input: *S, target: *S",
     example={"input": [0.5, 1.2, -0.3], "target": [2.0, 3.0, 0.5]},
-    check=_check_rates,
     source="torch.nn.functional.poisson_nll_loss",
 )
 def poisson_nll_loss(

@@ -7,16 +7,30 @@ import torch
 from torch import Tensor
 
 from lossd.limits import ELEMENT_WORK, Cost, checkpoint
-from lossd.losses.calculus import times
 from lossd.losses.classification import cross_entropy, label_weights
-from lossd.losses.params import IgnoreIndex, Smoothing
-from lossd.losses.registry import elementwise, loss
-from lossd.losses.roles import ClassTarget, ClassWeight, Embeddings, Kind, Role
-from lossd.losses.shapes import Layout
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import times
+from lossd.spec import (
+    ClassTarget,
+    ClassWeight,
+    Content,
+    Embeddings,
+    IgnoreIndex,
+    Kind,
+    Layout,
+    Reduction,
+    Role,
+    Smoothing,
+    Terms,
+    elementwise_cost,
+    loss,
+)
 
-LinearWeight = Annotated[Tensor, Role(Kind.PREDICTION, "The layer's weight, one row a class.")]
-LinearBias = Annotated[Tensor, Role(Kind.PREDICTION, "The layer's bias; -Infinity masks a class.")]
+LinearWeight = Annotated[
+    Tensor, Role(Kind.PREDICTION, "The layer's weight, one row a class.", content=Content.EMBEDDINGS)
+]
+LinearBias = Annotated[
+    Tensor, Role(Kind.PREDICTION, "The layer's bias; -Infinity masks a class.", content=Content.LOGITS)
+]
 Gradients: TypeAlias = list[Tensor | None]
 
 SCRATCH_LOGITS = 1 << 24  # enough rows of a large vocabulary for the matrix products to run at full speed
@@ -27,7 +41,7 @@ FLOAT64_WORK = 1 << 26  # multiply-adds up to which float64 costs no time worth 
 def _cost(layout: Layout) -> Cost:
     rows, width, features = layout["N"], layout["C"] * layout["D"], layout["F"]
     held = 2 * (rows + width) * features + min(rows * width, max(SCRATCH_LOGITS, width)) + 2 * layout.elements
-    careful = elementwise(min(rows * width, max(CAREFUL_LOGITS, width)) + rows * layout["D"])
+    careful = elementwise_cost(min(rows * width, max(CAREFUL_LOGITS, width)) + rows * layout["D"])
     return careful + Cost(memory=8 * held, work=rows * width * (3 * features + ELEMENT_WORK) + 50 * held)
 
 
@@ -45,6 +59,7 @@ def _cost(layout: Layout) -> Cost:
         "target": [0, 2],
         "linear_bias": [0.1, 0.0, -0.2],
     },
+    classes="C",
     cost=_cost,
     widens_itself=True,
     source="torch.nn.functional.linear_cross_entropy",

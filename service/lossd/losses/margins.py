@@ -8,17 +8,35 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.calculus import nan_or_zero, weigh
 from lossd.losses.classification import pick
-from lossd.losses.elementary import hinge
-from lossd.losses.params import Margin
-from lossd.losses.registry import Params, elementwise, loss
-from lossd.losses.roles import ClassIds, ClassWeight, Kind, Prediction, Role, Scores, Signs, refuse
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import nan_or_zero, weigh
+from lossd.numerics.elementary import hinge
+from lossd.spec import (
+    ClassIds,
+    ClassWeight,
+    Content,
+    Kind,
+    Margin,
+    Params,
+    Prediction,
+    Reduction,
+    Role,
+    Scores,
+    Signs,
+    Terms,
+    elementwise_cost,
+    loss,
+    refuse_where,
+)
 from lossd_client.wire.dtypes import Array
 
 LabelLists = Annotated[
-    Tensor, Role(Kind.INTEGER, "The ids of each row's true classes, then -1 if they do not fill it.")
+    Tensor,
+    Role(
+        Kind.INTEGER,
+        "The ids of each row's true classes, then -1 if they do not fill it.",
+        content=Content.CLASS_ID_LISTS,
+    ),
 ]
 
 
@@ -79,7 +97,9 @@ def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
     ids = inputs["target"]
     classes = ids.shape[-1]
     read = np.cumsum(ids < 0, -1) <= (ids < 0)  # up to and including the first negative
-    refuse(read & ((ids < -1) | (ids >= classes)), ids, "target", f"a class id below {classes}, or -1 to end the row")
+    refuse_where(
+        read & ((ids < -1) | (ids >= classes)), ids, "target", f"a class id below {classes}, or -1 to end the row"
+    )
 
 
 @loss(
@@ -87,7 +107,7 @@ def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
     shapes=["input: N C, target: N C", "input: C, target: C"],
     example={"input": [[0.1, 0.2, 0.4, 0.8], [0.5, -0.3, 1.9, 0.0]], "target": [[3, 0, -1, -1], [2, -1, -1, -1]]},
     check=_check_label_lists,
-    cost=lambda layout: elementwise(4 * layout.elements),
+    cost=lambda layout: elementwise_cost(4 * layout.elements),
     source="torch.nn.functional.multilabel_margin_loss",
 )
 def multilabel_margin_loss(input: Scores, target: LabelLists, *, reduction: Reduction = "mean") -> Terms:

@@ -10,27 +10,51 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.calculus import ClosedForm, closed_form, weigh
 from lossd.losses.classification import along
-from lossd.losses.elementary import ramp, share, softplus, square
-from lossd.losses.registry import Function, Params, elementwise, loss
-from lossd.losses.roles import UNIT_INTERVAL, Kind, Role, refuse
 from lossd.losses.softmax import log_softmax
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.calculus import ClosedForm, closed_form, weigh
+from lossd.numerics.elementary import ramp, share, softplus, square
+from lossd.spec import (
+    UNIT_INTERVAL,
+    Content,
+    Kind,
+    Params,
+    Reduction,
+    Role,
+    Terms,
+    When,
+    elementwise_cost,
+    loss,
+    refuse_where,
+)
+from lossd.spec.declaration import LossFunction
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-Regions = Annotated[Tensor, Role(Kind.PREDICTION, "Probabilities, or logits with sigmoid or softmax.")]
+Regions = Annotated[
+    Tensor,
+    Role(
+        Kind.PREDICTION,
+        "Probabilities, or logits with sigmoid or softmax.",
+        content=Content.PROBABILITIES,
+        when=(
+            When("sigmoid", True, Role(Kind.PREDICTION, "Logits.", content=Content.BINARY_LOGITS)),
+            When("softmax", True, Role(Kind.PREDICTION, "Logits.", content=Content.LOGITS)),
+        ),
+    ),
+]
 TrueRegions = Annotated[
     Tensor,
     Role(
         Kind.INTEGER,
         "Masks in the prediction's shape, or with to_onehot_y one channel of class ids.",
-        classes="C",
-        dense=Role(Kind.TARGET, "Masks.", UNIT_INTERVAL),
+        content=Content.CLASS_IDS,
+        dense=Role(Kind.TARGET, "Masks.", UNIT_INTERVAL, content=Content.PROBABILITIES),
     ),
 ]
-ChannelWeight = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for each class that is included, or one for all.")]
+ChannelWeight = Annotated[
+    Tensor, Role(Kind.CONSTANT, "A weight for each class that is included, or one for all.", content=Content.WEIGHTS)
+]
 IncludeBackground = Annotated[bool, Field(description="Whether channel 0 counts, when there are several.")]
 ToOnehot = Annotated[bool, Field(description="Whether target holds class ids.")]
 Sigmoid = Annotated[bool, Field(description="Apply a sigmoid to input.")]
@@ -48,7 +72,7 @@ def _check(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError("sigmoid and softmax are both set; choose one", "params.softmax", "param")
     if not params["sigmoid"] and not (params["softmax"] and channels > 1):
         fix = "set sigmoid or softmax" if channels > 1 else "in one channel set sigmoid"
-        refuse(UNIT_INTERVAL.outside(input), input, "input", f"between 0 and 1; for logits {fix}")
+        refuse_where(UNIT_INTERVAL.outside(input), input, "input", f"between 0 and 1; for logits {fix}")
     if channels != 1 and params["to_onehot_y"] != (target.shape[1] == 1):
         message = (
             f"target has {target.shape[1]} of input's {channels} channels; to_onehot_y goes with one, of class ids"
@@ -63,13 +87,16 @@ _EXAMPLE = {"input": [[[0.9, 0.7, 0.2, 0.1]], [[0.4, 0.3, 0.8, 0.6]]], "target":
 _SHAPES = ["input: N C *D, target: N C *D", "input: N C *D, target: N 1 *D"]
 
 
-def _overlap_loss(formula: str, shapes: list[str], module: str, **options: float) -> Callable[[Function], Function]:
+def _overlap_loss(
+    formula: str, shapes: list[str], module: str, **options: float
+) -> Callable[[LossFunction], LossFunction]:
     return loss(
         formula=formula,
         shapes=shapes,
         example={**_EXAMPLE, **options},
+        classes="C",
         check=_check,
-        cost=lambda layout: elementwise(2 * layout.elements),
+        cost=lambda layout: elementwise_cost(2 * layout.elements),
         coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
         source=f"monai.losses.{module}, without other_act and ignore_index",
     )

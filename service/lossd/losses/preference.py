@@ -1,24 +1,26 @@
 """Losses on pairs of a preferred and a rejected answer."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses import suspicions
 from lossd.losses.binary import logistic_loss
-from lossd.losses.elementary import hinge, square
-from lossd.losses.exact import second_difference
-from lossd.losses.registry import loss
-from lossd.losses.roles import Kind, Role
-from lossd.losses.terms import Reduction, Terms
+from lossd.numerics.elementary import hinge, square
+from lossd.numerics.exact import second_difference
+from lossd.spec import Content, Kind, Reduction, Role, Terms, input_warnings, loss
 from lossd_client.errors import InvalidError
 
-SequenceLogProbabilities = Annotated[
-    Tensor,
-    Role(Kind.PREDICTION, "The log-probability of each answer.", suspicion=suspicions.positive_log_probabilities),
-]
+_LOG_LIKELIHOODS = Role(
+    Kind.PREDICTION,
+    "The log-probability of each answer.",
+    content=Content.LOG_LIKELIHOODS,
+    warning_check=input_warnings.positive_log_probabilities,
+)
+SequenceLogProbabilities = Annotated[Tensor, _LOG_LIKELIHOODS]
+ReferenceLogProbabilities = Annotated[Tensor, replace(_LOG_LIKELIHOODS, frozen=True)]
 
 
 @loss(
@@ -36,8 +38,8 @@ SequenceLogProbabilities = Annotated[
 def dpo_loss(
     chosen_logps: SequenceLogProbabilities,
     rejected_logps: SequenceLogProbabilities,
-    ref_chosen_logps: SequenceLogProbabilities,
-    ref_rejected_logps: SequenceLogProbabilities,
+    ref_chosen_logps: ReferenceLogProbabilities,
+    ref_rejected_logps: ReferenceLogProbabilities,
     *,
     beta: Annotated[float, Field(description="How strongly the policy is held to the reference.")] = 0.1,
     label_smoothing: Annotated[float, Field(ge=0, le=1, description="The chance that a preference is wrong.")] = 0.0,

@@ -5,14 +5,9 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.calculus import ClosedForm, closed_form, nan_or_zero, times, weigh
-from lossd.losses.elementary import absolute, huber, log_cosh, square
-from lossd.losses.params import Delta
-from lossd.losses.registry import loss
-from lossd.losses.roles import Kind, Prediction, Role, Target, Weight
-from lossd.losses.terms import Reduction, Terms
-
-SampleWeight = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for each row.")]
+from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times, weigh
+from lossd.numerics.elementary import absolute, huber, log_cosh, square
+from lossd.spec import Delta, Prediction, Reduction, SampleWeight, Target, Terms, Weight, loss
 
 _WEIGHTED = "input: *S, target: *S, weight: ~*S"
 _EXAMPLE = {"input": [0.5, 3.0, -1.0], "target": [0.0, 0.0, 1.5]}

@@ -10,10 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.params import OutputType
-from lossd.losses.registry import loss
-from lossd.losses.roles import Logits
-from lossd.losses.shapes import check_axis
+from lossd.spec import Logits, OutputType, loss
+from lossd.spec.shapes import check_axis
 
 Dim = Annotated[int | None, Field(description="The class axis; null means the last.")]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lossd.engine.call import Call
-from lossd.losses.roles import Kind
+from lossd.spec import Content, Kind, Option
 from lossd_client.wire.dtypes import Array
 
 
@@ -29,9 +29,11 @@ def _labels(call: Call, prediction: str, axis: int) -> tuple[Array, Array] | Non
     one_a_row = (*shape[:axis], 1, *shape[axis + 1 :])
     for name, target in call.inputs.items():
         role, own_axes = call.roles[name], call.layout.axes[name]
-        if role.classes == "C" and list(filter(None, own_axes)) == [each for each in axes if each and each != "C"]:
+        if role.content is Content.CLASS_IDS and list(filter(None, own_axes)) == [
+            each for each in axes if each and each != "C"
+        ]:
             ids = target.reshape(one_a_row)
-            return ids, np.asarray(ids != call.params.get(role.ignore or ""))
+            return ids, np.asarray(ids != call.loss.option(Option.IGNORE_INDEX, call.params))
         dense = call.loss.inputs[name].role.dense or "cross_entropy" in (call.loss.like, call.loss.name)
         if dense and name != prediction and role.kind is not Kind.PREDICTION and own_axes == axes:
             return target.argmax(axis, keepdims=True), np.asarray(target.any(axis, keepdims=True))

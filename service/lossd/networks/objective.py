@@ -14,18 +14,16 @@ from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
-from lossd.engine.plan import layout_of
 from lossd.engine.requests import params_model
 from lossd.limits import Cost, Limits
-from lossd.losses.registry import Loss
-from lossd.losses.roles import Kind
-from lossd.losses.suspicions import Notice
 from lossd.networks.graph import Graph
 from lossd.networks.layers import LossChoice
 from lossd.networks.metrics import accuracy
 from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import type_name
 from lossd.networks.passes import given_upstream, not_finite, read_upstream
+from lossd.spec import InputWarning, Kind
+from lossd.spec.declaration import Loss
 from lossd.validation import parse
 from lossd_client.errors import DTypeError, InvalidError, LossdError, NotFoundError, clip, suggest
 from lossd_client.wire.dtypes import Array
@@ -49,7 +47,7 @@ class Wishes:
 class Score:
     reply: Document  # outputs, and perhaps totals and metrics
     upstream: list[tuple[str, Tensor]]  # the loss's gradient by the network's outputs
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[InputWarning] = field(default_factory=list)
 
 
 class Objective(Protocol):
@@ -128,7 +126,7 @@ class _NamedLoss:
         self._check_names(targets)
         with self._blamed():
             ordered = {name: shapes[name] for name in self.loss.inputs if name in shapes}
-            axes = layout_of(self.loss, self.params, ordered).row_axes
+            axes = self.loss.layout(self.params, ordered).row_axes
         if any(axes.get(name) != 0 for name in self.predictions):
             problem = f"{self.loss.name} does not take the rows as its first axis, so it cannot train in batches"
             raise InvalidError(problem, "batch_size", "param")
@@ -140,7 +138,7 @@ class _NamedLoss:
         with self._blamed():
             reply = answer(call)
         upstream = [(self.predictions[name], to_torch(grad, device)) for name, grad in reply.pop("grads").items()]
-        score = Score(reply, upstream, [Notice(**notice) for notice in reply.pop("warnings")])
+        score = Score(reply, upstream, [InputWarning(**notice) for notice in reply.pop("warnings")])
         if self._averaged_here:
             _average(score, to_torch(reply["outputs"]["loss"]), wishes)
         if wishes.metrics:
@@ -228,7 +226,7 @@ def _average(score: Score, losses: Tensor, wishes: Wishes) -> None:
     score.reply["outputs"]["loss"] = to_numpy(losses.mean(dtype=torch.float64).to(losses.dtype))
     score.upstream = [(name, grad * (factor / max(losses.numel(), 1))) for name, grad in score.upstream]
     if not losses.numel():
-        score.warnings.append(Notice("empty_mean", "the mean is over no rows, so it is nan"))
+        score.warnings.append(InputWarning("empty_mean", "the mean is over no rows, so it is nan"))
 
 
 def _stand_ins(specs: Mapping[str, Spec], value: float) -> dict[str, Array]:

@@ -13,10 +13,10 @@ from lossd import devices
 from lossd.devices import NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.task import Task
 from lossd.limits import Cost
-from lossd.losses.suspicions import Notice
 from lossd.networks.execution import ExecutionPlan, RunResult
 from lossd.networks.requests import ForwardRequest, RunRequest
 from lossd.networks.stored import StoredNetwork, bytes_of, holds_floats, type_of
+from lossd.spec import InputWarning
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, Array
@@ -138,16 +138,16 @@ def forward(network: StoredNetwork, document: Mapping[str, Any], default_device:
     return Task(cost, run)
 
 
-def closing(version: int, device: torch.device, warnings: Sequence[Notice]) -> Document:
+def closing(version: int, device: torch.device, warnings: Sequence[InputWarning]) -> Document:
     """The fields that end every reply of a run."""
     return {"version": version, "device": str(device), "warnings": [notice._asdict() for notice in warnings]}
 
 
-def not_finite(arrays: Mapping[str, Array], title: str = "") -> list[Notice]:
+def not_finite(arrays: Mapping[str, Array], title: str = "") -> list[InputWarning]:
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             cause = "look for NaN, infinity or very large numbers in the inputs and weights"
-            return [Notice("not_finite", f"{title}{clip(name)} is not finite; {cause}")]
+            return [InputWarning("not_finite", f"{title}{clip(name)} is not finite; {cause}")]
     return []
 
 

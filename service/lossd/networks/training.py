@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lossd.devices import to_numpy
 from lossd.limits import STEP_WORK, Cost, checkpoint
-from lossd.losses.suspicions import Notice
 from lossd.networks.objective import Score, Targets, Wishes, choose_objective
 from lossd.networks.optimizers import State, read_optimizer
 from lossd.networks.passes import Pass, Trace, closing
 from lossd.networks.requests import TrainRequest
 from lossd.networks.stored import StoredNetwork, elements_of
+from lossd.spec import InputWarning
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import InvalidError, LossdError, clip
 from lossd_client.wire.dtypes import Array
@@ -65,10 +65,10 @@ class Training:
         stored = network.weights(device)
         weights = {**stored, **{name: stored[name].clone() for name in self._pass.grad}}
         state: State = network.optimizer_state(device) if before.optimizer == optimizer.name else {}
-        warnings: dict[str, Notice] = {}
+        warnings: dict[str, InputWarning] = {}
         if before.optimizer not in (None, optimizer.name):
             message = f"{optimizer.name} starts afresh, as this version was trained with {before.optimizer}"
-            warnings["optimizer_changed"] = Notice("optimizer_changed", message)
+            warnings["optimizer_changed"] = InputWarning("optimizer_changed", message)
 
         losses: list[float] = []
         for rows in self._schedule():

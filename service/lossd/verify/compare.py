@@ -11,15 +11,15 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from lossd.devices import CPU, to_numpy, to_torch
-from lossd.dialects.declaration import DIALECTS, Dialect, Like
-from lossd.dialects.translation import Translation, arguments_of, back, counterparts, forward
 from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
+from lossd.frameworks.declaration import DIALECTS, Dialect, Like
+from lossd.frameworks.translation import Translation, arguments_of, back, counterparts, forward
 from lossd.limits import Cost, Limits, checkpoint
-from lossd.losses.registry import Loss
-from lossd.losses.roles import Kind
+from lossd.spec import Kind
+from lossd.spec.declaration import Loss
 from lossd.validation import TensorField
 from lossd.verify.compare_reasons import Answer, judge
 from lossd_client.errors import InvalidError, LimitError, LossdError

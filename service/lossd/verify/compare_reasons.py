@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from lossd.devices import CPU, to_torch
-from lossd.dialects.declaration import DIALECTS, Quirk
-from lossd.dialects.translation import arguments_of
 from lossd.engine.call import Call
+from lossd.frameworks.declaration import DIALECTS, Quirk
+from lossd.frameworks.translation import arguments_of
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
 

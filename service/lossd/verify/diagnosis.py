@@ -12,8 +12,7 @@ from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
 from lossd.limits import STEP_WORK, Cost, Limits
-from lossd.losses.registry import elementwise
-from lossd.losses.suspicions import Notice
+from lossd.spec import InputWarning, elementwise_cost
 from lossd.validation import Model, TensorField, parse, read_tensors
 from lossd.verify import tolerance
 from lossd.verify.search import Search, Suspect
@@ -58,7 +57,7 @@ def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str 
     call = _bind_for_candidate(name, request, limits, device)
     if unchecked := [each for each in asked if each not in grads]:
         message = f"the candidate has no gradient for {', '.join(unchecked)}, so that was not checked"
-        call.warnings.append(Notice("unchecked", message))
+        call.warnings.append(InputWarning("unchecked", message))
     passes = max(int(_PAIR_WORK / (call.cost.work + _PASS_OVERHEAD)), _FEWEST_PAIR_PASSES)
     cost = price(call, _SINGLE_PASSES + passes) + Cost(memory=8 * sum(values(tensor).size for tensor in given.values()))
     limits.admit(cost)
@@ -67,7 +66,7 @@ def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str 
 
 def price(call: Call, passes: int) -> Cost:
     """The engine's price counts a forward and a backward pass, and a block of rows; a subject is held whole."""
-    whole = (call.loss.cost(call.layout) if call.loss.cost else elementwise(call.layout.elements)).memory
+    whole = (call.loss.cost(call.layout) if call.loss.cost else elementwise_cost(call.layout.elements)).memory
     memory = 2 * whole + _BYTES_PER_ELEMENT * call.layout.elements
     return Cost(memory, passes * (call.cost.work + _PASS_OVERHEAD))
 

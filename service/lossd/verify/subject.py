@@ -12,9 +12,8 @@ from torch import Tensor
 from lossd.devices import to_torch
 from lossd.engine.call import Call, bind
 from lossd.limits import Limits, checkpoint
-from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import Kind, Role
-from lossd.losses.terms import Terms
+from lossd.spec import Kind, Option, Params, Role, Terms
+from lossd.spec.declaration import Loss
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
@@ -120,7 +119,7 @@ class Subject:
 
     @cached_property
     def ignored_id(self) -> int | None:
-        return self.params.get(self.call.roles[self.target].ignore or "") if self.target else None
+        return self.loss.option(Option.IGNORE_INDEX, self.params)
 
     @cached_property
     def right(self) -> Terms:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES, to_numpy
 from lossd.engine.evaluation import evaluate
-from lossd.losses.roles import Kind
-from lossd.losses.terms import Terms
+from lossd.spec import Kind, Terms
 from lossd.verify.subject import RIGHT, Numbers, Precisions, Subject, Tensors, Variant, addends, divisor
 from lossd_client.wire.dtypes import DTYPES
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES, to_numpy
-from lossd.losses.roles import Kind
-from lossd.losses.terms import Terms
+from lossd.spec import Kind, Terms
 from lossd.verify.faults.parts import claimed, logits_of, rounded, spoilt, with_binary_logs, with_log_probabilities
 from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NPAIR, SOFT_MARGIN, SOFTMAXES, fault, has_option
 from lossd.verify.subject import Subject, Tensors, Variant, addends, divisor

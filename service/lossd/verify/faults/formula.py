@@ -8,9 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.losses.registry import Params
-from lossd.losses.roles import Kind
-from lossd.losses.terms import Terms
+from lossd.spec import Kind, Params, Terms
 from lossd.verify.faults.parts import claimed, fed, mapped, rounded, scaled, with_binary_logs, with_log_probabilities
 from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NLL, NPAIR, SOFT_MARGIN, TRIPLET, fault, has_option
 from lossd.verify.subject import Subject, Tensors, Variant

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lossd.devices import to_numpy
-from lossd.dialects.declaration import DIALECTS, Arguments, Dialect, Like
-from lossd.dialects.translation import Translation, arguments_of, back, counterparts, forward
 from lossd.engine.call import Call
-from lossd.losses.registry import LOSSES, Loss, Params
-from lossd.losses.terms import Terms
+from lossd.frameworks.declaration import DIALECTS, Arguments, Dialect, Like
+from lossd.frameworks.translation import Translation, arguments_of, back, counterparts, forward
+from lossd.spec import Params, Terms
+from lossd.spec.declaration import LOSSES, Loss
 from lossd.verify.faults.registry import fault
 from lossd.verify.subject import Subject, Tensors, Variant, family_of, terms_of
 from lossd_client.errors import InvalidError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lossd.losses.roles import Kind
+from lossd.spec import Kind
 from lossd.verify.faults.parts import claimed, each_term, rounded
 from lossd.verify.faults.registry import fault
 from lossd.verify.subject import Numbers, Subject, Tensors, Variant

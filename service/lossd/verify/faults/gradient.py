@@ -8,8 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.losses.roles import Kind
-from lossd.losses.terms import Terms
+from lossd.spec import Kind, Terms
 from lossd.verify.faults.parts import fed, mapped
 from lossd.verify.faults.registry import BCEL, CE, TRIPLET, can_ignore, fault, has_option
 from lossd.verify.subject import Subject, Tensors, Variant, divisor

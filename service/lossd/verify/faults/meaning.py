@@ -8,9 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.losses.registry import Params
-from lossd.losses.roles import Kind
-from lossd.losses.terms import Terms
+from lossd.spec import Content, Kind, Params, Terms
 from lossd.verify.faults.parts import fed, logits_of, with_log_probabilities
 from lossd.verify.faults.registry import (
     BCE,
@@ -95,9 +93,9 @@ def _padded(padding: int, logits: Tensor, axis: int) -> Tensor:
 def label_off_by_one(subject: Subject) -> Iterator[Variant]:
     """Each row was scored against the class next to its own."""
     name = subject.target or ""
-    if (size := subject.call.roles[name].classes) is None:
+    if subject.call.roles[name].content is not Content.CLASS_IDS:
         return
-    classes, ids, ignored = subject.call.layout[size], subject.inputs[name], subject.ignored_id
+    classes, ids, ignored = subject.call.layout.classes, subject.inputs[name], subject.ignored_id
     kept = torch.ones_like(ids, dtype=torch.bool) if ignored is None else ids != ignored
     for step in (-1, 1):
         moved = ids + step

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES
-from lossd.losses.registry import Params
-from lossd.losses.terms import Terms
+from lossd.spec import Params, Terms
 from lossd.verify.faults.registry import NPAIR, SOFTMAXES
 from lossd.verify.subject import Formula, Subject, Tensors, Variant, addends
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.losses.terms import Terms
+from lossd.spec import Terms
 from lossd.verify.faults.parts import divided_by, each_term
 from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NLL, REGRESSIONS, SOFT_MARGIN, can_ignore, fault, has_option
 from lossd.verify.subject import Subject, Tensors, Variant, addends

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lossd.losses.registry import Loss
+from lossd.spec import Content, Option
+from lossd.spec.declaration import Loss
 from lossd.verify.subject import Subject, Variant, family_of
 
 Variants: TypeAlias = Callable[[Subject], Iterator[Variant]]
@@ -61,8 +62,8 @@ def has_option(*names: str) -> Callable[[Loss], bool]:
 
 
 def has_class_ids(loss: Loss) -> bool:
-    return any(declared.role.classes for declared in loss.inputs.values())
+    return any(declared.role.content is Content.CLASS_IDS for declared in loss.inputs.values())
 
 
 def can_ignore(loss: Loss) -> bool:
-    return any(declared.role.ignore in loss.params for declared in loss.inputs.values())
+    return Option.IGNORE_INDEX in loss.option_names

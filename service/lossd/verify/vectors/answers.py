@@ -12,11 +12,10 @@ from lossd.devices import to_numpy
 from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
-from lossd.engine.plan import layout_of
 from lossd.engine.task import Task
 from lossd.limits import Cost, Limits
-from lossd.losses.registry import Loss
-from lossd.losses.roles import Kind
+from lossd.spec import Kind
+from lossd.spec.declaration import Loss
 from lossd.verify import tolerance
 from lossd.verify.diagnosis import price
 from lossd.verify.subject import Subject
@@ -70,7 +69,7 @@ def _request(loss: Loss, plan: Plan, dtype: np.dtype[Any], seed: int, limits: Li
     for shapes in proposals(loss, plan):
         random = np.random.default_rng([seed, zlib.crc32(plan.name.encode())])
         try:
-            layout = layout_of(loss, defaults | params, shapes)
+            layout = loss.layout(defaults | params, shapes)
             inputs = Draw(loss, plan, defaults | params, shapes, layout, dtype, random).inputs()
             request: Document = {"inputs": inputs, "params": params}
             call = bind(loss, request | {"grad": True}, limits, "cpu")

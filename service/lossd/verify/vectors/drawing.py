@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import Kind, Role
-from lossd.losses.shapes import Layout, Shape
+from lossd.spec import Content, Kind, Layout, Option, Params, Role
+from lossd.spec.declaration import Loss
+from lossd.spec.shapes import Shape
 from lossd.verify.tolerance import format_of
 from lossd.verify.vectors.natures import Nature, nature_of
 from lossd.verify.vectors.plans import Plan
@@ -52,7 +52,7 @@ class Draw:
         if "T" in self.layout.sizes and role.kind is not Kind.PREDICTION:
             return self._transcription(name, role)
         match role.kind:
-            case Kind.INTEGER if role.classes:
+            case Kind.INTEGER if role.content is Content.CLASS_IDS:
                 return self._class_ids(role, shape)
             case Kind.INTEGER if "C" in self.layout.axes[name]:
                 return self._label_lists(shape)
@@ -64,8 +64,8 @@ class Draw:
         return np.asarray(self._floats(name, role), np.float64)
 
     def _class_ids(self, role: Role, shape: Shape) -> Array:
-        ids = self.random.integers(self.layout[role.classes or ""], size=math.prod(shape))
-        if (ignored := self.params.get(role.ignore or "")) is not None:
+        ids = self.random.integers(self.layout.classes, size=math.prod(shape))
+        if (ignored := self.loss.option(Option.IGNORE_INDEX, self.params)) is not None:
             ids[self.random.permutation(len(ids))[: math.ceil(self.plan.ignored * len(ids))]] = ignored
         return ids.reshape(shape)
 

@@ -4,9 +4,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from lossd.losses import suspicions
-from lossd.losses.registry import Loss, Params
-from lossd.losses.roles import NON_NEGATIVE, PLUS_OR_MINUS_ONE, UNIT_INTERVAL, Kind, Role
+from lossd.spec import NON_NEGATIVE, PLUS_OR_MINUS_ONE, UNIT_INTERVAL, Kind, Params, Role, input_warnings
+from lossd.spec.declaration import Loss
 from lossd.verify.subject import LOGIT_SWITCHES, family_of, means_logits
 
 
@@ -32,13 +31,13 @@ def nature_of(loss: Loss, name: str, role: Role, params: Params) -> Nature:
             return Nature.LOGITS if any(switches) else Nature.FRACTIONS if separate else Nature.DISTRIBUTION
         if params.get("log_input") is False:
             return Nature.POSITIVE
-        if role.suspicion is suspicions.unnormalised_log_probabilities:
+        if role.warning_check is input_warnings.unnormalised_log_probabilities:
             return Nature.LOG_DISTRIBUTION
         if means_logits(family_of(loss), role):
             return Nature.LOGITS
     elif params.get("log_target"):
         return Nature.LOG_DISTRIBUTION
-    elif role.suspicion is suspicions.unnormalised_probabilities:
+    elif role.warning_check is input_warnings.unnormalised_probabilities:
         return Nature.DISTRIBUTION
     return _like_example(loss, name, role, separate) if name in loss.example else Nature.REAL
 

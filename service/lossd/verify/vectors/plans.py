@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from lossd.engine.requests import params_model
-from lossd.losses.registry import Loss, Params
+from lossd.spec import Params
+from lossd.spec.declaration import Loss
 from lossd.verify.faults.registry import REGRESSIONS, SOFT_MARGIN, can_ignore
 from lossd.verify.subject import LOGIT_SWITCHES, family_of
 

@@ -5,11 +5,10 @@ from itertools import product
 
 import numpy as np
 
-from lossd.engine.plan import layout_of
 from lossd.engine.requests import params_model
-from lossd.losses.registry import Loss
-from lossd.losses.roles import Kind
-from lossd.losses.shapes import Shape
+from lossd.spec import Kind
+from lossd.spec.declaration import Loss
+from lossd.spec.shapes import Shape
 from lossd.verify.vectors.plans import Plan
 
 _FRAMES, _TRANSCRIPT, _NEGATIVES = 9, 3, 6
@@ -19,7 +18,7 @@ def proposals(loss: Loss, plan: Plan) -> Iterator[dict[str, Shape]]:
     """The likeliest first. The engine decides which of them the loss takes."""
     given = {name: np.shape(loss.example[name]) for name in loss.inputs if name in loss.example}
     params = vars(params_model(loss)(**{name: loss.example[name] for name in loss.params if name in loss.example}))
-    layout = layout_of(loss, params, given)
+    layout = loss.layout(params, given)
     row_axes = layout.row_axes or {
         name: 0 for name, shape in given.items() if shape and "C" not in layout.axes[name][:1]
     }

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from lossd.limits import Limits
-from lossd.losses.roles import refuse
 from lossd.server.transport import bulk_json
 from lossd.server.transport.messages import Incoming, Outgoing
+from lossd.spec import refuse_where
 from lossd.validation import Model, parse
 from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire import json_form
@@ -117,7 +117,7 @@ def _read(given: InferInput, binary: memoryview | None) -> Array:
         tensor = {"dtype": NAMES.get(dtype, "int64"), "shape": given.shape, "data": given.data}
         array = values(read_tensor(tensor, field))
         if dtype not in NAMES:
-            refuse(array.astype(dtype) != array, array, given.name, f"a {given.datatype}")
+            refuse_where(array.astype(dtype) != array, array, given.name, f"a {given.datatype}")
         return array
     shape = read_shape(given.shape, field)
     if math.prod(shape) * dtype.itemsize != len(binary):

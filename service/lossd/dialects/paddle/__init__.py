@@ -1,7 +1,0 @@
-"""`paddle.nn.functional`, and Paddle's `huber_loss` operator."""
-
-from lossd.dialects.declaration import Framework
-
-paddle = Framework("paddle", "Paddle 3.3.1")
-
-NO_LABEL_GRADIENT = "Paddle's kernel has no gradient by label; the one given here is the derivative."

@@ -1,0 +1,1 @@
+"""The ways to run a loss on a block of rows."""

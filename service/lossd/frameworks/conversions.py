@@ -1,0 +1,107 @@
+"""The changes of layout and scale that several frameworks ask of a plain call's tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lossd.frameworks.declaration import Arguments, Like, Made, Need
+from lossd_client.errors import InvalidError
+
+
+def is_dense(call: Arguments) -> bool:
+    return bool(call.target.is_floating_point())
+
+
+DENSE = Need("targets that are probabilities", is_dense)
+SPARSE = Need("targets that are class ids", lambda call: not is_dense(call))
+
+
+def classes_last(source: str, name: str, convert: Callable[[Tensor], Tensor] | None = None, how: str = "") -> Made:
+    """Plain losses have their classes on axis 1. `convert` makes probabilities, so the way back takes a logarithm."""
+
+    def make(call: Arguments) -> Tensor:
+        return _move(convert(vars(call)[source]) if convert else vars(call)[source], 1, -1)
+
+    def back(call: Arguments) -> Tensor:
+        return _move(vars(call)[name].log() if convert else vars(call)[name], vars(call).get("axis", -1), 1)
+
+    return Made(source, f"{how}classes last", make, back)
+
+
+def class_target(name: str, scores: str) -> Made:
+    """Probabilities move as the scores do. Class ids may come with a class axis of size 1, which plain ones lack."""
+    dense = classes_last("target", name)
+
+    def back(call: Arguments) -> Tensor:
+        target: Tensor = vars(call)[name]
+        if target.is_floating_point():
+            return _move(target, call.axis, 1)
+        return target.squeeze(call.axis) if target.ndim == vars(call)[scores].ndim else target
+
+    return dense._replace(back=back)
+
+
+def _move(values: Tensor, origin: object, destination: int) -> Tensor:
+    if not values.is_floating_point() or values.ndim < 2:
+        return values
+    if not isinstance(origin, int):
+        raise InvalidError("plain losses have a single class axis")
+    return values if origin % values.ndim == destination % values.ndim else values.movedim(origin, destination)
+
+
+def softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(min(logits.ndim - 1, 1))
+
+
+def exponentiated(source: str, name: str) -> Made:
+    return Made(source, "exponentiated", lambda call: vars(call)[source].exp(), lambda call: vars(call)[name].log())
+
+
+def kl_target(name: str) -> Made:
+    """For a framework that has no `log_target`."""
+    return Made(
+        "target",
+        "exponentiated",
+        lambda call: call.target.exp() if call.log_target else call.target,
+        lambda call: vars(call)[name],
+    )
+
+
+def softmax_axis(name: str, default: Callable[[Arguments], int] = lambda _: -1) -> Made:
+    def back(call: Arguments) -> object:
+        return default(call) if vars(call)[name] is None else vars(call)[name]
+
+    return Made("dim", "", lambda call: -1 if call.dim is None else call.dim, back)
+
+
+def like_hinge(scores: str, signs: str, **sources: Any) -> Like:
+    """The hinge loss ranks each score against 0, with a margin of 1."""
+
+    def lead(call: Arguments) -> Tensor:
+        difference: Tensor = call.input1 - call.input2
+        return difference
+
+    return Like(
+        "margin_ranking_loss",
+        needs=Need("a margin of 1", lambda call: call.margin == 1),
+        implies=lambda call: {"input2": torch.zeros_like(vars(call)[scores]), "margin": 1.0},
+        absorbs=["input2", "margin"],
+        **{scores: Made("input1", "less input2", lead, lambda call: vars(call)[scores]), signs: "target", **sources},
+    )
+
+
+def like_cosine(prediction: str, truth: str, **sources: Any) -> Like:
+    """A cosine loss is the embedding loss of pairs that all belong together."""
+
+    def along_last(source: str, name: str) -> Made:
+        return Made(source, "", lambda call: vars(call)[source], lambda call: _move(vars(call)[name], call.axis, -1))
+
+    return Like(
+        "cosine_embedding_loss",
+        needs=Need("targets that are all 1", lambda call: (call.target == 1).all()),
+        implies=lambda call: {"target": torch.ones_like(_move(vars(call)[prediction], call.axis, -1).sum(-1))},
+        absorbs=["target", "margin", "axis"],
+        **{prediction: along_last("input1", prediction), truth: along_last("input2", truth), **sources},
+    )

@@ -1,0 +1,5 @@
+"""The classes of `keras.losses`, as they behave on jax. Their constructors' arguments are the parameters."""
+
+from lossd.frameworks.declaration import Framework
+
+keras = Framework("keras", "Keras 3.16.0 on jax", has_float64=False, has_classes=True)

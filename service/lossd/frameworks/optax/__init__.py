@@ -1,0 +1,5 @@
+"""`optax.losses`. None has a reduction."""
+
+from lossd.frameworks.declaration import Framework
+
+optax = Framework("optax", "optax 0.2.9")

@@ -1,0 +1,232 @@
+"""optax's losses on logits and scores."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from lossd.frameworks import examples
+from lossd.frameworks.blocks import (
+    Axes,
+    SignTargets,
+    at_least,
+    by_label,
+    half_slope,
+    has_classes,
+    pattern,
+    pick,
+    pools_rows,
+    reduced_axes,
+    reducing,
+    sigmoid_cross_entropy,
+    softplus,
+    zero_times_infinity,
+)
+from lossd.frameworks.conversions import (
+    DENSE,
+    SPARSE,
+    classes_last,
+    kl_target,
+    like_hinge,
+)
+from lossd.frameworks.declaration import Like, Made, Quirk
+from lossd.frameworks.optax import optax
+from lossd.spec import BinaryLogits, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
+from lossd.spec.roles import CLASS_IDS
+from lossd.spec.shapes import Shape, broadcast_shape
+from lossd_client.errors import InvalidError
+
+_ClassAxes = Annotated[
+    int | list[int], Field(description="The class axis, or several, whose classes count on in order.")
+]
+_ClassIds = Annotated[Tensor, replace(CLASS_IDS, enforced=False)]
+_ELEMENTWISE = "logits: & *S, labels: & *S"
+
+
+def _with_class_axis(where: Shape, rank: int, axis: int | list[int] | None) -> Shape:
+    """A mask of another rank than the logits is taken to lack the class axes."""
+    if len(where) == rank:
+        return where
+    missing = [axis] if isinstance(axis, int) else axis or []
+    if len(where) + len(missing) > rank or axis is None:
+        raise InvalidError(f"where has {len(where)} axes, but logits has {rank}", "inputs.where", "shape")
+    shape = list(where)
+    for each in sorted(reduced_axes(missing, len(where) + len(missing))):
+        shape.insert(each, 1)
+    return tuple(shape)
+
+
+def _where_signature(params: Params, given: Mapping[str, Shape], axes: list[int]) -> str:
+    logits, where = given["logits"], given.get("where", given["logits"])
+    mask = _with_class_axis(where, len(logits), params["axis"])
+    if broadcast_shape({"logits": logits, "where": mask}) != logits:
+        message = f"where has shape {list(where)}, which does not broadcast to logits of shape {list(logits)}"
+        raise InvalidError(message, "inputs.where", "shape")
+    return f"where: {pattern(where, rows=0 not in axes and len(mask) == len(logits) and mask[:1] == logits[:1])}"
+
+
+def _mask(where: Tensor, logits: Tensor, axis: int | list[int] | None) -> Tensor:
+    return where.reshape(_with_class_axis(tuple(where.shape), logits.ndim, axis)).expand(logits.shape)
+
+
+def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
+    logits = given["logits"]
+    axes = reduced_axes(params["axis"], len(logits))
+    scores = pattern(logits, axes)
+    return f"logits: & {scores}, labels: & {scores}, {_where_signature(params, given, axes)}"
+
+
+@optax.loss(
+    r"-\sum_c y_c \log \operatorname{softmax}(x)_c",
+    _dense_shapes,
+    (examples.LOGITS, examples.SOFT_TARGETS),
+    Like(
+        "cross_entropy",
+        needs=DENSE,
+        logits=classes_last("input", "logits"),
+        labels=classes_last("target", "labels"),
+        absorbs=["axis"],
+    ),
+    Quirk(
+        "A logit of -Infinity with a label of 0 gives NaN; mask it with where.", lambda call: call.logits.isinf().any()
+    ),
+    coupled=pools_rows,
+)
+def softmax_cross_entropy(
+    logits: Logits, labels: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
+) -> Tensor:
+    """Softmax cross-entropy against class probabilities."""
+    if where is None:
+        return -(labels * _log_softmax(logits, axis)).sum(axis)
+    where = _mask(where, logits, axis)
+    scores = logits.where(where, -math.inf).where(where.sum(axis, keepdim=True) > 0, 0)
+    return -(labels * _log_softmax(scores, axis).where(where, 0)).where(where, 0).sum(axis)
+
+
+def _log_softmax(logits: Tensor, axis: int | list[int] | None) -> Tensor:
+    if isinstance(axis, int):
+        return logits.log_softmax(axis)
+    return logits - logits.logsumexp(reduced_axes(axis, logits.ndim), keepdim=True)
+
+
+def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
+    logits = given["logits"]
+    axes = reduced_axes(params["axis"], len(logits))
+    has_classes("logits", math.prod(logits[axis] for axis in axes))
+    if len(axes) > 1 and "where" in given and _with_class_axis(given["where"], len(logits), axes) != logits:
+        raise InvalidError("with several class axes, where must have the shape of logits", "inputs.where", "shape")
+    sizes = pattern(logits, axes).split()
+    samples = " ".join(size for axis, size in enumerate(sizes) if axis not in axes)
+    return f"logits: {' '.join(sizes)}, labels: ~{samples}, {_where_signature(params, given, axes)}"
+
+
+@optax.loss(
+    r"\log \sum_c e^{x_c} - x_y",
+    _integer_shapes,
+    (examples.LOGITS, examples.CLASS_IDS),
+    Like("cross_entropy", needs=SPARSE, logits=classes_last("input", "logits"), labels="target", absorbs=["axis"]),
+    Quirk(
+        "No label is ignored: a negative one counts from the end, and one that is out of range gives NaN.",
+        lambda call: ((call.labels < 0) | (call.labels >= call.logits.shape[call.axis])).any(),
+    ),
+    "A row that where masks whole costs 0.",
+    coupled=pools_rows,
+)
+def softmax_cross_entropy_with_integer_labels(
+    logits: Logits, labels: _ClassIds, where: Mask | None = None, *, axis: _ClassAxes = -1
+) -> Tensor:
+    """Softmax cross-entropy against class ids."""
+    axes = reduced_axes(axis, logits.ndim)
+
+    def joined(values: Tensor) -> Tensor:
+        return values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+
+    scores = joined(logits)
+    classes, labels = scores.shape[-1], labels.expand(scores.shape[:-1])
+    picked = pick(scores, labels % classes, -1).where((labels >= -classes) & (labels < classes), math.nan)
+    if where is None:
+        return scores.logsumexp(-1) - picked
+    where = joined(_mask(where, logits, axis))
+    scores = scores.where(where, -math.inf).where(where.any(-1, keepdim=True), 0)
+    return (scores.logsumexp(-1) - picked).where(where.any(-1), 0)
+
+
+@optax.loss(
+    r"-y \log \sigma(x) - (1 - y) \log \sigma(-x)",
+    _ELEMENTWISE,
+    (examples.LOGITS, examples.SOFT_TARGETS),
+    Like("binary_cross_entropy_with_logits", logits="input", labels="target"),
+    zero_times_infinity("logits"),
+)
+def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabilities) -> Tensor:
+    """Binary cross-entropy of logits."""
+    return sigmoid_cross_entropy(logits, labels)
+
+
+@optax.loss(
+    r"-\alpha_t (1 - p_t)^\gamma \log p_t",
+    _ELEMENTWISE,
+    (examples.LOGITS, examples.SOFT_TARGETS),
+    Like(
+        "sigmoid_focal_loss",
+        logits="inputs",
+        labels="targets",
+        alpha=Made(
+            "alpha",
+            "",
+            lambda call: None if call.alpha < 0 else call.alpha,
+            lambda call: -1.0 if call.alpha is None else call.alpha,
+        ),
+    ),
+    "There is no alpha unless one is given.",
+    zero_times_infinity("logits"),
+)
+def sigmoid_focal_loss(
+    logits: BinaryLogits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
+) -> Tensor:
+    """Binary cross-entropy of logits, scaled down where the prediction is already good."""
+    # log(1 - p_t), as seen from the likelier label.
+    share, against = torch.where(labels >= 0.5, labels, 1 - labels), torch.where(labels >= 0.5, -logits, logits)
+    log_miss = logsigmoid(against) + share.log() + softplus((-share).log1p() - share.log() - against)
+    values = sigmoid_cross_entropy(logits, labels) * (gamma * log_miss).exp()
+    return values if alpha is None else by_label(labels, alpha) * values
+
+
+@optax.loss(
+    r"\max(0, 1 - x y)",
+    "predictor_outputs: & *S, targets: & *S",
+    (examples.PREDICTIONS, examples.SIGNS),
+    like_hinge("predictor_outputs", "targets"),
+    "Every element is kept, and targets of 0 and 1 are not mapped to signs.",
+    half_slope("predictor_outputs", "targets"),
+)
+def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
+    """Hinge loss against labels of 1 and -1."""
+    return at_least(1 - predictor_outputs * targets, 0)
+
+
+@optax.loss(
+    r"\sum_c y_c (\log y_c - x_c)",
+    reducing("log_predictions", "targets"),
+    (examples.LOG_PROBABILITIES, examples.SOFT_TARGETS),
+    Like("kl_div", log_predictions="input", targets=kl_target("targets"), absorbs=["log_target"]),
+    Quirk(
+        "The class axis is summed, so a mean of the result is over rows, not elements.",
+        lambda call: call.reduction != "sum",
+    ),
+    Quirk(
+        "A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()
+    ),
+    coupled=pools_rows,
+)
+def kl_divergence(
+    log_predictions: LogProbabilities, targets: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
+) -> Tensor:
+    """Kullback-Leibler divergence of log-probabilities from a target distribution."""
+    values = targets * (targets.log().where(targets != 0, 0) - log_predictions)
+    return (values if where is None else values.where(where, 0)).sum(axis)

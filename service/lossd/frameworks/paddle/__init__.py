@@ -1,0 +1,7 @@
+"""`paddle.nn.functional`, and Paddle's `huber_loss` operator."""
+
+from lossd.frameworks.declaration import Framework
+
+paddle = Framework("paddle", "Paddle 3.3.1")
+
+NO_LABEL_GRADIENT = "Paddle's kernel has no gradient by label; the one given here is the derivative."

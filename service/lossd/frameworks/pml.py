@@ -1,0 +1,212 @@
+"""pytorch-metric-learning's losses, each with its default distance and reducer."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import normalize, softplus
+
+from lossd.frameworks import examples
+from lossd.frameworks.blocks import (
+    PAIRS,
+    Labels,
+    Nonzero,
+    graded,
+    masked_logsumexp,
+    pair_masks,
+    widely,
+)
+from lossd.frameworks.declaration import Framework, Like, Made, Quirk
+from lossd.limits import Cost, checkpoint
+from lossd.spec import Embeddings, Layout, elementwise_cost, pairwise_cost
+from lossd.spec.declaration import LossFunction
+
+pml = Framework("pml", "pytorch-metric-learning 2.9.0", has_classes=True)
+
+_Temperature = Annotated[Nonzero, Field(description="What the cosines are divided by.")]
+_NON_ZERO = "Only the terms above 0 are averaged."
+_NOTHING_TO_COMPARE = Quirk(
+    "A batch with no positive pair, or no negative one, gives 0.",
+    lambda call: not all(pairs.any() for pairs in pair_masks(call.labels)),
+)
+_TRIPLETS_AT_ONCE = 1 << 20
+_TRIPLET_WORK = 200
+
+
+def _pairs_cost(layout: Layout) -> Cost:
+    return pairwise_cost(layout["N"], layout["N"], layout["D"])
+
+
+def _triplets_cost(layout: Layout) -> Cost:
+    """The labels decide how many triplets there are, so this is the most that there can be."""
+    triplets = layout["N"] ** 3
+    return (
+        _pairs_cost(layout) + elementwise_cost(min(triplets, _TRIPLETS_AT_ONCE)) + Cost(work=_TRIPLET_WORK * triplets)
+    )
+
+
+def _loss(
+    formula: str,
+    *traits: Like | Quirk | str,
+    name: str | None = None,
+    cost: Callable[[Layout], Cost] = _pairs_cost,
+    true_gradient: bool = True,
+) -> Callable[[LossFunction], LossFunction]:
+    return pml.loss(
+        formula,
+        "embeddings: N D, labels: N",
+        examples.LABELLED_EMBEDDINGS,
+        "Embeddings are scaled to unit length.",
+        *traits,
+        name=name,
+        cost=cost,
+        coupled=PAIRS,
+        true_gradient=true_gradient,
+    )
+
+
+def _cosines(embeddings: Tensor) -> Tensor:
+    units = normalize(embeddings)
+    return units @ units.T
+
+
+def _distances(embeddings: Tensor) -> Tensor:
+    return widely(lambda units: torch.cdist(units, units), normalize(embeddings))
+
+
+def _mean(values: Tensor, kept: Tensor) -> Tensor:
+    return (values.where(kept, 0).sum(dtype=torch.float64) / kept.sum().clamp_min(1)).to(values.dtype)
+
+
+def _mean_above_zero(values: Tensor, kept: Tensor) -> Tensor:
+    return _mean(values, kept & (values > 0))
+
+
+@_loss(
+    r"\operatorname{mean}_{(i, p)} -\log \frac{e^{s_{ip}/\tau}}{e^{s_{ip}/\tau} + \sum_{n} e^{s_{in}/\tau}}",
+    Quirk(
+        "The smallest normal number is added to each probability, which caps a term at 87.3 in float32.",
+        lambda call: 2 / call.temperature > -math.log(torch.finfo(call.embeddings.dtype).tiny),
+    ),
+    _NOTHING_TO_COMPARE,
+    name="NTXentLoss",
+)
+def ntxent_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.07) -> Tensor:
+    """Cross-entropy of each positive pair's cosine against those of its anchor's negatives."""
+    scores, (positive, negative) = _cosines(embeddings) / temperature, pair_masks(labels)
+    probabilities = (scores - masked_logsumexp(scores, negative)).sigmoid()
+    return _mean(-(probabilities + torch.finfo(scores.dtype).tiny).log(), positive & negative.any())
+
+
+@_loss(
+    r"\operatorname{mean}_i \operatorname{mean}_p -\log \frac{e^{s_{ip}/\tau}}{\sum_{k \ne i} e^{s_{ik}/\tau}}",
+    Like("supervised_contrastive_loss"),
+    _NON_ZERO,
+    _NOTHING_TO_COMPARE,
+)
+def sup_con_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.1) -> Tensor:
+    """Supervised contrastive loss: each anchor's positives against all the other rows."""
+    scores, (positive, negative) = _cosines(embeddings) / temperature, pair_masks(labels)
+    surprises = masked_logsumexp(scores, positive | negative) - scores
+    return _mean_above_zero(surprises.where(positive, 0).sum(1) / positive.sum(1).clamp_min(1), negative.any(1))
+
+
+@_loss(
+    r"\operatorname{mean}_c -\log \operatorname{softmax}_k(\cos(a_c, p_k))_c",
+    Like(
+        "npair_loss",
+        embeddings=Made(
+            "anchor",
+            "interleaved with positive",
+            lambda call: torch.stack([call.anchor, call.positive], 1).flatten(0, 1),
+        ),
+        labels=Made("labels", "each twice", lambda call: call.labels.repeat_interleave(2)),
+        absorbs=["positive", "l2_reg"],
+    ),
+    Quirk("Only the first two members of each class are used, by their cosines, with no penalty on the norms."),
+)
+def n_pairs_loss(embeddings: Embeddings, labels: Labels) -> Tensor:
+    """Cross-entropy of one anchor of each class against one positive of each."""
+    positive, _ = pair_masks(labels)
+    earlier = positive.tril()
+    partners, anchors = (earlier & (earlier.sum(1, keepdim=True) == 1)).nonzero(as_tuple=True)
+    units = normalize(embeddings)
+    values = -(units[anchors] @ units[partners].T).log_softmax(1).diagonal()
+    return values.sum() / max(len(values), 1)
+
+
+@_loss(
+    r"\operatorname{mean}_i \tfrac1\alpha \log(1 + \sum_p e^{\alpha (b - s_{ip})})"
+    r" + \tfrac1\beta \log(1 + \sum_n e^{\beta (s_{in} - b)})"
+)
+def multi_similarity_loss(
+    embeddings: Embeddings, labels: Labels, *, alpha: Nonzero = 2.0, beta: Nonzero = 50.0, base: float = 0.5
+) -> Tensor:
+    """Soft hinges that pull positives' cosines above `base` and push negatives' below it."""
+    excess, (positive, negative) = _cosines(embeddings) - base, pair_masks(labels)
+    pull = softplus(masked_logsumexp(-alpha * excess, positive), threshold=40) / alpha
+    push = softplus(masked_logsumexp(beta * excess, negative), threshold=40) / beta
+    return (pull + push).sum() / max(len(labels), 1)
+
+
+@_loss(
+    r"\operatorname{mean} \max(0, d_{ip} - m_+) + \operatorname{mean} \max(0, m_- - d_{in})",
+    "Distances are not squared, and the positives' average is added to the negatives'.",
+    _NON_ZERO,
+)
+def contrastive_loss(
+    embeddings: Embeddings, labels: Labels, *, pos_margin: float = 0.0, neg_margin: float = 1.0
+) -> Tensor:
+    """Hinges that pull positive pairs within one margin and push negative pairs beyond another."""
+    distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
+    return _mean_above_zero(distances - pos_margin, positive) + _mean_above_zero(neg_margin - distances, negative)
+
+
+@_loss(
+    r"\operatorname{mean}_{(a, p, n)} \max(0, d_{ap} - d_{an} + m)",
+    "All triplets are mined from the labels, and the default margin is 0.05.",
+    _NON_ZERO,
+    cost=_triplets_cost,
+)
+def triplet_margin_loss(
+    embeddings: Embeddings, labels: Labels, *, margin: float = 0.05, swap: bool = False, smooth_loss: bool = False
+) -> Tensor:
+    """A hinge that wants each anchor nearer its positives than its negatives."""
+    distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
+    total = count = torch.zeros((), dtype=torch.float64, device=embeddings.device)
+    slopes = torch.zeros_like(distances, dtype=torch.float64)
+    # Each block is differentiated at once, so that memory grows with the pairs and not with the triplets.
+    for pairs in positive.nonzero().split(max(_TRIPLETS_AT_ONCE // max(len(labels), 1), 1)):
+        checkpoint()
+        anchors, partners = pairs.T
+        from_anchor, from_partner = (
+            distances.detach()[rows].requires_grad_(distances.requires_grad) for rows in pairs.T
+        )
+        far = torch.minimum(from_anchor, from_partner) if swap else from_anchor
+        violations = from_anchor.gather(1, partners[:, None]) - far + margin
+        values = softplus(violations) if smooth_loss else violations
+        kept = negative[anchors] & (values > 0)
+        part = values.where(kept, 0).sum(dtype=torch.float64)
+        total, count = total + part.detach(), count + kept.sum()
+        if part.requires_grad:
+            block_slopes = torch.autograd.grad(part, [from_anchor, from_partner], materialize_grads=True)
+            slopes.index_add_(0, pairs.T.flatten(), torch.cat(block_slopes).double())
+    return (graded(total, like=(distances * slopes).sum()) / count.clamp_min(1)).to(embeddings.dtype)
+
+
+@_loss(
+    r"\operatorname{mean}_i \log(1 + \sum_n e^{\gamma [s_{in} + m]_+ (s_{in} - m)}"
+    r" \sum_p e^{-\gamma [1 + m - s_{ip}]_+ (s_{ip} - 1 + m)})",
+    "The gradient treats the pair weights, in square brackets, as constants.",
+    _NON_ZERO,
+    true_gradient=False,
+)
+def circle_loss(embeddings: Embeddings, labels: Labels, *, m: float = 0.4, gamma: float = 80.0) -> Tensor:
+    """A soft hinge between each anchor's positives and negatives, weighing pairs by how far they are from ideal."""
+    cosines, (positive, negative) = _cosines(embeddings), pair_masks(labels)
+    pull = masked_logsumexp(-gamma * (1 + m - cosines.detach()).relu() * (cosines - (1 - m)), positive)
+    push = masked_logsumexp(gamma * (cosines.detach() + m).relu() * (cosines - m), negative)
+    return _mean_above_zero(softplus(pull + push)[:, 0], positive.any(1) & negative.any(1))

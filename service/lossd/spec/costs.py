@@ -1,0 +1,16 @@
+"""The prices of the usual kinds of formula."""
+
+from lossd.limits import ELEMENT_WORK, Cost
+
+# Autograd keeps about this many float64 copies of an input alive.
+_BYTES_PER_ELEMENT = 12 * 8
+
+
+def elementwise_cost(elements: float) -> Cost:
+    """The price of a formula that passes over this many elements."""
+    return Cost(memory=_BYTES_PER_ELEMENT * elements, work=ELEMENT_WORK * elements)
+
+
+def pairwise_cost(rows: int, columns: int, depth: int) -> Cost:
+    """The price of a matrix product of (rows, depth) by (depth, columns), and of a formula on its result."""
+    return elementwise_cost(rows * columns + (rows + columns) * depth) + Cost(work=6 * rows * columns * depth)

@@ -1,0 +1,46 @@
+"""Options that several losses share."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from lossd_client.wire.dtypes import FloatName
+
+Params: TypeAlias = Mapping[str, Any]
+
+
+class Option(Enum):
+    """Marks an option that lossd itself reads, as in `Annotated[int, Option.IGNORE_INDEX]`.
+
+    The values are torch's names for these options. An option of that name needs no mark.
+    """
+
+    REDUCTION = "reduction"
+    IGNORE_INDEX = "ignore_index"
+    LABEL_SMOOTHING = "label_smoothing"
+    BLANK = "blank"
+    OUTPUT_TYPE = "dtype"
+
+
+Axis = Annotated[int, Field(description="The class axis.")]
+Blank = Annotated[int, Field(description="The class that stands for no label."), Option.BLANK]
+Delta = Annotated[float, Field(ge=0, description="The error at which the square gives way to a line.")]
+Epsilon = Annotated[float, Field(description="A small number, placed as the formula shows.")]
+Gamma = Annotated[float, Field(description="The focusing exponent; 0 gives the cross-entropy.")]
+IgnoreIndex = Annotated[int, Field(description="Targets with this id are left out."), Option.IGNORE_INDEX]
+Margin = Annotated[float, Field(description="The gap beyond which the loss is 0.")]
+OutputType = Annotated[
+    FloatName | None, Field(description="The output's float type, if not that of the call."), Option.OUTPUT_TYPE
+]
+Reduction: TypeAlias = Annotated[
+    Literal["mean", "sum", "none"], Field(description="How the losses are combined."), Option.REDUCTION
+]
+Smoothing = Annotated[
+    float,
+    Field(ge=0, le=1, description="The share of the target spread evenly over the classes."),
+    Option.LABEL_SMOOTHING,
+]
+Swap = Annotated[bool, Field(description="Measure the negative from the positive, where that is nearer.")]
+Temperature = Annotated[float, Field(gt=0, description="Scores are divided by this.")]
