@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from itertools import combinations
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -99,22 +99,42 @@ def test_answers_or_refuses_at_length(name):
     assert fuzz(name, 400) > 10
 
 
+VAST = 10**12
+
+
+def hollow_calls(inputs):
+    """The inputs with a vast axis beside an empty one, which costs the sender nothing."""
+    sizes = {size for array in inputs.values() for size in array.shape}
+    changes = [
+        lambda shape, vast=vast, empty=empty: tuple({vast: VAST, empty: 0}.get(size, size) for size in shape)
+        for vast, empty in permutations(sizes, 2)
+    ]
+    for both in (VAST, 0), (0, VAST):
+        changes += [
+            lambda shape, both=both: (*both, *shape),
+            lambda shape, both=both: (*shape[:1], *both, *shape[1:]),
+            lambda shape, both=both: (*shape, *both),
+            lambda shape, both=both: both[: len(shape)] + shape[2:],
+        ]
+    for change in changes:
+        shapes = {key: change(array.shape) for key, array in inputs.items()}
+        if all(shape.count(VAST) <= (0 in shape) for shape in shapes.values()):
+            yield {key: np.ones(shape, inputs[key].dtype) for key, shape in shapes.items()}
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_vast_axis_is_priced_even_beside_an_empty_one(name):
     inputs, params = example(name)
-    sizes = {size for array in inputs.values() for size in array.shape}
-    for pair in combinations(sizes, 2):
-        for vast, empty in pair, pair[::-1]:
-            shapes = {
-                key: [{vast: 10**12, empty: 0}.get(size, size) for size in array.shape] for key, array in inputs.items()
-            }
-            if all(shape.count(10**12) <= (0 in shape) for shape in shapes.values()):
-                hollow = {key: np.ones(shape, inputs[key].dtype) for key, shape in shapes.items()}
-                try:
-                    reply = compute(name, hollow, params, grad=True)
-                except LossdError:
-                    continue
-                assert all(tensor.size < 100 for tensor in tensors(reply).values())
+    priced = 0
+    for hollow in hollow_calls(inputs):
+        try:
+            reply = compute(name, hollow, params, grad=True)
+        except LossdError as error:
+            priced += isinstance(error, LimitError)
+            continue
+        priced += 1
+        assert all(tensor.size < 100 for tensor in tensors(reply).values())
+    assert priced, "every call was refused for its shapes, before it had a price"
 
 
 def zeros(*shape, dtype=np.float32):

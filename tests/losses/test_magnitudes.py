@@ -1,5 +1,6 @@
 """Every plain loss, in value and gradient, from 1e-30 to 1e30 against mpmath."""
 
+import inspect
 import zlib
 from typing import NamedTuple
 
@@ -7,9 +8,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from lossd.engine.catalogue import losses
-from tests.losses.calls import PLAIN, compute, main_output, split
-from tests.losses.draws import DRAWS, Draw
+from lossd import LossdError
+from lossd.engine.catalogue import describe, losses
+from tests.losses.calls import PLAIN, compute, main_output, split, tensors
+from tests.losses.draws import Draw
+from tests.losses.oracles import ORACLES
 from tests.losses.truth import truth
 
 
@@ -30,16 +33,6 @@ PRECISIONS = {
     "float16": Precision(np.float16, 1, 6e-8, [1, 0.1], [-3, -2, -1, 0, 1, 1.6, 2.5, 3.3]),
 }
 
-# float64 has no wider type to add these gradients in, so each is held to the largest of its row.
-SUMS_OF_BOTH_SIGNS = {
-    "softmax",
-    "log_softmax",
-    "info_nce_loss",
-    "supervised_contrastive_loss",
-    "npair_loss",
-    "triplet_margin_loss",
-}
-
 
 def assert_within_roundings(got, want, precision, what, *, of_row=False):
     got = got.astype(float)
@@ -50,20 +43,22 @@ def assert_within_roundings(got, want, precision, what, *, of_row=False):
     assert right.all(), f"{what}: got {got[~right].tolist()}, want {want[~right].tolist()}"
 
 
-def check(name, precision, power, random):
+def draw(name, precision, power, random):
     gap, resolution = float(random.choice(precision.gaps)), float(ml_dtypes.finfo(precision.dtype).eps)
-    inputs, params = split(name, DRAWS[name](Draw(random, 10.0**power, gap, resolution)))
-    inputs = {key: value if value.dtype == int else value.astype(precision.dtype) for key, value in inputs.items()}
-    declared = losses()[name]
-    unreduced = params | ({"reduction": "none"} if "reduction" in declared.params else {})
+    inputs, params = split(name, ORACLES[name].draw(Draw(random, 10.0**power, gap, resolution)))
+    return {key: it.astype(precision.dtype) if it.dtype.kind == "f" else it for key, it in inputs.items()}, params
 
-    output = main_output(compute(name, inputs, unreduced))
-    upstream = np.asarray(random.uniform(0.5, 2, output.shape), precision.dtype)
-    reply = compute(name, inputs, unreduced, grad=True, grad_outputs={declared.outputs[0]: upstream})
+
+def check(name, inputs, params, precision, random, where=""):
+    output = main_output(compute(name, inputs, params))
+    assert output.dtype == params.get("dtype", precision.dtype)
+    upstream = np.asarray(random.uniform(0.5, 2, output.shape), output.dtype).astype(precision.dtype)
+    reply = compute(name, inputs, params, grad=True, grad_outputs={losses()[name].outputs[0]: upstream})
     value, grads = truth(name, inputs, params, upstream, reply["grads"])
-    where = f"at 1e{power:.1f} with {params}"
-    assert_within_roundings(output, value, precision, f"the value {where}")
-    of_row = precision.dtype is np.float64 and name in SUMS_OF_BOTH_SIGNS
+    where = f"{where}with {params}"
+    assert output.shape == value.shape
+    assert_within_roundings(output, value, PRECISIONS[output.dtype.name], f"the value {where}")
+    of_row = precision.dtype is np.float64 and ORACLES[name].cancels
     for key, (least, most) in grads.items():
         got = reply["grads"][key]
         assert_within_roundings(
@@ -72,9 +67,12 @@ def check(name, precision, power, random):
 
 
 def sweep(name, dtype, seed, stride=1):
-    random = np.random.default_rng([zlib.crc32(f"{name} {dtype}".encode()), seed])
-    for power in PRECISIONS[dtype].powers[::stride]:
-        check(name, PRECISIONS[dtype], power, random)
+    """Unreduced, so that a large loss cannot hide the error of a small one."""
+    random, precision = np.random.default_rng([zlib.crc32(f"{name} {dtype}".encode()), seed]), PRECISIONS[dtype]
+    unreduced = {"reduction": "none"} if "reduction" in losses()[name].params else {}
+    for power in precision.powers[::stride]:
+        inputs, params = draw(name, precision, power, random)
+        check(name, inputs, params | unreduced, precision, random, f"at 1e{power:.1f} ")
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -88,3 +86,51 @@ def test_is_right_at_the_extremes(name):
 def test_is_right_at_every_magnitude(name, dtype):
     for seed in 1, 2:
         sweep(name, dtype, seed)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_the_oracle_takes_every_argument(name):
+    declared = losses()[name]
+    assert inspect.signature(ORACLES[name].formula).parameters.keys() == {*declared.inputs, *declared.params}
+
+
+def optional_arguments(described):
+    """Each optional argument as (name, None), or as (name, choice) for each of its choices but the default."""
+    found = {(key, None) for key, it in described["inputs"].items() if not it["required"]}
+    for key, schema in described["params"].items():
+        found |= (
+            {(key, choice) for choice in schema["enum"] if choice != schema.get("default")}
+            if "enum" in schema
+            else {(key, None)}
+        )
+    return found
+
+
+def changes_the_answer(name, arguments, key):
+    given = tensors(compute(name, *split(name, arguments), grad=True))
+    try:
+        left_out = tensors(compute(name, *split(name, {k: v for k, v in arguments.items() if k != key}), grad=True))
+    except LossdError:
+        return True
+    return not all(np.array_equal(given.get(key), left_out.get(key)) for key in given)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_is_right_with_every_option(name):
+    """Draws until each optional argument has changed an answer that the oracle then confirms."""
+    random, precision = np.random.default_rng(zlib.crc32(name.encode())), PRECISIONS["float64"]._replace(gaps=[1])
+    described = describe(losses()[name])
+    unseen, reductions = optional_arguments(described), described["params"].get("reduction", {}).get("enum")
+    for turn in range(300):
+        if not unseen:
+            break
+        inputs, params = draw(name, precision, 0, random)
+        params |= {"reduction": reductions[turn % len(reductions)]} if reductions else {}
+        arguments = inputs | params
+        drawn = {
+            (key, choice) for key, choice in unseen if key in arguments and (choice is None or choice == params[key])
+        }
+        if seen := {(key, choice) for key, choice in drawn if changes_the_answer(name, arguments, key)}:
+            check(name, inputs, params, precision, random)
+            unseen -= seen
+    assert not unseen, "no drawn call depends on these arguments"
