@@ -169,18 +169,24 @@ def test_every_example_compares_and_is_explained(name):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(1), pytest.param(range(1, 30), marks=pytest.mark.extended)], ids=["few", "many"]
+    ("first_seed", "count"), [(0, 1), pytest.param(1, 29, marks=pytest.mark.extended)], ids=["few", "many"]
 )
 @pytest.mark.parametrize("name", sorted(DRAWS))
-def test_whatever_computes_also_compares_to_the_same_value(name, seeds):
-    for seed in seeds:
+def test_whatever_computes_also_compares_to_the_same_value(name, first_seed, count):
+    compared = 0
+    for seed in range(first_seed, first_seed + 100):
         inputs, params = draw(name, seed)
         try:
             alone = compute(name, inputs, params, grad=True)
         except LossdError:
+            with pytest.raises(LossdError):
+                compare(name, inputs, params, grad=True)
             continue
         result = by_name(compare(name, inputs, params, grad=True))[name]
         np.testing.assert_array_equal(main_output(result), main_output(alone))
+        if (compared := compared + 1) == count:
+            return
+    pytest.fail(f"only {compared} of the drawn calls compute")
 
 
 def test_over_http(http):
