@@ -1,16 +1,19 @@
 """What one call may cost, and the deadline that it runs under."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from typing import Annotated, Any
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from lossd_client.errors import LimitError, UnavailableError
+from lossd_client.errors import InvalidError, LimitError, UnavailableError
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -32,19 +35,47 @@ ELEMENT_WORK = 500  # one element through a whole loss, forward and backward
 STEP_WORK = 200_000  # one torch operation called from Python, however small
 
 
+def _read_size(size: object) -> object:
+    """Pydantic alone refuses Kubernetes' `512Mi`, and reads `1,5GB` as one byte."""
+    if not isinstance(size, str):
+        return size
+    if not (found := re.fullmatch(r"(\d*\.?\d+(?:e\d\d?)?) ?(?:([kmgtp])(i?))?b?", size.strip().lower())):
+        raise ValueError("should be a size such as 500MB, 2GiB or 512Mi")
+    number, prefix, binary = found.groups()
+    return round(float(number) * (1024 if binary else 1000) ** " kmgtp".index(prefix or " "))
+
+
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_read_size)]
+
+
 class Limits(BaseSettings):
     """The limits on one call. Each is also a `LOSSD_*` variable."""
 
-    model_config = SettingsConfigDict(env_prefix="LOSSD_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="LOSSD_", frozen=True)
 
-    max_body: ByteSize = Field(ByteSize(GIB), description="A binary request body, after decompression.")
-    max_json: ByteSize = Field(ByteSize(64 * MIB), description="A JSON request body, after decompression.")
+    max_body: Size = Field(ByteSize(GIB), description="A binary request body, after decompression.")
+    max_json: Size = Field(ByteSize(64 * MIB), description="A JSON request body, after decompression.")
     max_rank: PositiveInt = Field(12, description="Axes of one tensor.")
     max_nodes: PositiveInt = Field(20_000, description="Layers or operators in one network.")
-    max_memory: ByteSize = Field(ByteSize(8 * GIB), description="Working memory of one call.")
+    max_memory: Size = Field(ByteSize(8 * GIB), description="Working memory of one call.")
     max_work: PositiveFloat = Field(5e12, description="Work of one call, in multiply-adds.")
-    max_reply: ByteSize = Field(ByteSize(GIB), description="Tensors in one reply.")
-    max_stored: ByteSize = Field(ByteSize(100 * GIB), description="Everything in the store.")
+    max_reply: Size = Field(ByteSize(GIB), description="Tensors in one reply.")
+    max_stored: Size = Field(ByteSize(100 * GIB), description="Everything in the store.")
+
+    def __init__(self, **given: Any) -> None:
+        """Refuses in one sentence that names every bad setting. It shows no value, as one may be a secret."""
+        problems = list(self.misspelt_variables())
+        try:
+            super().__init__(**given)
+        except ValidationError as error:
+            problems += map(_explain, error.errors())
+        if problems:
+            raise InvalidError("; ".join(problems))
+
+    @classmethod
+    def misspelt_variables(cls) -> Iterator[str]:
+        """Only a subclass that knows every variable can tell."""
+        return iter(())
 
     def admit(self, cost: Cost) -> None:
         if cost.memory > self.max_memory or cost.work > self.max_work or cost.reply > self.max_reply:
@@ -64,6 +95,14 @@ class Limits(BaseSettings):
 @cache
 def default_limits() -> Limits:
     return Limits()
+
+
+def _explain(problem: ErrorDetails) -> str:
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+    if problem["type"] == "string_pattern_mismatch":
+        reason = "holds a space"
+    empty = isinstance(problem["input"], str) and not problem["input"].strip()
+    return f"LOSSD_{str(problem['loc'][0]).upper()} {'is empty' if empty else reason}"
 
 
 def _bytes(count: float) -> str:

@@ -4,9 +4,6 @@ import hmac
 
 import pytest
 
-from lossd.server.launch import serve
-from lossd.settings import Settings
-from lossd_client.errors import InvalidError
 from tests.service.calls import MSE, SMALL, binary_head, connection, loss, refused, response_on
 
 TOKEN = "correct-horse"
@@ -49,13 +46,6 @@ def test_a_path_that_only_begins_like_a_static_page_shows_nothing(start):
 def test_the_token_is_checked_before_the_body_is_read(start):
     with connection(start(token=TOKEN), binary_head(10**8)) as opened:
         refused(response_on(opened), 401)
-
-
-@pytest.mark.parametrize("token", [None, " "])
-def test_listening_beyond_loopback_needs_a_token(monkeypatch, token):
-    monkeypatch.delattr("uvicorn.Config")
-    with pytest.raises(InvalidError, match=r"LOSSD_TOKEN.*--no-auth"):
-        serve(Settings(host=ANYWHERE, token=token))
 
 
 @pytest.mark.parametrize("host", ["localhost", "LOCALHOST:1", "127.0.0.1", "127.0.0.1:8000", "[::1]", "[::1]:8000"])

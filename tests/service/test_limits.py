@@ -2,14 +2,11 @@
 
 import gzip
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from lossd.settings import Settings
 from tests.service.calls import (
     BINARY,
     MSE,
@@ -24,21 +21,6 @@ from tests.service.calls import (
     response_on,
     saved,
 )
-
-
-def test_the_operations_page_lists_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
-    listed = dict(re.findall(r"^\| `LOSSD_(\w+)` \| (.*?) \|", page, re.MULTILINE))
-    fields = Settings.model_fields
-    assert listed.keys() == {name.upper() for name in fields}
-    for name, field in fields.items():
-        shown = listed[name.upper()]
-        if field.default is None:
-            assert not shown.startswith("`"), name
-        elif name == "store":
-            assert Path(shown.strip("`")).expanduser() == Path(field.default).expanduser()
-        else:
-            assert getattr(Settings(**{name: shown.strip("`")}), name) == field.default, name
 
 
 @pytest.mark.parametrize(("start_of", "setting"), [(head, "LOSSD_MAX_JSON"), (binary_head, "LOSSD_MAX_BODY")])

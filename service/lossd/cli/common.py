@@ -37,7 +37,7 @@ def connect(url: str | None, store: str | None = None) -> Client:
     from lossd.server.transport.in_process import InProcess
     from lossd.settings import Settings
 
-    settings = Settings(store=store) if store else Settings()
+    settings = Settings() if store is None else Settings(store=store)
     return Client("http://localhost", token="", timeout=None, retries=0, transport=InProcess(settings))
 
 

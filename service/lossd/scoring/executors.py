@@ -11,11 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
+from lossd.cpu_quota import cpu_quota
 from lossd.scoring.job import Job
 from lossd.scoring.scan import scan
 from lossd.scoring.shards import Shard
 from lossd.scoring.tally import Tally
-from lossd.settings import cpu_quota
 from lossd_client.errors import InvalidError, UnavailableError, clip
 
 Task: TypeAlias = tuple[Shard, Path | None]  # and where its rows' losses go

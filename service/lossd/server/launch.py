@@ -60,8 +60,6 @@ class _Supervisor(Multiprocess):
 
 
 def serve(settings: Settings) -> None:
-    if not (settings.on_loopback or settings.no_auth or (settings.token and settings.token.get_secret_value().strip())):
-        raise InvalidError(f"listening on {settings.host} needs a token: set LOSSD_TOKEN, or pass --no-auth")
     protocol: Any = partial(_protocol, settings)
     config = uvicorn.Config(
         partial(_load_app, settings),

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from lossd.settings import Settings, cpu_quota
+from lossd.cpu_quota import cpu_quota
+from lossd.settings import Settings
 
 
 class Cores:
