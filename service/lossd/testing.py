@@ -12,7 +12,7 @@ from lossd.engine.catalogue import find
 from lossd.limits import default_limits
 from lossd.spec.declaration import Loss
 from lossd.verify import diagnosis, vectors
-from lossd.verify.survey import BreakdownError, Survey
+from lossd.verify.suite import BreakdownError, SuiteResult
 from lossd_client.errors import InvalidError, clip
 from lossd_client.verify import Verdict
 from lossd_client.wire.dtypes import name_of
@@ -50,12 +50,12 @@ def assert_loss(
     def judge(request: Document, candidate: Document) -> Verdict:
         return Verdict._of(diagnosis.prepare(name, request | {"candidate": candidate}, limits, "cpu").run())
 
-    survey = Survey()
+    result = SuiteResult()
     implementation = partial(_with_torch, caller, device) if arrays == "torch" else partial(_with_numpy, caller)
-    survey.run((vector for vector in chosen if grad or not vector["request"]["grad"]), implementation, judge)
-    if not survey.ok:
+    result.run((vector for vector in chosen if grad or not vector["request"]["grad"]), implementation, judge)
+    if not result.ok:
         raise AssertionError(
-            f"{getattr(function, '__name__', 'the function')} is not {name}\n{survey}"
+            f"{getattr(function, '__name__', 'the function')} is not {name}\n{result}"
         ) from caller.error
 
 

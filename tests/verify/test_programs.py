@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lossd.verify.program import Program
-from lossd.verify.survey import BreakdownError, Survey
+from lossd.verify.suite import BreakdownError, SuiteResult
 from lossd_client.verify import Verdict
 from tests.programs import program
 from tests.verify.helpers import vectors_of, verify
@@ -32,8 +32,8 @@ def python(body):
     return [sys.executable, "-S", "-c", SCRIPT.replace("BODY", body)]
 
 
-def survey(command, timeout=60):
-    result = Survey()
+def run_suite(command, timeout=60):
+    result = SuiteResult()
     with Program(command, timeout) as running:
         result.run(
             vectors_of("l1_loss").values(), running.answer, lambda *given: Verdict._of(verify("l1_loss", *given))
@@ -84,7 +84,7 @@ def test_faults_are_reported_by_cause_with_the_smallest_case(cli, server, tmp_pa
     ],
 )
 def test_a_program_that_gives_no_answer_fails(body, message):
-    result = survey(python(body))
+    result = run_suite(python(body))
     assert not result.ok and message in str(result)
 
 
@@ -112,13 +112,13 @@ def test_a_program_must_end_well(code, timeout, message):
 
 def test_a_missing_gradient_is_not_a_pass():
     always = """import sys\nfor _ in sys.stdin: print('{"outputs": {"loss": 1}}', flush=True)"""
-    assert "answered without grads.input" in str(survey([sys.executable, "-S", "-c", always]))
+    assert "answered without grads.input" in str(run_suite([sys.executable, "-S", "-c", always]))
 
 
 @pytest.mark.extended
 def test_an_answer_cannot_claim_a_coarser_type():
     coarse = 'loss = {"dtype": "bfloat16", "shape": [], "data": [loss]}'
-    assert "lower-precision" in str(survey(python(f"{coarse}; {ANSWER}")))
+    assert "lower-precision" in str(run_suite(python(f"{coarse}; {ANSWER}")))
 
 
 def test_a_program_that_does_not_exist(cli, server, tmp_path):

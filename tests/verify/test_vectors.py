@@ -11,7 +11,7 @@ from lossd.engine.catalogue import losses
 from lossd.testing import assert_loss
 from lossd.verify import vectors
 from lossd.verify.faults import FAULTS
-from lossd.verify.subject import Subject
+from lossd.verify.reference import Reference
 from lossd_client.wire import json_form
 from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
 
@@ -51,7 +51,7 @@ def unexposed(name, dtype):
 
 def family_in(name, vector):
     """An option can change which loss a name stands for, as from_logits does."""
-    return Subject(bind(losses()[name], vector["request"], LIMITS), {}, LIMITS).family
+    return Reference(bind(losses()[name], vector["request"], LIMITS), {}, LIMITS).family
 
 
 @pytest.mark.parametrize("name", every_loss("cross_entropy"))

@@ -12,7 +12,7 @@ import typer
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
 from lossd.verify.program import Program
-from lossd.verify.survey import BreakdownError, Survey
+from lossd.verify.suite import BreakdownError, SuiteResult
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.output_files import output_file
 from lossd_client.verify import Verdict
@@ -127,7 +127,7 @@ def check(
     Example:
       lossd check cross_entropy --dtype float32 -- node examples/kernel.js
     """
-    survey = Survey()
+    result = SuiteResult()
     with common.connect(url) as client:
 
         def judge(request: Document, candidate: Document) -> Verdict:
@@ -135,14 +135,14 @@ def check(
 
         chosen = client.vectors(name, dtype=dtype, seed=seed, strict=strict)
         with Program(command, timeout) as program:
-            survey.run(chosen, program.answer, judge)
+            result.run(chosen, program.answer, judge)
             try:
-                if not survey.breakdown:
+                if not result.breakdown:
                     program.finish()
             except BreakdownError as error:
-                survey.breakdown = f"it {error}"
-    common.print_json(survey.document()) if as_json else print(survey)
-    raise typer.Exit(0 if survey.ok else 1)
+                result.breakdown = f"it {error}"
+    common.print_json(result.document()) if as_json else print(result)
+    raise typer.Exit(0 if result.ok else 1)
 
 
 def _is_vectors(path: Path) -> bool:

@@ -13,10 +13,11 @@ from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
 from lossd.limits import STEP_WORK, Cost, Limits
 from lossd.spec import InputWarning, elementwise_cost
+from lossd.spec.declaration import Loss
 from lossd.validation import Model, TensorField, parse, read_tensors
 from lossd.verify import tolerance
+from lossd.verify.reference import Reference
 from lossd.verify.search import Search, Suspect
-from lossd.verify.subject import Subject
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
@@ -42,19 +43,19 @@ class Candidate(Model):
     grads: dict[str, TensorField] | None = Field(None, description="By input name.")
 
 
-def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str = "auto") -> Task:
-    loss = find(name)
+def prepare(loss: Loss | str, document: Mapping[str, Any], limits: Limits, device: str = "auto") -> Task:
+    loss = find(loss) if isinstance(loss, str) else loss
     request = dict(document)
     given = _read_candidate(request.pop("candidate", None))
     grads = [path.removeprefix("grads.") for path in given if path.startswith("grads.")]
     for output in (path.removeprefix("outputs.") for path in given if path.startswith("outputs.")):
         if output not in loss.outputs:
-            message = f"{name} has no output {clip(output)}; {suggest(output, loss.outputs)}"
+            message = f"{loss.name} has no output {clip(output)}; {suggest(output, loss.outputs)}"
             raise InvalidError(message, f"candidate.outputs.{output}", "candidate")
     # Binding the request as it stands refuses a bad `grad`, even one that the candidate leaves unanswered.
     asked = bind(loss, request, limits, device).grad if request.get("grad") else ()
     request |= {"grad": grads} if grads else {"grad": False, "grad_outputs": None}
-    call = _bind_for_candidate(name, request, limits, device)
+    call = _bind_for_candidate(loss, request, limits, device)
     if unchecked := [each for each in asked if each not in grads]:
         message = f"the candidate has no gradient for {', '.join(unchecked)}, so that was not checked"
         call.warnings.append(InputWarning("unchecked", message))
@@ -65,15 +66,15 @@ def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str 
 
 
 def price(call: Call, passes: int) -> Cost:
-    """The engine's price counts a forward and a backward pass, and a block of rows; a subject is held whole."""
+    """The engine's price counts a forward and a backward pass, and a block of rows; a reference is held whole."""
     whole = (call.loss.cost(call.layout) if call.loss.cost else elementwise_cost(call.layout.elements)).memory
     memory = 2 * whole + _BYTES_PER_ELEMENT * call.layout.elements
     return Cost(memory, passes * (call.cost.work + _PASS_OVERHEAD))
 
 
-def _bind_for_candidate(name: str, request: Document, limits: Limits, device: str) -> Call:
+def _bind_for_candidate(loss: Loss, request: Document, limits: Limits, device: str) -> Call:
     try:
-        return bind(find(name), request, limits, device)
+        return bind(loss, request, limits, device)
     except InvalidError as error:
         if error.field == "grad":
             raise InvalidError(str(error), "candidate.grads", "candidate") from None
@@ -107,12 +108,12 @@ def _diagnose(call: Call, given: dict[str, WireTensor], limits: Limits, passes: 
         path: (own if path.startswith("outputs") else call.dtype) if isinstance(tensor, UntypedTensor) else tensor.dtype
         for path, tensor in given.items()
     }
-    subject = Subject(call, precisions, limits)
-    got = {path: subject.widened(_as_claimed(values(tensor), precisions[path])) for path, tensor in given.items()}
-    reference = tolerance.reference(subject)
-    if not any(tensor.numel() for tensor in (*got.values(), *reference.want.values())):
+    reference = Reference(call, precisions, limits)
+    got = {path: reference.widened(_as_claimed(values(tensor), precisions[path])) for path, tensor in given.items()}
+    expected = tolerance.expected(reference)
+    if not any(tensor.numel() for tensor in (*got.values(), *expected.want.values())):
         raise InvalidError("candidate has nothing to check: its tensors are empty", "candidate", "candidate")
-    search = Search(subject, reference, got, passes)
+    search = Search(reference, expected, got, passes)
     checks = {path: _check(search, path, tensor) for path, tensor in got.items()}
     failed = not all(check["ok"] for check in checks.values())
     suspects, explained = search.causes() if failed else (search.suspicions(), True)
@@ -139,7 +140,7 @@ def _check(search: Search, path: str, got: Tensor) -> Document:
     want, excess = search.want[path], search.excess.get(path)
     check: Document = {
         "ok": search.worst[path] <= 1,
-        "dtype": NAMES[search.subject.precisions[path]],
+        "dtype": NAMES[search.reference.precisions[path]],
         "shape": list(got.shape),
         "want_shape": list(want.shape),
         "wrong": want.numel() if excess is None else int((excess > 1).sum()),

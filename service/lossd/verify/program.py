@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Self, cast
 
-from lossd.verify.survey import BreakdownError
+from lossd.verify.suite import BreakdownError
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document

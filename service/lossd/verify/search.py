@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lossd.verify import tolerance
 from lossd.verify.faults import FAULTS, Fault
-from lossd.verify.subject import Numbers, Subject, Variant
-from lossd.verify.tolerance import Reference, errors, format_of
+from lossd.verify.reference import Numbers, Reference, Variant
+from lossd.verify.tolerance import Expected, errors, format_of
 from lossd_client.errors import LimitError
 
 # A fit counts only if luck is this unlikely to have produced it, given how many variants were tried.
@@ -39,20 +39,20 @@ class Fit:
 
 
 class Search:
-    def __init__(self, subject: Subject, reference: Reference, got: Numbers, passes: int) -> None:
+    def __init__(self, reference: Reference, expected: Expected, got: Numbers, passes: int) -> None:
         """The search for two causes at once stops after `passes` passes."""
-        self.subject, self.got, self.passes = subject, got, passes
-        self.want, self.allowed = reference
-        self.faults = [fault for fault in FAULTS.values() if fault.applies_to(subject.loss, subject.family)]
-        empty = not subject.right.values.numel() or not all(tensor.numel() for tensor in subject.inputs.values())
+        self.reference, self.got, self.passes = reference, got, passes
+        self.want, self.allowed = expected
+        self.faults = [fault for fault in FAULTS.values() if fault.applies_to(reference.loss, reference.family)]
+        empty = not reference.right.values.numel() or not all(tensor.numel() for tensor in reference.inputs.values())
         self.suspects = [
             Suspect(fault, variant)
             for fault in ([] if empty else self.faults)
-            if subject.call.grad or not fault.gradient_only
-            for variant in _variants(fault, subject)
+            if reference.call.grad or not fault.gradient_only
+            for variant in _variants(fault, reference)
         ]
         self.excess = {
-            path: errors(tensor, self.want[path], subject.precisions[path]) / self.allowed[path]
+            path: errors(tensor, self.want[path], reference.precisions[path]) / self.allowed[path]
             for path, tensor in got.items()
             if tensor.shape == self.want[path].shape
         }
@@ -108,11 +108,11 @@ class Search:
     def _gap(self, path: str, got: Tensor, want: Tensor, allowed: Numbers) -> float:
         if got.shape != want.shape:
             return math.inf
-        return _worst(errors(got, want, self.subject.precisions[path]) / allowed[path])
+        return _worst(errors(got, want, self.reference.precisions[path]) / allowed[path])
 
     def _stages(self, variant: Variant) -> Iterator[Numbers | None]:
         """The outputs, and only on demand the gradients too. None if the variant cannot be computed at all."""
-        stages = (self.subject.outputs, self.subject.numbers)[: 1 + bool(self.subject.call.grad)]
+        stages = (self.reference.outputs, self.reference.numbers)[: 1 + bool(self.reference.call.grad)]
         for stage in stages:
             numbers = None
             with _unless_refused():
@@ -126,11 +126,11 @@ class Search:
         return self._confirmed((fit for fit in fits if fit and self._odds(fit) < _LUCK), failed)
 
     def _pairs(self, failed: list[str], whole: bool) -> list[Fit]:
-        fits, tried, last_pass = [], 0, self.subject.passes + self.passes
+        fits, tried, last_pass = [], 0, self.reference.passes + self.passes
         # An edit of the terms costs a share of a pass, by how many of them there are.
-        edit = min(self.subject.right.values.numel() / self.subject.call.layout.elements / 8 + 0.02, 1)
+        edit = min(self.reference.right.values.numel() / self.reference.call.layout.elements / 8 + 0.02, 1)
         for pair in self._pairings():
-            if self.subject.passes + tried * edit > last_pass:
+            if self.reference.passes + tried * edit > last_pass:
                 break
             tried += 1
             if fit := self._fit(pair, failed):
@@ -199,20 +199,20 @@ class Search:
         if not gaps.numel():
             return 0.0
         sizes = faulty.abs().nan_to_num(0, 0)
-        roundoff = format_of(variant.precision or self.subject.precisions[path]).roundoff
+        roundoff = format_of(variant.precision or self.reference.precisions[path]).roundoff
         slack = max(_SCREEN_ROUNDINGS * roundoff, _SCREEN_SHARE) * (sizes + sizes.mean())
         if (gaps > slack + (4 * allowed if path in self.excess else 0)).any():
             return math.inf
         if self.distance[path] == math.inf:
-            return _size(gaps / (sizes.mean() + format_of(self.subject.precisions[path]).negligible)) / gaps.numel()
+            return _size(gaps / (sizes.mean() + format_of(self.reference.precisions[path]).negligible)) / gaps.numel()
         # No fit can be known to be closer than the candidate's own rounding.
-        blur = format_of(self.subject.precisions[path]).roundoff / 2 * sizes
+        blur = format_of(self.reference.precisions[path]).roundoff / 2 * sizes
         return _size(torch.maximum(gaps, blur) / allowed) / max(self.distance[path], 1e-300)
 
     def _gaps(self, path: str, faulty: Tensor) -> Tensor:
         """Once a variant overflows, whether NaN or infinity comes out, and what its gradient is, are accidents."""
         got = self.got[path]
-        gaps = errors(got, faulty, self.subject.precisions[path])
+        gaps = errors(got, faulty, self.reference.precisions[path])
         if math.isfinite(float(gaps.sum())):
             return gaps
         broken, lost = ~faulty.isfinite(), ~got.isfinite() | (got == 0)  # a mask, or 1 / infinity, leaves 0
@@ -258,12 +258,12 @@ class Search:
                 break
             if any(faults == [each.fault for each in other.suspects] for other in confirmed):
                 continue
-            numbers = self.subject.numbers(fit.variant)
+            numbers = self.reference.numbers(fit.variant)
             if not self._within_rounding(numbers, failed):
                 if (attempts := attempts + 1) > _CONFIRMATIONS and not fit.variant.telltale:
                     continue
-                precisions = {path: fit.variant.precision or self.subject.precisions[path] for path in failed}
-                allowed = tolerance.allowances(self.subject, fit.variant, numbers, precisions)
+                precisions = {path: fit.variant.precision or self.reference.precisions[path] for path in failed}
+                allowed = tolerance.allowances(self.reference, fit.variant, numbers, precisions)
                 if any(self._residue(path, numbers[path], allowed) > 1 for path in failed):
                     continue
             confirmed.append(fit)
@@ -272,7 +272,7 @@ class Search:
 
     def _within_rounding(self, numbers: Numbers, failed: list[str]) -> bool:
         """A shortcut: agreement to a few roundings is within any tolerance."""
-        formats = {path: format_of(self.subject.precisions[path]) for path in failed}
+        formats = {path: format_of(self.reference.precisions[path]) for path in failed}
         least = {
             path: tolerance.ROUNDINGS * form.roundoff * numbers[path].abs().nan_to_num(0, 0) + form.negligible
             for path, form in formats.items()
@@ -291,9 +291,9 @@ def _unless_refused() -> Iterator[None]:
         pass
 
 
-def _variants(fault: Fault, subject: Subject) -> Iterator[Variant]:
+def _variants(fault: Fault, reference: Reference) -> Iterator[Variant]:
     with _unless_refused():
-        yield from fault.variants(subject)
+        yield from fault.variants(reference)
 
 
 def _beaten(fit: Fit, others: Iterable[Fit]) -> bool:

@@ -11,22 +11,22 @@ from torch import Tensor
 from lossd.spec import Kind, Params, Terms
 from lossd.verify.faults.parts import claimed, fed, mapped, rounded, scaled, with_binary_logs, with_log_probabilities
 from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NLL, NPAIR, SOFT_MARGIN, TRIPLET, fault, has_option
-from lossd.verify.subject import Subject, Tensors, Variant
+from lossd.verify.reference import Reference, Tensors, Variant
 from lossd.verify.tolerance import format_of
 
 _USUAL_EPSILON = 1e-7
 
 
 @fault("huber_loss", "smooth_l1_loss", fix="Mind the factor: Huber is the threshold times smooth L1.")
-def huber_vs_smooth_l1(subject: Subject) -> Iterator[Variant]:
+def huber_vs_smooth_l1(reference: Reference) -> Iterator[Variant]:
     """Smooth L1 was computed in place of the Huber loss, or the reverse."""
-    if threshold := subject.params.get("delta", subject.params.get("beta")):
-        huber = subject.params.get("is_huber", subject.family == "huber_loss")
+    if threshold := reference.params.get("delta", reference.params.get("beta")):
+        huber = reference.params.get("is_huber", reference.family == "huber_loss")
         yield scaled(1 / threshold, "smooth L1") if huber else scaled(threshold, "Huber")
 
 
 @fault(fix="Check for a factor of 1/2 in the definition; libraries disagree on it.")
-def half_factor(_: Subject) -> Iterator[Variant]:
+def half_factor(_: Reference) -> Iterator[Variant]:
     """The result is half or twice the right one."""
     yield scaled(0.5, "half")
     yield scaled(2, "twice")
@@ -37,26 +37,29 @@ def half_factor(_: Subject) -> Iterator[Variant]:
     needs=has_option("label_smoothing", "label_smooth"),
     fix="Give every class eps / K, the true one too, on top of its 1 - eps.",
 )
-def smoothing_k_minus_1(subject: Subject) -> Iterator[Variant]:
+def smoothing_k_minus_1(reference: Reference) -> Iterator[Variant]:
     """Label smoothing was spread over the K - 1 wrong classes, not over all K."""
-    name, classes = "label_smooth" if "label_smooth" in subject.params else "label_smoothing", subject.call.layout["C"]
-    if subject.params[name] and classes > 1:
-        yield Variant(params={name: subject.params[name] * classes / (classes - 1)})
+    name, classes = (
+        "label_smooth" if "label_smooth" in reference.params else "label_smoothing",
+        reference.call.layout["C"],
+    )
+    if reference.params[name] and classes > 1:
+        yield Variant(params={name: reference.params[name] * classes / (classes - 1)})
 
 
 @fault(CE, NLL, KL, BCE, BCEL, fix="Drop the epsilon, and get logarithms straight from the logits (log_softmax).")
-def eps_clipping(subject: Subject) -> Iterator[Variant]:
+def eps_clipping(reference: Reference) -> Iterator[Variant]:
     """Probabilities were kept away from 0 by an epsilon before the logarithm, which caps the loss."""
-    smallest, roundoff = _smallest_probability(subject), format_of(claimed(subject)).roundoff
+    smallest, roundoff = _smallest_probability(reference), format_of(claimed(reference)).roundoff
     for epsilon in (10.0**-power for power in range(3, 16)):
         rare = not math.isclose(epsilon, _USUAL_EPSILON)
         if smallest < epsilon:
             # In a narrow type 1 - epsilon is another number, which moves the cap on log(1 - p).
-            tops = {1 - epsilon, float(rounded(torch.tensor(1 - epsilon, dtype=torch.float64), claimed(subject)))}
-            for top in sorted(tops) if subject.family in (BCE, BCEL) else [1 - epsilon]:
-                yield from _guarded(subject, _Clip(epsilon, top), f"clipped at {epsilon:g}", rare)
+            tops = {1 - epsilon, float(rounded(torch.tensor(1 - epsilon, dtype=torch.float64), claimed(reference)))}
+            for top in sorted(tops) if reference.family in (BCE, BCEL) else [1 - epsilon]:
+                yield from _guarded(reference, _Clip(epsilon, top), f"clipped at {epsilon:g}", rare)
         if smallest * roundoff < epsilon:
-            yield from _guarded(subject, _Add(epsilon), f"log(p + {epsilon:g})", True)
+            yield from _guarded(reference, _Add(epsilon), f"log(p + {epsilon:g})", True)
 
 
 class _Add:
@@ -81,75 +84,77 @@ class _Clip:
         return rest.clamp(1 - self.high, 1 - self.low).log()
 
 
-def _smallest_probability(subject: Subject) -> float:
-    x = subject.inputs[subject.prediction]
-    if subject.family == CE:
-        x = x.log_softmax(subject.class_axis(subject.prediction))
-    if subject.family in (BCE, BCEL):
-        p = torch.minimum(x, 1 - x) if subject.family == BCE else torch.sigmoid(-x.abs())
+def _smallest_probability(reference: Reference) -> float:
+    x = reference.inputs[reference.prediction]
+    if reference.family == CE:
+        x = x.log_softmax(reference.class_axis(reference.prediction))
+    if reference.family in (BCE, BCEL):
+        p = torch.minimum(x, 1 - x) if reference.family == BCE else torch.sigmoid(-x.abs())
     else:
         p = (
-            torch.minimum(x.exp().min(), subject.inputs[subject.target or ""].min())
-            if subject.family == KL
+            torch.minimum(x.exp().min(), reference.inputs[reference.target or ""].min())
+            if reference.family == KL
             else x.exp()
         )
     return float(p.nan_to_num(1).min())
 
 
-def _guarded(subject: Subject, guard: _Add | _Clip, detail: str, rare: bool) -> Iterator[Variant]:
-    if subject.family == CE:
-        formula = with_log_probabilities(subject, lambda logits, axis: guard.log(logits.softmax(axis)))
+def _guarded(reference: Reference, guard: _Add | _Clip, detail: str, rare: bool) -> Iterator[Variant]:
+    if reference.family == CE:
+        formula = with_log_probabilities(reference, lambda logits, axis: guard.log(logits.softmax(axis)))
         yield Variant(detail, formula=formula, rare=rare)
-    elif subject.family == BCE:
-        formula = with_binary_logs(subject, lambda p: (guard.log(p), guard.log_rest(1 - p)))
+    elif reference.family == BCE:
+        formula = with_binary_logs(reference, lambda p: (guard.log(p), guard.log_rest(1 - p)))
         yield Variant(detail, formula=formula, rare=rare)
-    elif subject.family == BCEL:
-        dtype = claimed(subject)
-        formula = with_binary_logs(subject, lambda x: (guard.log(x.sigmoid()), guard.log_rest((-x).sigmoid())))
+    elif reference.family == BCEL:
+        dtype = claimed(reference)
+        formula = with_binary_logs(reference, lambda x: (guard.log(x.sigmoid()), guard.log_rest((-x).sigmoid())))
         yield Variant(detail, formula=formula, rare=rare)
-        if float(subject.inputs[subject.prediction].max()) > 3 and dtype.itemsize < 8:
-            yield Variant(detail, formula=with_binary_logs(subject, partial(_coarse_logs, subject, guard)), rare=True)
+        if float(reference.inputs[reference.prediction].max()) > 3 and dtype.itemsize < 8:
+            yield Variant(
+                detail, formula=with_binary_logs(reference, partial(_coarse_logs, reference, guard)), rare=True
+            )
     else:
-        variant = fed(subject.prediction, lambda logs: guard.log(logs.exp()), detail, rare=rare)
+        variant = fed(reference.prediction, lambda logs: guard.log(logs.exp()), detail, rare=rare)
         yield variant
-        if subject.family == KL and not subject.params.get("log_target"):
-            yield replace(variant, formula=partial(_both_guarded, subject, guard), rare=True)
+        if reference.family == KL and not reference.params.get("log_target"):
+            yield replace(variant, formula=partial(_both_guarded, reference, guard), rare=True)
 
 
-def _coarse_logs(subject: Subject, guard: _Add | _Clip, logits: Tensor) -> tuple[Tensor, Tensor]:
+def _coarse_logs(reference: Reference, guard: _Add | _Clip, logits: Tensor) -> tuple[Tensor, Tensor]:
     """As the claimed type has them, in which 1 - p keeps few digits."""
     p = logits.sigmoid()
-    coarse = rounded(1 / rounded(1 + (-logits).exp(), claimed(subject)), claimed(subject))
+    coarse = rounded(1 / rounded(1 + (-logits).exp(), claimed(reference)), claimed(reference))
     rest = guard.log_rest(1 - p)
     return guard.log(p), rest + (guard.log_rest(1 - coarse) - rest).detach()
 
 
-def _both_guarded(subject: Subject, guard: _Add | _Clip, inputs: Tensors, params: Params) -> Terms:
+def _both_guarded(reference: Reference, guard: _Add | _Clip, inputs: Tensors, params: Params) -> Terms:
     """t (log t - x) with the target's logarithm guarded too, which is the same as moving x."""
-    target = inputs[subject.target or ""]
+    target = inputs[reference.target or ""]
     moved = (target.log() - guard.log(target)).masked_fill(target == 0, 0)
-    return subject.formula(inputs | {subject.prediction: inputs[subject.prediction] + moved}, params)
+    return reference.formula(inputs | {reference.prediction: inputs[reference.prediction] + moved}, params)
 
 
 @fault(BCEL, needs=has_option("pos_weight"), fix="Multiply only the term t * log p by pos_weight.")
-def pos_weight_on_both_terms(subject: Subject) -> Iterator[Variant]:
+def pos_weight_on_both_terms(reference: Reference) -> Iterator[Variant]:
     """`pos_weight` scaled the whole loss of an element, which differs when targets are soft."""
 
     def formula(inputs: Tensors, params: Params) -> Terms:
-        terms = subject.formula({name: tensor for name, tensor in inputs.items() if name != "pos_weight"}, params)
-        factor = 1 + (inputs.get("pos_weight", 1) - 1) * inputs[subject.target or ""]
+        terms = reference.formula({name: tensor for name, tensor in inputs.items() if name != "pos_weight"}, params)
+        factor = 1 + (inputs.get("pos_weight", 1) - 1) * inputs[reference.target or ""]
         return mapped(terms, lambda values: values * factor)
 
-    if "pos_weight" in subject.inputs:
+    if "pos_weight" in reference.inputs:
         yield Variant(formula=formula)
 
 
 @fault(TRIPLET, "triplet_margin_with_distance_loss", fix="Take the square root of each distance.")
-def squared_distance(subject: Subject) -> Iterator[Variant]:
+def squared_distance(reference: Reference) -> Iterator[Variant]:
     """Squared distances were compared, not distances."""
 
     def formula(epsilon: float, inputs: Tensors, params: Params) -> Terms:
-        anchor, positive, negative = (inputs[name] for name in subject.named(Kind.PREDICTION))
+        anchor, positive, negative = (inputs[name] for name in reference.named(Kind.PREDICTION))
 
         def squared(one: Tensor, other: Tensor) -> Tensor:
             return torch.square((one - other + epsilon).norm(params.get("p", 2), params.get("axis", -1)))
@@ -158,16 +163,16 @@ def squared_distance(subject: Subject) -> Iterator[Variant]:
         if params.get("swap"):
             far = torch.minimum(far, squared(positive, negative))
         values = (squared(anchor, positive) - far + params["margin"]).relu()
-        return replace(subject.formula(inputs, params), values=values)
+        return replace(reference.formula(inputs, params), values=values)
 
-    for epsilon in {0.0, subject.params.get("eps", subject.params.get("epsilon", 1e-6))}:
+    for epsilon in {0.0, reference.params.get("eps", reference.params.get("epsilon", 1e-6))}:
         yield Variant(formula=partial(formula, epsilon))
 
 
 @fault(CE, NLL, KL, BCE, BCEL, NPAIR, SOFT_MARGIN, "log_softmax", fix="Use the natural logarithm.")
-def log_base_2(subject: Subject) -> Iterator[Variant]:
+def log_base_2(reference: Reference) -> Iterator[Variant]:
     """The loss is in bits, not in nats."""
     yield scaled(1 / math.log(2))
-    if subject.family == NPAIR:
-        in_bits = with_log_probabilities(subject, lambda logits, axis: logits.log_softmax(axis) / math.log(2))
+    if reference.family == NPAIR:
+        in_bits = with_log_probabilities(reference, lambda logits, axis: logits.log_softmax(axis) / math.log(2))
         yield Variant("all but the penalty", formula=in_bits)

@@ -16,7 +16,7 @@ from lossd.frameworks.translation import Translation, arguments_of, back, counte
 from lossd.spec import Params, Terms
 from lossd.spec.declaration import LOSSES, Loss
 from lossd.verify.faults.registry import fault
-from lossd.verify.subject import Subject, Tensors, Variant, family_of, terms_of
+from lossd.verify.reference import Reference, Tensors, Variant, family_of, terms_of
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import FLOATS
 
@@ -31,23 +31,23 @@ def _has_counterpart(loss: Loss) -> bool:
     alone=True,
     fix="Decide whose convention you want; `lossd compare` says how they differ on this input.",
 )
-def framework(subject: Subject) -> Iterator[Variant]:
+def framework(reference: Reference) -> Iterator[Variant]:
     """This is exactly what another framework returns for its function of the same name."""
     try:
-        plain, arguments = _as_plain(subject.loss, {**subject.inputs, **subject.params})
+        plain, arguments = _as_plain(reference.loss, {**reference.inputs, **reference.params})
     except InvalidError:
         return
     for dialect, like in counterparts(plain):
-        tried: list[Params] = [subject.params] if dialect.loss is subject.loss else []
+        tried: list[Params] = [reference.params] if dialect.loss is reference.loss else []
         for compensate in (True, False) if like.when(arguments) else ():
             try:
                 translation = forward(dialect, like, arguments, compensate=compensate)
             except InvalidError:
                 continue
-            call = _checked(subject, dialect.loss, translation)
+            call = _checked(reference, dialect.loss, translation)
             if call and call.params not in tried:
                 tried.append(call.params)
-                yield Variant(dialect.loss.name, formula=partial(_theirs, subject, dialect, like, compensate, call))
+                yield Variant(dialect.loss.name, formula=partial(_theirs, reference, dialect, like, compensate, call))
 
 
 def _as_plain(loss: Loss, given: dict[str, Any]) -> tuple[Loss, Arguments]:
@@ -56,24 +56,24 @@ def _as_plain(loss: Loss, given: dict[str, Any]) -> tuple[Loss, Arguments]:
     return loss, arguments_of(loss, given)
 
 
-def _checked(subject: Subject, loss: Loss, translation: Translation) -> Call | None:
+def _checked(reference: Reference, loss: Loss, translation: Translation) -> Call | None:
     inputs = {name: value for name, value in translation.arguments.items() if name in loss.inputs}
     params = {name: value for name, value in translation.arguments.items() if name not in inputs}
-    return subject.rebound(loss, {name: to_numpy(tensor) for name, tensor in inputs.items()}, params)
+    return reference.rebound(loss, {name: to_numpy(tensor) for name, tensor in inputs.items()}, params)
 
 
 def _theirs(
-    subject: Subject, dialect: Dialect, like: Like, compensate: bool, call: Call, inputs: Tensors, params: Params
+    reference: Reference, dialect: Dialect, like: Like, compensate: bool, call: Call, inputs: Tensors, params: Params
 ) -> Terms:
-    translation = forward(dialect, like, _as_plain(subject.loss, {**inputs, **params})[1], compensate=compensate)
+    translation = forward(dialect, like, _as_plain(reference.loss, {**inputs, **params})[1], compensate=compensate)
     # Some quirks, such as how 1 - 1e-7 rounds, exist only in float32.
-    width = torch.float64 if subject.call.dtype == np.float64 else torch.float32
+    width = torch.float64 if reference.call.dtype == np.float64 else torch.float32
 
     def typed(name: str) -> Tensor:
         floats = call.inputs[name].dtype in FLOATS
-        return translation.arguments[name].to(width) if floats else subject.widened(call.inputs[name])
+        return translation.arguments[name].to(width) if floats else reference.widened(call.inputs[name])
 
     terms = terms_of(dialect.loss, {name: typed(name) for name in call.inputs}, call.params)
     if translation.then == "batchmean":
-        return replace(terms, reduction="mean", weights=terms.values.new_tensor(subject.call.layout.rows))
+        return replace(terms, reduction="mean", weights=terms.values.new_tensor(reference.call.layout.rows))
     return replace(terms, reduction="sum" if translation.then == "sum" else "mean") if translation.then else terms

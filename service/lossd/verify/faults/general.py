@@ -11,7 +11,7 @@ import torch
 from lossd.spec import Kind
 from lossd.verify.faults.parts import claimed, each_term, rounded
 from lossd.verify.faults.registry import fault
-from lossd.verify.subject import Numbers, Subject, Tensors, Variant
+from lossd.verify.reference import Numbers, Reference, Tensors, Variant
 from lossd.verify.tolerance import format_of
 from lossd_client.wire.dtypes import DTYPES
 
@@ -26,38 +26,38 @@ _NOISY_ELEMENTS = 8
     general=True,
     fix="Pass the option through, to the backward pass too.",
 )
-def option_ignored(subject: Subject) -> Iterator[Variant]:
+def option_ignored(reference: Reference) -> Iterator[Variant]:
     """An option or a weight was left at its default."""
-    loss, inputs = subject.loss, subject.call.inputs
+    loss, inputs = reference.loss, reference.call.inputs
 
     def without(dropped: str, given: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in given.items() if name != dropped}
 
     for name, param in loss.params.items():
-        value = subject.params[name]
-        if param.default not in (param.empty, value) and subject.rebound(
-            loss, inputs, without(name, {**subject.params})
+        value = reference.params[name]
+        if param.default not in (param.empty, value) and reference.rebound(
+            loss, inputs, without(name, {**reference.params})
         ):
             yield Variant(name, params={name: param.default})
         # A term that an option adds is more often left out than given its default.
         if name in ("l2_reg", "margin") and value and param.default:
             yield Variant(f"{name}, taken as 0", params={name: 0.0})
     for name in inputs:
-        if not loss.inputs[name].required and subject.rebound(loss, without(name, inputs), subject.params):
+        if not loss.inputs[name].required and reference.rebound(loss, without(name, inputs), reference.params):
             yield Variant(name, feeds=(partial(without, name),))
 
 
 @fault(general=True, fix="Compute in the type of the result, or declare the result as the narrower type.")
-def lower_precision(subject: Subject) -> Iterator[Variant]:
+def lower_precision(reference: Reference) -> Iterator[Variant]:
     """The formula is right, but it was computed in a narrower type than the result claims."""
-    floats = subject.named(Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
+    floats = reference.named(Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
 
     def narrowed(dtype: np.dtype[Any], inputs: Tensors) -> Tensors:
         return inputs | {name: rounded(inputs[name], dtype) for name in floats if name in inputs}
 
     for name in ("float32", "float16", "bfloat16"):
         dtype = DTYPES[name]
-        if format_of(dtype).roundoff > format_of(claimed(subject)).roundoff:
+        if format_of(dtype).roundoff > format_of(claimed(reference)).roundoff:
             feeds = (partial(narrowed, dtype),)
             yield Variant(f"in {name}", precision=dtype, telltale=partial(_looks_rounded, dtype))
             yield Variant(f"inputs rounded to {name}", feeds=feeds)

@@ -11,20 +11,20 @@ from torch import Tensor
 from lossd.spec import Kind, Terms
 from lossd.verify.faults.parts import fed, mapped
 from lossd.verify.faults.registry import BCEL, CE, TRIPLET, can_ignore, fault, has_option
-from lossd.verify.subject import Subject, Tensors, Variant, divisor
+from lossd.verify.reference import Reference, Tensors, Variant, divisor
 
 
 @fault(needs=has_option("reduction"), gradient_only=True, fix="Divide the gradient by what the loss is divided by.")
-def grad_not_scaled(subject: Subject) -> Iterator[Variant]:
+def grad_not_scaled(reference: Reference) -> Iterator[Variant]:
     """The gradient is that of the sum though the loss is a mean, or the reverse."""
-    right = subject.right
+    right = reference.right
     if right.reduction == "mean":
         yield Variant("of the sum", upstreams=(lambda upstream, terms: upstream * divisor(terms).detach(),))
     elif right.reduction == "sum":
         for count in {float(divisor(replace(right, reduction="mean"))), float(right.values.numel())} - {0}:
             yield Variant("of the mean", upstreams=(partial(_times, 1 / count),))
     elif not right.values.ndim:
-        yield Variant("of the sum", upstreams=(partial(_times, subject.call.layout.rows),))
+        yield Variant("of the sum", upstreams=(partial(_times, reference.call.layout.rows),))
 
 
 def _times(factor: float, upstream: Tensor, _: Terms) -> Tensor:
@@ -32,26 +32,26 @@ def _times(factor: float, upstream: Tensor, _: Terms) -> Tensor:
 
 
 @fault(gradient_only=True, fix="Negate it: the gradient follows prediction - target, not target - prediction.")
-def grad_sign_flipped(subject: Subject) -> Iterator[Variant]:
+def grad_sign_flipped(reference: Reference) -> Iterator[Variant]:
     """The gradient has the wrong sign."""
 
     def flip(name: str, grads: Tensors) -> Tensors:
         return grads | {name: -grads[name]}
 
     yield Variant(upstreams=(partial(_times, -1),))
-    if len(subject.call.grad) > 1:
-        yield from (Variant(f"for {name}", regrades=(partial(flip, name),)) for name in subject.call.grad)
+    if len(reference.call.grad) > 1:
+        yield from (Variant(f"for {name}", regrades=(partial(flip, name),)) for name in reference.call.grad)
 
 
 @fault(CE, needs=can_ignore, gradient_only=True, fix="Write zeros to the gradient of every ignored position.")
-def grad_on_ignored(subject: Subject) -> Iterator[Variant]:
+def grad_on_ignored(reference: Reference) -> Iterator[Variant]:
     """Ignored positions got a gradient."""
-    ids, axis = subject.inputs[subject.target or ""], subject.class_axis(subject.prediction)
-    if subject.ignored_id is None or ids.is_floating_point() or not (ignored := ids == subject.ignored_id).any():
+    ids, axis = reference.inputs[reference.target or ""], reference.class_axis(reference.prediction)
+    if reference.ignored_id is None or ids.is_floating_point() or not (ignored := ids == reference.ignored_id).any():
         return
 
     def leak(label: int | None, terms: Terms, inputs: Tensors) -> Terms:
-        logits = inputs[subject.prediction]
+        logits = inputs[reference.prediction]
         leaked = logits.logsumexp(axis) - (0 if label is None else logits.select(axis, label))
         hidden = (leaked - leaked.detach()).nan_to_num(0) * ignored.reshape(leaked.shape)
         return mapped(terms, lambda values: values + hidden.reshape(values.shape))
@@ -66,15 +66,15 @@ def grad_on_ignored(subject: Subject) -> Iterator[Variant]:
     gradient_only=True,
     fix="Write the derivative out for this point: 0 at a distance of 0, and sigmoid(x) - t at a logit of 0.",
 )
-def grad_at_zero(subject: Subject) -> Iterator[Variant]:
+def grad_at_zero(reference: Reference) -> Iterator[Variant]:
     """The gradient is wrong only at an exact zero, where autograd met the kink of abs, max or sqrt."""
-    if subject.family == BCEL:
-        yield from _at_logit_zero(subject)
+    if reference.family == BCEL:
+        yield from _at_logit_zero(reference)
         return
-    anchor, *others = subject.named(Kind.PREDICTION)
-    if len({subject.inputs[name].shape for name in (anchor, *others)}) > 1:
+    anchor, *others = reference.named(Kind.PREDICTION)
+    if len({reference.inputs[name].shape for name in (anchor, *others)}) > 1:
         return
-    touching = {name: (subject.inputs[name] == subject.inputs[anchor]).all(-1, keepdim=True) for name in others}
+    touching = {name: (reference.inputs[name] == reference.inputs[anchor]).all(-1, keepdim=True) for name in others}
     touching[anchor] = touching[others[0]] | touching[others[1]]
 
     def spoil(grads: Tensors) -> Tensors:
@@ -84,22 +84,22 @@ def grad_at_zero(subject: Subject) -> Iterator[Variant]:
         yield Variant("NaN at a distance of 0", regrades=(spoil,))
 
 
-def _at_logit_zero(subject: Subject) -> Iterator[Variant]:
+def _at_logit_zero(reference: Reference) -> Iterator[Variant]:
     """The slope at 0 is taken from far to one side, where the sigmoid is 0 or 1, and the value is kept."""
-    zeros = subject.inputs[subject.prediction] == 0
+    zeros = reference.inputs[reference.prediction] == 0
 
     def keep_values(terms: Terms, _: Tensors) -> Terms:
-        return mapped(terms, lambda values: values + (subject.right.values - values).detach())
+        return mapped(terms, lambda values: values + (reference.right.values - values).detach())
 
     if zeros.any():
         for far, detail in ((-40.0, "-t at a logit of 0"), (40.0, "1 - t at a logit of 0")):
-            yield replace(fed(subject.prediction, partial(torch.add, far * zeros), detail), edits=(keep_values,))
+            yield replace(fed(reference.prediction, partial(torch.add, far * zeros), detail), edits=(keep_values,))
 
 
 @fault(gradient_only=True, fix="Multiply the gradient by grad_outputs.")
-def upstream_ignored(subject: Subject) -> Iterator[Variant]:
+def upstream_ignored(reference: Reference) -> Iterator[Variant]:
     """The gradient was computed as if the upstream gradient were all ones."""
-    if subject.upstream:
+    if reference.upstream:
         yield Variant(upstreams=(lambda upstream, _: torch.ones_like(upstream),))
 
 
@@ -108,8 +108,8 @@ def upstream_ignored(subject: Subject) -> Iterator[Variant]:
     gradient_only=True,
     fix="Scale each element's gradient by its own upstream value.",
 )
-def upstream_misapplied(subject: Subject) -> Iterator[Variant]:
+def upstream_misapplied(reference: Reference) -> Iterator[Variant]:
     """One upstream value was applied to every element."""
-    if any(upstream.numel() > 1 for upstream in subject.upstream.values()):
+    if any(upstream.numel() > 1 for upstream in reference.upstream.values()):
         yield Variant("the first", upstreams=(lambda upstream, _: upstream.flatten()[0],))
         yield Variant("their mean", upstreams=(lambda upstream, _: upstream.mean(),))

@@ -12,7 +12,7 @@ from torch import Tensor
 from lossd.devices import TORCH_DTYPES
 from lossd.spec import Params, Terms
 from lossd.verify.faults.registry import NPAIR, SOFTMAXES
-from lossd.verify.subject import Formula, Subject, Tensors, Variant, addends
+from lossd.verify.reference import Formula, Reference, Tensors, Variant, addends
 
 
 def mapped(terms: Terms, change: Callable[[Tensor], Tensor]) -> Terms:
@@ -42,15 +42,15 @@ def fed(name: str, change: Callable[[Tensor], Tensor], detail: str = "", *, rare
     return Variant(detail, feeds=(lambda inputs: inputs | {name: change(inputs[name])},), rare=rare)
 
 
-def spoilt(subject: Subject, marked: Tensor, detail: str = "") -> Variant:
+def spoilt(reference: Reference, marked: Tensor, detail: str = "") -> Variant:
     """NaN in the marked terms and in the gradients behind them. Marks that match no term spoil all."""
 
     def spoil(values: Tensor) -> Tensor:
         marks = marked.reshape(values.shape) if marked.numel() == values.numel() else marked.any()
         return values * torch.ones_like(values).masked_fill(marks, math.nan)
 
-    if subject.family in SOFTMAXES:
-        marked = marked.expand(subject.right.values.shape)
+    if reference.family in SOFTMAXES:
+        marked = marked.expand(reference.right.values.shape)
     return each_term(spoil, detail)
 
 
@@ -59,32 +59,32 @@ def rounded(values: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return values + (values.to(TORCH_DTYPES[dtype]).double() - values).nan_to_num(0, math.inf, -math.inf).detach()
 
 
-def claimed(subject: Subject) -> np.dtype[Any]:
-    return next(iter(subject.precisions.values()))
+def claimed(reference: Reference) -> np.dtype[Any]:
+    return next(iter(reference.precisions.values()))
 
 
-def logits_of(subject: Subject, inputs: Tensors) -> tuple[Tensor, int] | None:
+def logits_of(reference: Reference, inputs: Tensors) -> tuple[Tensor, int] | None:
     """The argument of the loss's softmax, and its axis."""
-    if subject.family == NPAIR:
+    if reference.family == NPAIR:
         return (inputs["anchor"] @ inputs["positive"].T, 1)
-    logits = inputs[subject.prediction]
-    return (logits, subject.class_axis(subject.prediction)) if logits.ndim else None
+    logits = inputs[reference.prediction]
+    return (logits, reference.class_axis(reference.prediction)) if logits.ndim else None
 
 
-def with_log_probabilities(subject: Subject, log_softmax: Callable[[Tensor, int], Tensor]) -> Formula:
+def with_log_probabilities(reference: Reference, log_softmax: Callable[[Tensor, int], Tensor]) -> Formula:
     """The loss with another function in the place of its log-softmax, and every option still honoured."""
 
     def formula(inputs: Tensors, params: Params) -> Terms:
-        logits, axis = logits_of(subject, inputs) or (inputs[subject.prediction], 0)
+        logits, axis = logits_of(reference, inputs) or (inputs[reference.prediction], 0)
         scores = log_softmax(logits, axis)
-        if subject.family in SOFTMAXES:
-            return Terms(scores.exp() if subject.family == "softmax" else scores)
-        if subject.family == NPAIR:
-            return _rescored_pairs(subject.formula(inputs, params), inputs["labels"], logits.log_softmax(1) - scores)
+        if reference.family in SOFTMAXES:
+            return Terms(scores.exp() if reference.family == "softmax" else scores)
+        if reference.family == NPAIR:
+            return _rescored_pairs(reference.formula(inputs, params), inputs["labels"], logits.log_softmax(1) - scores)
         # Fed the scores, the loss normalises them. That adds their logsumexp times the row's total target weight,
         # and the loss of equal logits is that weight times log C.
-        terms = subject.formula(inputs | {subject.prediction: scores}, params)
-        uniform = subject.formula(inputs | {subject.prediction: torch.zeros_like(scores)}, params).values
+        terms = reference.formula(inputs | {reference.prediction: scores}, params)
+        uniform = reference.formula(inputs | {reference.prediction: torch.zeros_like(scores)}, params).values
         excess = scores.logsumexp(axis).reshape(uniform.shape) * uniform / math.log(max(logits.shape[axis], 2))
         return mapped(terms, lambda values: values - excess.masked_fill(uniform == 0, 0))
 
@@ -97,16 +97,16 @@ def _rescored_pairs(terms: Terms, labels: Tensor, lost: Tensor) -> Terms:
     return mapped(terms, lambda values: values + (extra if values.shape == extra.shape else extra.mean()))
 
 
-def with_binary_logs(subject: Subject, logs: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Formula:
+def with_binary_logs(reference: Reference, logs: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Formula:
     """A binary cross-entropy with other values for log p and log(1 - p), as functions of its prediction."""
 
     def formula(inputs: Tensors, params: Params) -> Terms:
-        target = inputs[subject.target or ""]
+        target = inputs[reference.target or ""]
         if smoothing := params.get("label_smoothing"):
             target = target * (1 - smoothing) + smoothing / 2
-        log_yes, log_no = logs(inputs[subject.prediction])
+        log_yes, log_no = logs(inputs[reference.prediction])
         values = -(inputs.get("pos_weight", 1) * target * log_yes + (1 - target) * log_no) * inputs.get("weight", 1)
-        terms = subject.formula(inputs, params)
+        terms = reference.formula(inputs, params)
         if values.shape != terms.values.shape:  # Keras averages the last axis first
             values = values.mean(params.get("axis", -1))
             values = values * inputs["sample_weight"].reshape(-1) if "sample_weight" in inputs else values

@@ -11,50 +11,50 @@ from torch import Tensor
 from lossd.spec import Terms
 from lossd.verify.faults.parts import divided_by, each_term
 from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NLL, REGRESSIONS, SOFT_MARGIN, can_ignore, fault, has_option
-from lossd.verify.subject import Subject, Tensors, Variant, addends
+from lossd.verify.reference import Reference, Tensors, Variant, addends
 
 _reduces = has_option("reduction")
 _USUAL_BATCHES = {*range(1, 9), 10, 16, 32, 50, 64, 100, 128, 256, 512, 1000, 1024}
 
 
 @fault(needs=_reduces, fix="Divide the sum by the number of terms, or by their total weight.")
-def sum_for_mean(subject: Subject) -> Iterator[Variant]:
+def sum_for_mean(reference: Reference) -> Iterator[Variant]:
     """The terms were added up, but their mean was asked for."""
-    if subject.right.reduction == "mean":
+    if reference.right.reduction == "mean":
         yield divided_by(1)
-    elif subject.right.reduction == "none" and not subject.right.values.ndim and subject.call.layout.rows > 1:
-        yield divided_by(1 / subject.call.layout.rows)
+    elif reference.right.reduction == "none" and not reference.right.values.ndim and reference.call.layout.rows > 1:
+        yield divided_by(1 / reference.call.layout.rows)
 
 
 @fault(needs=_reduces, fix="Return the sum undivided.")
-def mean_for_sum(subject: Subject) -> Iterator[Variant]:
+def mean_for_sum(reference: Reference) -> Iterator[Variant]:
     """The terms were averaged, but their sum was asked for."""
-    if subject.right.reduction == "sum":
+    if reference.right.reduction == "sum":
         yield Variant(edits=(lambda terms, _: replace(terms, reduction="mean"),))
-        if subject.right.weights is not None:
-            yield replace(divided_by(subject.right.values.numel(), "over all positions"), rare=True)
+        if reference.right.weights is not None:
+            yield replace(divided_by(reference.right.values.numel(), "over all positions"), rare=True)
 
 
 @fault(CE, NLL, needs=can_ignore, fix="Divide by the number of positions that are not ignored.")
-def ignored_counted_in_mean(subject: Subject) -> Iterator[Variant]:
+def ignored_counted_in_mean(reference: Reference) -> Iterator[Variant]:
     """The mean divides by all positions, the ignored ones included."""
-    if (kept := _kept(subject)) is not None and not kept.all():
+    if (kept := _kept(reference)) is not None and not kept.all():
         yield divided_by(kept.numel())
 
 
 @fault(CE, NLL, needs=has_option("weight"), fix="Divide by the sum of weight[target] over the kept positions.")
-def weighted_mean_by_count(subject: Subject) -> Iterator[Variant]:
+def weighted_mean_by_count(reference: Reference) -> Iterator[Variant]:
     """The weighted mean divides by the number of positions, not by their total weight."""
-    if (kept := _kept(subject)) is not None and "weight" in subject.inputs:
+    if (kept := _kept(reference)) is not None and "weight" in reference.inputs:
         yield divided_by(float(kept.sum()))
 
 
-def _kept(subject: Subject) -> Tensor | None:
+def _kept(reference: Reference) -> Tensor | None:
     """Which class ids count, in a mean over class ids."""
-    ids = subject.inputs[subject.target or ""]
-    if subject.right.reduction != "mean" or ids.is_floating_point():
+    ids = reference.inputs[reference.target or ""]
+    if reference.right.reduction != "mean" or ids.is_floating_point():
         return None
-    return torch.ones_like(ids, dtype=torch.bool) if subject.ignored_id is None else ids != subject.ignored_id
+    return torch.ones_like(ids, dtype=torch.bool) if reference.ignored_id is None else ids != reference.ignored_id
 
 
 @fault(
@@ -63,21 +63,21 @@ def _kept(subject: Subject) -> Tensor | None:
     needs=_reduces,
     fix="Check the divisor: batchmean divides by the rows, and mean by the number of terms.",
 )
-def batchmean_vs_mean(subject: Subject) -> Iterator[Variant]:
+def batchmean_vs_mean(reference: Reference) -> Iterator[Variant]:
     """The sum was divided by the number of rows where the number of elements is due, or the reverse."""
-    shape = subject.inputs[subject.prediction].shape
-    if subject.right.reduction == "mean" and len(shape) > 1:
-        positions = subject.right.values.numel()
-        per_term = shape.numel() // positions if subject.family != CE and subject.right.weights is None else 1
-        if shape[0] != positions or subject.family != CE:
+    shape = reference.inputs[reference.prediction].shape
+    if reference.right.reduction == "mean" and len(shape) > 1:
+        positions = reference.right.values.numel()
+        per_term = shape.numel() // positions if reference.family != CE and reference.right.weights is None else 1
+        if shape[0] != positions or reference.family != CE:
             yield divided_by(shape[0] / per_term, "divided by the rows")
         yield divided_by(shape.numel() / per_term, "divided by the elements")
 
 
 @fault(needs=_reduces, fix="Add up the sums and the weights of all batches, and divide once at the end.")
-def mean_of_batch_means(subject: Subject) -> Iterator[Variant]:
+def mean_of_batch_means(reference: Reference) -> Iterator[Variant]:
     """The means of several batches were averaged, though the batches do not weigh the same."""
-    terms = subject.right
+    terms = reference.right
     if terms.reduction != "mean" or not terms.values.ndim:
         return
     rows = len(terms.values)
@@ -105,9 +105,9 @@ def _batch_means(size: int, terms: Terms, _: Tensors) -> Terms:
     needs=lambda loss: _reduces(loss) or not loss.coupled,
     fix="Round the number of blocks up, and mask the last one.",
 )
-def tail_dropped(subject: Subject) -> Iterator[Variant]:
+def tail_dropped(reference: Reference) -> Iterator[Variant]:
     """The elements after the last full block were left out."""
-    shape = subject.right.values.shape
+    shape = reference.right.values.shape
     axes: dict[int | None, str] = {None: "elements"}
     if len(shape) > 1 and shape.numel() > max(shape):
         axes |= {0: "rows", len(shape) - 1: "columns"}

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from lossd.spec import Content, Option
 from lossd.spec.declaration import Loss
-from lossd.verify.subject import Subject, Variant, family_of
+from lossd.verify.reference import Reference, Variant, family_of
 
-Variants: TypeAlias = Callable[[Subject], Iterator[Variant]]
+Variants: TypeAlias = Callable[[Reference], Iterator[Variant]]
 
 CE, NLL, KL = "cross_entropy", "nll_loss", "kl_div"
 BCE, BCEL = "binary_cross_entropy", "binary_cross_entropy_with_logits"

@@ -18,7 +18,7 @@ from lossd.spec import Kind
 from lossd.spec.declaration import Loss
 from lossd.verify import tolerance
 from lossd.verify.diagnosis import price
-from lossd.verify.subject import Subject
+from lossd.verify.reference import Reference
 from lossd.verify.vectors.drawing import Draw
 from lossd.verify.vectors.plans import Plan, optional_inputs, plans
 from lossd.verify.vectors.shaping import proposals
@@ -109,16 +109,16 @@ def _vectors(cases: list[_Case], limits: Limits) -> Iterator[Document]:
 
 def _answer(call: Call, limits: Limits) -> tuple[Sections, Sections]:
     paths = [*(f"outputs.{name}" for name in call.loss.outputs), *(f"grads.{name}" for name in call.grad)]
-    reference = tolerance.reference(Subject(call, dict.fromkeys(paths, call.dtype), limits))
+    expected = tolerance.expected(Reference(call, dict.fromkeys(paths, call.dtype), limits))
     expect: Sections = {"outputs": {}, "grads": {}}
     allowed: Sections = {"outputs": {}, "grads": {}}
     for path in paths:
         section, _, name = path.partition(".")
-        exact = to_numpy(reference.want[path])
+        exact = to_numpy(expected.want[path])
         with np.errstate(all="ignore"):
             expect[section][name] = exact.astype(call.dtype)
             rounding = np.nan_to_num(np.abs(expect[section][name].astype(np.float64) - exact), posinf=0)
-        allowed[section][name] = np.asarray(to_numpy(reference.allowed[path]) + rounding)
+        allowed[section][name] = np.asarray(to_numpy(expected.allowed[path]) + rounding)
     return expect, allowed
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lossd.spec import NON_NEGATIVE, PLUS_OR_MINUS_ONE, UNIT_INTERVAL, Kind, Params, Role, input_warnings
 from lossd.spec.declaration import Loss
-from lossd.verify.subject import LOGIT_SWITCHES, family_of, means_logits
+from lossd.verify.reference import LOGIT_SWITCHES, family_of, means_logits
 
 
 class Nature(Enum):

@@ -8,7 +8,7 @@ from lossd.engine.requests import params_model
 from lossd.spec import Params
 from lossd.spec.declaration import Loss
 from lossd.verify.faults.registry import REGRESSIONS, SOFT_MARGIN, can_ignore
-from lossd.verify.subject import LOGIT_SWITCHES, family_of
+from lossd.verify.reference import LOGIT_SWITCHES, family_of
 
 Twist: TypeAlias = Literal["extreme", "offset", "zeros", "masked", "saturated", "ties", "tiny", "huge"]
 

@@ -21,7 +21,7 @@ _LONGEST_CASE_SHOWN = 1200  # characters
 
 
 class BreakdownError(Exception):
-    """The implementation gave no usable answer, so the survey cannot go on. The message completes "it ..."."""
+    """The implementation gave no usable answer, so the run cannot go on. The message completes "it ..."."""
 
 
 class Failure(NamedTuple):
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class Survey:
+class SuiteResult:
     passed: int = 0
     skipped: int = 0
     failures: list[Failure] = field(default_factory=list)

@@ -72,7 +72,7 @@ class Variant:
 RIGHT = Variant()
 
 
-class Subject:
+class Reference:
     """The call whose result is being judged. `precisions` names the numbers to judge, with the type each claims."""
 
     def __init__(self, call: Call, precisions: Precisions, limits: Limits) -> None:
