@@ -1,12 +1,14 @@
 """Training against torch.optim, and what a version remembers of it."""
 
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from lossd.networks.training import Training
 from lossd_client.errors import ConflictError, LossdError
 
 RANDOM = np.random.default_rng(0)
@@ -213,3 +215,18 @@ def test_memory_is_priced_by_the_batch_and_work_by_all_steps(restart):
     once, often = (networks.train("net", many | {"batch_size": 100, "epochs": epochs}).cost for epochs in (1, 100))
     assert often.memory == once.memory
     assert often.work > 80 * once.work
+
+
+def test_a_long_call_runs_once_beside_a_stream_of_short_ones(restart, monkeypatch):
+    restart().put("net", definition()).run()
+    long_runs, run = [], Training.run
+    monkeypatch.setattr(Training, "run", lambda self: long_runs.append(self._request.epochs > 1) or run(self))
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(restart().train("net", DATA | {"optimizer": SGD, "epochs": 200}).run)
+        networks, short = restart(), 0
+        while not long.done() and short < 500:
+            networks.train("net", DATA | {"optimizer": SGD}).run()
+            short += 1
+    assert len(long.result()["losses"]) == 200
+    assert sum(long_runs) == 1
+    assert networks.describe("net")["steps"] == 200 + short

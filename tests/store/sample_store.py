@@ -1,9 +1,11 @@
 """A small store with one of everything, and the same networks in torch.
 
 A release that changes the format adds a sample with `python -m tests.store.sample_store tests/store/format-N`.
-The samples of earlier formats are never made again.
+The samples of earlier formats are never made again: format-1 is the work of commit 26197fb. `replies.json` holds what
+the release that wrote a sample answered for each of its versions.
 """
 
+import json
 import shutil
 import sys
 import tempfile
@@ -79,6 +81,18 @@ def projection_in_onnx():
     return model.SerializeToString()
 
 
+def frozen_in_onnx():
+    """Its weight is in a Constant node, which the first release stored as a constant."""
+    from onnx import parser
+
+    return parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        frozen (float[batch, 1, 4, 4] x) => (float[batch, 1, 4, 1] y) {
+            w = Constant<value = float[4, 1] {1, -2, 3, 0.5}>()
+            y = MatMul(x, w)
+        }""").SerializeToString()
+
+
 def fill(http):
     weights = {name: tensor.tolist() for name, tensor in classifier(steps=0).state_dict().items()}
     http.put("Classifier", json=DEFINITION)
@@ -88,7 +102,21 @@ def fill(http):
     for name in ("deleted", "projection"):
         http.put(name, json=DEFINITION)
         http.delete(name)
-    http.put("projection", content=projection_in_onnx(), headers={"Content-Type": "application/x-onnx"})
+    for name, model in (("projection", projection_in_onnx()), ("frozen", frozen_in_onnx())):
+        http.put(name, content=model, headers={"Content-Type": "application/x-onnx"})
+    http.put("half", json=DEFINITION | {"dtype": "bfloat16"})
+    http.post("half/train", json=ONE_STEP)
+
+
+def replies(http):
+    for name in (each["name"] for each in http.get("").json()["networks"]):
+        for number in http.get(name).json()["versions"]:
+            at = {"params": {"version": number}, "headers": {"Accept": "application/json"}}
+            yield {
+                "description": http.get(name, **at).json(),
+                "weights": http.get(f"{name}/weights", **at).json()["weights"],
+                "outputs": http.post(f"{name}/forward", json={"inputs": ONE_STEP["inputs"]}, **at).json()["outputs"],
+            }
 
 
 if __name__ == "__main__":
@@ -96,4 +124,6 @@ if __name__ == "__main__":
         hooks = {"response": [httpx.Response.raise_for_status]}
         with httpx.Client(base_url=f"{server.url}/v1/networks", timeout=120, event_hooks=hooks) as session:
             fill(session)
+            recorded = json.dumps(list(replies(session)))
         shutil.copytree(Path(folder, "store/networks"), Path(sys.argv[1], "networks"))
+        Path(sys.argv[1], "replies.json").write_text(recorded + "\n")

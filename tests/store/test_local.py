@@ -9,7 +9,7 @@ import pytest
 
 from lossd.limits import Limits
 from lossd.store import open_store
-from lossd_client.errors import NotFoundError, StorageError
+from lossd_client.errors import InvalidError, NotFoundError, StorageError
 
 WEIGHTS = {"weights": [bytes(100_000)]}
 
@@ -93,3 +93,57 @@ def test_a_full_disk_is_explained_loses_nothing_and_can_be_pruned(store, locatio
     assert (store.versions("net"), stored()) == ([1, 2], capacity)
     assert store.prune("net", 1) == [1]
     assert store.write("net", {}, {"weights": [bytes(90_000)]}).number == 3
+
+
+def test_an_empty_location_is_not_the_working_folder():
+    with pytest.raises(InvalidError, match="is empty"):
+        open_store("", Limits())
+
+
+@pytest.mark.parametrize(
+    ("premade", "folders", "files"),
+    [
+        (None, 0o700, 0o600),
+        (0o755, 0o700, 0o600),
+        (0o1777, 0o700, 0o600),
+        (0o2770, 0o2770, 0o660),
+        (0o777, 0o777, 0o666),
+    ],
+    ids=["new", "made by mkdir", "like /tmp", "a group's volume", "an open volume"],
+)
+def test_a_store_is_private_unless_its_folder_is_a_shared_volume(store, location, premade, folders, files):
+    root = Path(location)
+    if premade:
+        root.mkdir(parents=True)
+        root.chmod(premade)
+    for _ in range(2):
+        with store.lease("net"):
+            store.write("net", {}, WEIGHTS)
+    store.prune("net", 1)
+    assert root.stat().st_mode & 0o7777 == (premade or 0o700)
+    assert {(path.is_dir(), path.stat().st_mode & 0o7777) for path in root.rglob("*")} == {
+        (True, folders),
+        (False, files),
+    }
+
+
+def test_a_store_that_was_opened_to_a_group_stays_so(store, location):
+    store.write("net", {}, WEIGHTS)
+    for path in Path(location).rglob("*"):
+        path.chmod(0o750 if path.is_dir() else 0o640)
+    for name in ("net", "new"):
+        store.write(name, {}, WEIGHTS)
+    assert {path.stat().st_mode & 0o777 for path in Path(location, "networks").rglob("*")} == {0o750, 0o640}
+
+
+def test_a_store_is_usable_if_it_can_be_written_or_has_something_to_read(store, tmp_path, monkeypatch):
+    store.check_usable()
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match="Not a directory"):
+        open_store(str(tmp_path / "file" / "store"), Limits()).check_usable()
+    store.write("net", {}, {})
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    store.check_usable()
+    with pytest.raises(StorageError, match="not writable"):
+        open_store(str(tmp_path / "empty"), Limits()).check_usable()

@@ -171,3 +171,27 @@ def test_an_upload_is_left_to_its_writer_until_it_loses_or_is_abandoned(store, b
     prune(store, "net")
     assert backend.get("networks/net/blobs/0000000003-bb") is None
     assert whole_versions(store, "net") == [2]
+
+
+@pytest.mark.parametrize("operation", [put, delete])
+def test_a_commit_refused_while_its_own_first_attempt_is_under_way_counts_once(local, monkeypatch, operation):
+    """S3 answers the retry with 409, and the first attempt lands only after the read that follows."""
+    put(local, "net")
+    backend, under_way = local._backend, []
+    create, get = backend.create, backend.get
+
+    def refuse(key, data):
+        monkeypatch.setattr(backend, "create", create)
+        under_way.append((key, data))
+        return False
+
+    def get_then_land(key):
+        found = get(key)
+        while under_way:
+            create(*under_way.pop())
+        return found
+
+    monkeypatch.setattr(backend, "create", refuse)
+    monkeypatch.setattr(backend, "get", get_then_land)
+    operation(local, "net")
+    assert whole_versions(local, "net") == ([1, 2] if operation is put else [])

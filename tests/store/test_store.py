@@ -1,13 +1,15 @@
 """What the store promises one caller at a time, on every backend."""
 
 import math
+import threading
+import time
 
 import numpy as np
 import pytest
 
-from lossd.limits import Limits
-from lossd.store import open_store
-from lossd_client.errors import ConflictError, InvalidError, LimitError, NotFoundError, StorageError
+from lossd.limits import Deadline, Limits, under
+from lossd.store import lease, open_store
+from lossd_client.errors import ConflictError, InvalidError, LimitError, NotFoundError, StorageError, UnavailableError
 
 SHA256_OF_ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # FIPS 180-2, appendix B.1
 FIRST_RECORD = "networks/net/versions/0000000001.json"
@@ -50,14 +52,14 @@ def test_every_change_is_seen_at_once_by_a_reader_that_has_looked_before(store, 
         other.read("net")
 
 
-def test_the_newest_version_costs_two_small_reads(store, backend, monkeypatch):
+def test_the_newest_version_costs_three_small_reads(store, backend, monkeypatch):
     write_versions(store, 3)
     store.read("net")
     keys, get = [], backend.get
     monkeypatch.setattr(backend, "get", lambda key: keys.append(key) or get(key))
     monkeypatch.setattr(backend, "entries", None)
     assert store.read("net").number == 3
-    assert len(keys) == 2
+    assert len(keys) == 3
 
 
 @pytest.mark.parametrize("number", [-1, 0, 2, 10**30])
@@ -178,3 +180,66 @@ def test_a_newer_format_is_refused_and_left_alone(store, backend, blob_bytes):
         with pytest.raises(StorageError, match="stored by a newer lossd"):
             operation("net")
     assert blob_bytes() == 1007
+
+
+@pytest.mark.parametrize("lost", [[3], [2, 3], [1, 2, 3]])
+@pytest.mark.parametrize("seen", [0, 1, 2, 3])
+def test_a_lost_newest_record_is_damage_and_its_number_stays_taken(store, other, backend, lost, seen):
+    for number in (1, 2, 3):
+        store.write("net", {}, {"weights": [b"weights"]})
+        if number == seen:
+            other.read("net")
+    backend.delete([f"networks/net/versions/{number:010}.json" for number in lost])
+    for operation in (other.read, lambda name: other.write(name, {}, {}), lambda name: other.prune(name, 1)):
+        with pytest.raises(StorageError, match="version 3 of net is damaged"):
+            operation("net")
+    other.delete("net")
+    assert other.write("net", {}, {}).number == 4
+
+
+def test_a_lost_older_record_is_damage_until_it_is_pruned(store, backend, blob_bytes):
+    write_versions(store, 3)
+    backend.delete([FIRST_RECORD])
+    with pytest.raises(StorageError, match="version 1 of net is damaged"):
+        store.read("net", 1)
+    assert (store.prune("net", 2), store.versions("net"), blob_bytes()) == ([1], [2, 3], 2007)
+
+
+def test_a_call_abandoned_during_its_upload_stores_nothing(store, backend, blob_bytes, monkeypatch):
+    deadline, put = Deadline(60, time.monotonic()), backend.put
+    monkeypatch.setattr(backend, "put", lambda *args: (put(*args), setattr(deadline, "abandoned", True)))
+    with under(deadline), pytest.raises(UnavailableError):
+        store.write("net", {}, {"weights": [b"weights"]})
+    assert (store.names(), blob_bytes()) == ([], 0)
+
+
+def test_a_lease_keeps_other_writers_of_that_name_waiting(store, other, monkeypatch):
+    order = []
+
+    def write():
+        with other.lease("net"):
+            order.append("second")
+
+    waiting = threading.Thread(target=write)
+    with store.lease("net"):
+        waiting.start()
+        with other.lease("another"):
+            time.sleep(0.1)
+        order.append("first")
+    waiting.join()
+    assert order == ["first", "second"]
+    monkeypatch.setattr(lease, "LONGEST_WAIT", 0)
+    with store.lease("net"), pytest.raises(UnavailableError, match="another call has been writing net"):
+        write()
+
+
+def test_a_lease_is_renewed_by_its_holder_and_expires_without_one(store, backend, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY", 0.1)
+    with store.lease("net"):
+        first = backend.get("leases/net")
+        while backend.get("leases/net") == first:
+            time.sleep(0.01)
+    backend.create("leases/net", b"%f" % time.time())  # what a killed writer leaves
+    with store.lease("net"):
+        pass
+    assert backend.get("leases/net") is None

@@ -150,7 +150,8 @@ class Networks:
 
         def run() -> Document:
             blobs = structure.blobs() | {"weights": safetensors.encode(weights())}
-            version = self._store.write(name, asdict(manifest), blobs, base_version)
+            with self._store.lease(name):
+                version = self._store.write(name, asdict(manifest), blobs, base_version)
             return describe(version, structure)
 
         return Task(cost, run)
@@ -162,7 +163,7 @@ class Networks:
         return cost
 
     def _update(self, name: str, base_version: int | None, prepare: Callable[[StoredNetwork], Task]) -> Task:
-        """A write on top of the newest version. Overtaken by another, it fails or, with no base, starts over."""
+        """A write on top of the newest version. If another came first, it fails or, with no base, is prepared again."""
 
         def on_newest(network: StoredNetwork) -> tuple[int, Task]:
             newest = network.version.number
@@ -175,13 +176,15 @@ class Networks:
 
         def run() -> Document:
             base, task = first
-            while True:
-                try:
-                    return task.run()
-                except (ConflictError, NotFoundError):  # not found: the base was pruned before it was read
-                    if self._store.read(name).number == base:
-                        raise
-                checkpoint()
-                base, task = self._with(name, None, on_newest)
+            with self._store.lease(name):
+                while True:
+                    if self._store.read(name).number != base:
+                        base, task = self._with(name, None, on_newest)
+                    try:
+                        return task.run()
+                    except (ConflictError, NotFoundError):  # not found: the base was pruned before it was read
+                        if self._store.read(name).number == base:
+                            raise
+                    checkpoint()
 
         return Task(first[1].cost, run)

@@ -19,6 +19,8 @@ _S3_URL = re.compile(r"s3://(?P<bucket>[\w.-]+)(?P<prefix>(/[\w-][\w.=-]*)*)/?",
 
 def open_store(location: str, limits: Limits) -> Store:
     """The store in a folder or at `s3://BUCKET/PREFIX`. Nothing is read or created until it is used."""
+    if not location.strip():
+        raise InvalidError("the store's location is empty; give a folder or s3://BUCKET/PREFIX", "store")
     if "://" not in location:
         return Store(LocalBackend(Path(location).expanduser().absolute()), limits)
     if not (url := _S3_URL.fullmatch(location)):

@@ -18,6 +18,9 @@ class Entry(NamedTuple):
 class Backend(Protocol):
     """Keys are relative paths. A write is durable once it returns, and any failure is a `StorageError`."""
 
+    def check_writable(self) -> None:
+        """Raise if it is plain, without writing anything, that writes would fail."""
+
     def get(self, key: str) -> bytes | None:
         """The contents, or None if there is no such key."""
 

@@ -6,12 +6,15 @@ Two rules make that safe.
    by tombstones, so each number is won once, by a writer that has seen N - 1.
 2. Version N refers only to blobs uploaded for N, and to blobs of N - 1. So a blob that is older than the newest
    version and not part of it can never be needed by a later one, whatever writers are doing at that moment.
+
+After its record, a writer leaves an empty commit marker. A marker without a record shows that the record was lost.
 """
 
 import re
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -26,6 +29,9 @@ _PRUNED = b'"pruned"'
 # A deletion takes the record of the next number, so that it and a racing write cannot both succeed.
 # Should the name be used again, the version of that number goes in a second file.
 _DELETED = b'"deleted"'
+_LOST = b""  # stands for a missing record, and decodes as a damaged one
+_COMMIT_ATTEMPTS = 8
+_MARKER = re.compile(r".*/(\d{10})")
 _RECORD = re.compile(r".*/(\d{10})(\.again)?\.json")
 _BLOB = re.compile(r".*/((\d{10})-[0-9a-f]+)")
 
@@ -45,33 +51,36 @@ class History:
         self._backend = backend
         self._records = f"{ROOT}/{folder_of(name)}/versions"
         self._blobs = f"{ROOT}/{folder_of(name)}/blobs"
+        self._markers = f"{ROOT}/{folder_of(name)}/commits"
         self._last_seen = 0
 
     def head(self) -> Head:
-        """Two small reads while nothing changes, and a listing when something has."""
+        """Three small reads while nothing changes, and listings when something has."""
         number, listed = self._last_seen, False
         while True:
             record = self._record(number)[1] if number else None
             next_key, following = self._record(number + 1)
-            deleted = next_key != self._key(number + 1)
-            if following is None and (record is not None or listed):
+            superseded = following is not None or self._backend.get(self._marker(number + 1)) is not None
+            if not superseded and (record is not None or listed):
                 self._last_seen = number
-                return Head(number, None if deleted else record, next_key)
+                if not number or next_key != self._key(number + 1):  # a new name, or a deleted one
+                    return Head(number, None, next_key)
+                return Head(number, _LOST if record is None else record, next_key)
             checkpoint()
-            known = 0 if following is None else number + 1
-            number, listed = max(self._listed(start=known), default=known), True
+            number, listed = self._highest(at_least=number + 1 if superseded else 0), True
 
     def newest(self, head: Head) -> Version | None:
         return None if head.record is None else decode(self.name, head.number, head.record)
 
     def version(self, number: int) -> Version | None:
-        record = self._record(number)[1]
-        return None if record is None or record == _PRUNED else decode(self.name, number, record)
+        """A version below the newest. None if it is pruned."""
+        record = self._record(number)[1] or _LOST
+        return None if record == _PRUNED else decode(self.name, number, record)
 
     def numbers(self, first: int, last: int) -> list[int]:
         """The versions from `first` to `last` that are not pruned."""
-        listed = self._listed(first).items()
-        return sorted(number for number, entry in listed if number <= last and entry.size != len(_PRUNED))
+        pruned = {number for number, entry in self._listed(first).items() if entry.size == len(_PRUNED)}
+        return [number for number in range(first, last + 1) if number not in pruned]
 
     def contents(self, blob: Blob) -> bytes | None:
         """None if the blob is missing or is not what was written."""
@@ -88,33 +97,35 @@ class History:
             created = datetime.now(UTC).isoformat(timespec="seconds")
             version = Version(self.name, number, manifest, stored, created, before.first if before else number)
             record = encode(version, writer=secrets.token_hex(12))
+            checkpoint()  # the last moment at which an abandoned call can still store nothing
         except BaseException:
             self._backend.delete(uploads)
             raise
-        winner = record if self._backend.create(head.next_key, record) else self._backend.get(head.next_key)
-        if winner == record:  # also after a `create` that succeeded, lost its answer and was repeated
+        winner = self._commit(head.next_key, record)
+        if winner == record:
+            with suppress(StorageError):  # the version is safe, and must be acknowledged
+                self._backend.put(self._marker(number), [])
             return version
-        if winner is not None and winner != _PRUNED:  # only then is it certain that nothing refers to them
+        if winner != _PRUNED:  # only then is it certain that nothing refers to them
             self._backend.delete(uploads)
         return None
 
-    def close(self, head: Head) -> bool:
+    def delete(self, head: Head) -> bool:
         """Delete the name, even if it is damaged. False if a writer was first."""
         try:
             self.newest(head)
         except StorageError as error:
             if error.code != "damaged":
                 raise
-        return self._backend.create(head.next_key, _DELETED) or self._backend.get(head.next_key) == _DELETED
+        return self._commit(head.next_key, _DELETED) == _DELETED
 
-    def bury(self, last: int) -> None:
-        """Overwrite the versions up to `last` with tombstones, oldest first."""
-        for number, entry in sorted(self._listed().items()):
-            if number <= last and entry.size != len(_PRUNED):
-                checkpoint()
-                self._backend.replace(entry.key, _PRUNED)
+    def write_tombstones(self, last: int) -> None:
+        """Overwrite the versions up to `last`, oldest first."""
+        for number in self.numbers(1, last):
+            checkpoint()
+            self._backend.replace(self._record(number)[0], _PRUNED)
 
-    def sweep_rivals(self, version: Version) -> None:
+    def sweep_failed_uploads(self, version: Version) -> None:
         """Remove what crashed writers uploaded for the number that `version` won."""
         used = {blob.file for blob in version.blobs.values()}
         uploads = self._uploads(start=version.number)
@@ -135,6 +146,30 @@ class History:
                 if file not in used and (number <= head.number or time.time() - entry.modified > ABANDONED_AFTER)
             ]
         )
+
+    def _commit(self, key: str, record: bytes) -> bytes:
+        """Create a record if there is none, and return the one that is there.
+
+        S3 also refuses a write while another to that key is under way, which may be an earlier attempt at this one.
+        So only a record that can be read settles who won.
+        """
+        for attempt in range(_COMMIT_ATTEMPTS):
+            winner = record if self._backend.create(key, record) else self._backend.get(key)
+            if winner is not None:
+                return winner
+            time.sleep(0.05 * 2**attempt)
+        raise StorageError(f"the store neither took nor refused the write to {self.name}; check its newest version")
+
+    def _highest(self, at_least: int) -> int:
+        """The highest number that is known to have been committed."""
+        entries = self._backend.entries(self._markers, after=self._marker(max(at_least - 1, 0)))
+        marked = [int(match[1]) for entry in entries if (match := _MARKER.fullmatch(entry.key))]
+        recorded = self._listed(start=at_least)
+        seen = self._last_seen if recorded and not marked else 0  # the first release wrote no markers
+        return max(at_least, seen, *marked, *recorded)
+
+    def _marker(self, number: int) -> str:
+        return f"{self._markers}/{number:010}"
 
     def _upload(self, file: str, blob: Parts | Blob) -> Blob:
         if isinstance(blob, Blob):

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import secrets
+import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from lossd_client.errors import StorageError
 log = logging.getLogger(__name__)
 
 _SCRATCH = "scratch"
+_PRIVATE = 0o700
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Pruning and deleting write before they free anything. On a full disk this file makes way for them.
 _RESERVE, _RESERVE_SIZE = "reserve", 16 * 1024
@@ -38,6 +40,12 @@ class LocalBackend:
         self._root = root
 
     @_explained()
+    def check_writable(self) -> None:
+        nearest = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, "it is not writable", str(nearest))
+
+    @_explained()
     def get(self, key: str) -> bytes | None:
         try:
             return (self._root / key).read_bytes()
@@ -47,16 +55,15 @@ class LocalBackend:
     @_explained()
     def put(self, key: str, parts: Parts) -> None:
         with suppress(FileExistsError):
-            _write(self._root / _RESERVE, [bytes(_RESERVE_SIZE)])
+            self._write(self._root / _RESERVE, [bytes(_RESERVE_SIZE)], self._root)
         path = self._root / key
-        _write(path, parts)
+        self._write(path, parts, path.parent)
         _sync(path.parent)
 
     @_explained()
     def create(self, key: str, data: bytes) -> bool:
         path = self._root / key
-        _make_folder(path.parent)
-        with self._staged(data) as staged:
+        with self._staged(data, path.parent) as staged:
             try:
                 path.hardlink_to(staged)  # unlike a rename, a link never overwrites
             except FileExistsError:
@@ -69,7 +76,7 @@ class LocalBackend:
     @_explained()
     def replace(self, key: str, data: bytes) -> None:
         path = self._root / key
-        with self._staged(data) as staged:
+        with self._staged(data, path.parent) as staged:
             staged.replace(path)
         _sync(path.parent)
 
@@ -102,41 +109,61 @@ class LocalBackend:
             return []
 
     @contextmanager
-    def _staged(self, data: bytes) -> Iterator[Path]:
-        """A complete, synced file, ready to be given its real name."""
+    def _staged(self, data: bytes, destination: Path) -> Iterator[Path]:
+        """A complete, synced file, ready to be given its real name in the folder `destination`."""
         self.delete([entry.key for entry in self.entries(_SCRATCH) if time.time() - entry.modified > ABANDONED_AFTER])
         path = self._root / _SCRATCH / secrets.token_hex(16)
         try:
             try:
-                _write(path, [data])
+                self._write(path, [data], destination)
             except OSError as error:
                 if error.errno not in _FULL:
                     raise
                 self.delete([_RESERVE])
-                _write(path, [data])
+                self._write(path, [data], destination)
             yield path
         finally:
             path.unlink(missing_ok=True)
 
+    def _write(self, path: Path, parts: Parts, destination: Path) -> None:
+        """A new file, with the permissions that are due in the folder `destination`."""
+        self._make_folder(path.parent)
+        self._make_folder(destination)
+        file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        try:
+            with file:
+                _share(path, self._mode_in(destination) & 0o666)
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
 
-def _write(path: Path, parts: Parts) -> None:
-    _make_folder(path.parent)
-    file = path.open("xb")
-    try:
-        with file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError:
-        path.unlink(missing_ok=True)
-        raise
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+    def _make_folder(self, folder: Path) -> None:
+        if folder.is_dir():
+            return
+        self._make_folder(folder.parent)
+        try:
+            folder.mkdir(_PRIVATE if folder.is_relative_to(self._root) else 0o777)
+        except FileExistsError:
+            pass  # made by another writer meanwhile
+        else:
+            if self._root in folder.parents:
+                _share(folder, self._mode_in(folder.parent))
         _sync(folder.parent)
+
+    def _mode_in(self, folder: Path) -> int:
+        """New entries take their folder's permissions, but start private unless the store is writable by others."""
+        mode = stat.S_IMODE(folder.stat().st_mode)
+        shared_volume = mode & (stat.S_IWGRP | stat.S_IWOTH) and not mode & stat.S_ISVTX
+        return mode if folder != self._root or shared_volume else _PRIVATE
+
+
+def _share(path: Path, mode: int) -> None:
+    if mode & (stat.S_IRWXG | stat.S_IRWXO):
+        with suppress(PermissionError):  # a network mount may fix the modes of all its files
+            path.chmod(mode)
 
 
 def _sync(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The store's operations and refusals; `History` makes them safe."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from difflib import get_close_matches
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from lossd.limits import Limits, checkpoint
 from lossd.store.backend import Backend, Parts
 from lossd.store.history import ROOT, Head, History
+from lossd.store.lease import lease
 from lossd.store.records import Blob, Version, damaged, name_of, size_of
 from lossd.store.usage import Usage
 from lossd_client.errors import ConflictError, InvalidError, NotFoundError, StorageError, clip, suggest
@@ -24,6 +25,11 @@ class Store:
         self._limits = limits
         self._usage = Usage(backend)
         self._history = lru_cache(maxsize=4096)(partial(History, backend))
+
+    def check_usable(self) -> None:
+        """Raise unless the store can be listed, and either holds networks or can be written. Creates nothing."""
+        if not self._names_ever_used():
+            self._backend.check_writable()
 
     def names(self) -> list[str]:
         return sorted(filter(self._exists, self._names_ever_used()))
@@ -84,15 +90,19 @@ class Store:
             if version := history.append(head, manifest, blobs):
                 self._usage.add(size)
                 with suppress(StorageError):  # the version is safe, and must be acknowledged
-                    history.sweep_rivals(version)
+                    history.sweep_failed_uploads(version)
                 return version
+
+    def lease(self, name: str) -> AbstractContextManager[None]:
+        """Wait for this name's other writers, and keep them waiting, so that a long write is not overtaken for ever."""
+        return lease(self._backend, name)
 
     def delete(self, name: str) -> None:
         """Remove every version. Their numbers stay taken."""
         history = self._history(name)
-        while (head := history.head()).record is not None and not history.close(head):
+        while (head := history.head()).record is not None and not history.delete(head):
             checkpoint()
-        history.bury(head.number)  # for a name that is already deleted too, in case a crash cut that short
+        history.write_tombstones(head.number)  # also for a deleted name, in case a crash cut that short
         history.sweep()
         if head.record is None:
             raise self._unknown(name)
@@ -103,7 +113,7 @@ class Store:
             raise InvalidError("keep should be at least 1; to remove every version, delete the network", "keep")
         numbers, history = self.versions(name), self._history(name)
         removed = numbers[:-keep]
-        history.bury(numbers[len(removed)] - 1)
+        history.write_tombstones(numbers[len(removed)] - 1)
         history.sweep()
         return removed
 
