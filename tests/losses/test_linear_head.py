@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from lossd.losses import linear_head
+from lossd.numerics import linear_head
 from tests.losses.calls import assert_close, compute, main_output
 
 ROWS, FEATURES, CLASSES = 21, 6, 50
@@ -23,7 +23,7 @@ MASKING = np.where(np.arange(CLASSES), BIAS, -np.inf)
 def every_call_is_large(monkeypatch):
     monkeypatch.setattr(linear_head, "FLOAT64_WORK", 0)
     monkeypatch.setattr(linear_head, "SCRATCH_LOGITS", 8 * CLASSES)
-    monkeypatch.setattr(linear_head, "CAREFUL_LOGITS", 2 * CLASSES)
+    monkeypatch.setattr(linear_head, "FLOAT64_LOGITS", 2 * CLASSES)
 
 
 def check(changes, params, rtol=3e-6):

@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-import torch
 from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form, times, weigh
+from lossd.numerics.binary import log_loss, logistic_loss
+from lossd.numerics.calculus import weigh
 from lossd.numerics.elementary import softplus
 from lossd.spec import (
     BinaryLogits,
@@ -40,7 +40,7 @@ def binary_cross_entropy(
 
     Nothing is clamped: a certain and wrong prediction has an infinite loss.
     """
-    return Terms(weigh(_log_loss(input, target), weight), reduction)
+    return Terms(weigh(log_loss(input, target), weight), reduction)
 
 
 @loss(
@@ -83,33 +83,3 @@ def multilabel_soft_margin_loss(
 def soft_margin_loss(input: Scores, target: Signs, *, reduction: Reduction = "mean") -> Terms:
     """Logistic loss of scores against labels of 1 and -1."""
     return Terms(softplus(-target * input), reduction)
-
-
-@closed_form
-def logistic_loss(logits: Tensor, target: Tensor, pos_weight: Tensor | None = None) -> ClosedForm:
-    """Binary cross-entropy of logits, element by element."""
-    yes, no = target if pos_weight is None else target * pos_weight, 1 - target
-    if_yes, if_no = softplus(-logits), softplus(logits.detach())
-
-    def by_target() -> Tensor:
-        if pos_weight is None:
-            return -logits
-        return torch.where(logits.abs() < 1, (pos_weight - 1) * if_yes - logits, times(pos_weight, if_yes) - if_no)
-
-    return times(yes, if_yes) + times(no, if_no), lambda: logistic_slope(logits, yes, no), by_target
-
-
-def logistic_slope(logits: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    """The sigmoid rounds to 1/2 near 0, where tanh does not; in the tails it is the other way round."""
-    central = ((no - yes) + (no + yes) * (logits / 2).tanh()) / 2
-    return torch.where(logits.abs() < 1, central, no * logits.sigmoid() - yes * (-logits).sigmoid())
-
-
-@closed_form
-def _log_loss(p: Tensor, y: Tensor) -> ClosedForm:
-    log_yes, log_no = p.log(), (-p).log1p()
-    return (
-        0 - times(y, log_yes) - times(1 - y, log_no),
-        lambda: torch.where((y == 0) | (y == 1), 1 / ((1 - y) - p), (p - y) / (p * (1 - p))),
-        lambda: torch.where(p < 0.25, log_no - log_yes, 2 * (1 - 2 * p).atanh()),
-    )

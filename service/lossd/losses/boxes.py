@@ -1,19 +1,15 @@
-"""Losses between pairs of boxes, from their intersection over union.
-
-Areas are sums of the strips that the boxes' edges cut, never differences, so nearly equal boxes keep their digits.
-"""
+"""Losses between pairs of boxes, from their intersection over union."""
 
 import math
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.numerics.elementary import ramp, share
-from lossd.numerics.exact import binade, determinant, subtraction_error
+from lossd.numerics.boxes import aspect_angle, giou_loss, hull_sides, iou_loss
+from lossd.numerics.elementary import fraction
 from lossd.spec import Content, Domain, Epsilon, Kind, Reduction, Role, Terms, elementwise_cost, loss
 from lossd.spec.declaration import LossFunction
 
@@ -41,7 +37,7 @@ def _box_loss(formula: str, source: str) -> Callable[[LossFunction], LossFunctio
 @_box_loss(_IOU, "the arguments of torchvision.ops.generalized_box_iou_loss; 1 less torchvision.ops.box_iou")
 def box_iou_loss(boxes1: Boxes, boxes2: TrueBoxes, *, reduction: Reduction = "none", eps: Epsilon = 1e-7) -> Terms:
     """1 less the intersection over union of each pair of boxes."""
-    return Terms(_Strips.of(boxes1, boxes2).iou_loss(eps), reduction)
+    return Terms(iou_loss(boxes1, boxes2, eps), reduction)
 
 
 @_box_loss(_IOU + r" + \frac{\text{hull} - U}{\text{hull} + \epsilon}", "torchvision.ops.generalized_box_iou_loss")
@@ -49,8 +45,7 @@ def generalized_box_iou_loss(
     boxes1: Boxes, boxes2: TrueBoxes, *, reduction: Reduction = "none", eps: Epsilon = 1e-7
 ) -> Terms:
     """GIoU loss: the IoU loss, plus the empty share of the smallest box around both."""
-    strips = _Strips.of(boxes1, boxes2)
-    return Terms(strips.iou_loss(eps) + share(strips.empty(), strips.unshared() + strips.shared() + eps), reduction)
+    return Terms(giou_loss(boxes1, boxes2, eps), reduction)
 
 
 @_box_loss(_IOU + _DISTANCE, "torchvision.ops.distance_box_iou_loss")
@@ -58,7 +53,7 @@ def distance_box_iou_loss(
     boxes1: Boxes, boxes2: TrueBoxes, *, reduction: Reduction = "none", eps: Epsilon = 1e-7
 ) -> Terms:
     """DIoU loss: the IoU loss, plus the squared distance between the centres, relative to the box around both."""
-    return Terms(_Strips.of(boxes1, boxes2).iou_loss(eps) + _separation(boxes1, boxes2, eps), reduction)
+    return Terms(iou_loss(boxes1, boxes2, eps) + _separation(boxes1, boxes2, eps), reduction)
 
 
 @_box_loss(
@@ -79,72 +74,15 @@ def complete_box_iou_loss(
     The gradient is the true derivative; `constant_alpha` gives torchvision's. A box that is a point has an angle of 0.
     `eps` stands in every denominator, where torchvision passes it to alpha alone.
     """
-    iou_loss = _Strips.of(boxes1, boxes2).iou_loss(eps)
-    aspect = (2 / math.pi * _turn(boxes1, boxes2)).square()
-    alpha = share(aspect, (iou_loss + eps).masked_fill(aspect == 0, 1))
+    overlap_loss = iou_loss(boxes1, boxes2, eps)
+    aspect = (2 / math.pi * aspect_angle(boxes1, boxes2)).square()
+    alpha = fraction(aspect, (overlap_loss + eps).masked_fill(aspect == 0, 1))
     penalty = (alpha.detach() if constant_alpha else alpha) * aspect
-    return Terms(iou_loss + _separation(boxes1, boxes2, eps) + penalty, reduction)
-
-
-class _Strips(NamedTuple):
-    """Along x and along y, the length that only the first box covers, only the second, both, and neither."""
-
-    first: Tensor
-    second: Tensor
-    both: Tensor
-    gap: Tensor
-
-    @classmethod
-    def of(cls, boxes1: Tensor, boxes2: Tensor) -> "_Strips":
-        (low1, high1), (low2, high2) = boxes1.split(2, -1), boxes2.split(2, -1)
-        overlap = torch.minimum(high1, high2) - torch.maximum(low1, low2)
-        apart = overlap <= 0
-        return cls(
-            torch.where(apart, high1 - low1, ramp(low2 - low1) + ramp(high1 - high2)),
-            torch.where(apart, high2 - low2, ramp(low1 - low2) + ramp(high2 - high1)),
-            overlap.masked_fill(apart, 0),
-            (-overlap).where(apart, 0),
-        )
-
-    def shared(self) -> Tensor:
-        return _area(self.both, self.both)
-
-    def unshared(self) -> Tensor:
-        alone = self.first + self.second
-        corners = _area(self.first, self.first) + _area(self.second, self.second)
-        return corners + _area(alone, self.both) + _area(self.both, alone)
-
-    def empty(self) -> Tensor:
-        covered = self.first + self.second + self.both
-        corners = _area(self.first, self.second) + _area(self.second, self.first)
-        return corners + _area(self.gap, covered + self.gap) + _area(covered, self.gap)
-
-    def iou_loss(self, eps: float) -> Tensor:
-        return share(self.unshared() + eps, self.shared())
-
-
-def _area(widths: Tensor, heights: Tensor) -> Tensor:
-    return widths[..., 0] * heights[..., 1]
-
-
-def _turn(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """The angle between the diagonals, taken in one piece since their own angles may be nearly equal."""
-    (w1, h1, w1_error, h1_error), (w2, h2, w2_error, h2_error) = _diagonal(boxes1), _diagonal(boxes2)
-    rough = w2 * h1 - w1 * h2
-    with torch.no_grad():
-        cross = determinant(w2, w1, h2, h1) + (w2_error * h1 + w2 * h1_error) - (w1_error * h2 + w1 * h2_error)
-    return torch.atan2(cross + (rough - rough.detach()), w1 * w2 + h1 * h2)
-
-
-def _diagonal(boxes: Tensor) -> tuple[Tensor, ...]:
-    """Width, height and their rounding errors, scaled to about 1. A point stands upright."""
-    low, high = boxes.split(2, -1)
-    sides = high - low
-    sides = sides.where(sides.any(-1, keepdim=True), sides.new_tensor([0, 1]))
-    return (torch.cat([sides, subtraction_error(high, low)], -1) / binade(sides)).unbind(-1)
+    return Terms(overlap_loss + _separation(boxes1, boxes2, eps) + penalty, reduction)
 
 
 def _separation(boxes1: Tensor, boxes2: Tensor, eps: float) -> Tensor:
     moves = boxes1 - boxes2
-    hull = torch.maximum(boxes1[..., 2:], boxes2[..., 2:]) - torch.minimum(boxes1[..., :2], boxes2[..., :2])
-    return ((moves[..., :2] + moves[..., 2:]) / 2).square().sum(-1) / (hull.square().sum(-1) + eps)
+    centre_distance = ((moves[..., :2] + moves[..., 2:]) / 2).square().sum(-1)
+    diagonal = hull_sides(boxes1, boxes2).square().sum(-1)
+    return centre_distance / (diagonal + eps)

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from lossd.losses.softmax import log_softmax
 from lossd.numerics.calculus import weigh
+from lossd.numerics.indexing import along, label_weights, pick
+from lossd.numerics.softmax import log_softmax
 from lossd.spec import (
     ClassIds,
     ClassTarget,
@@ -43,17 +44,18 @@ def cross_entropy(
 
     With class ids the mean divides by the class weights of the rows kept; with probabilities, by the rows.
     """
-    axis = class_axis(input)
-    surprisals = 0 - log_softmax(input, dim=axis)  # a plain minus would give -0.0
+    axis = _class_axis(input)
+    log_probs = log_softmax(input, axis)
     weights = None if weight is None else along(weight, axis, input.ndim)
+    even_share = label_smoothing / max(input.shape[axis], 1)
     if target.is_floating_point():
-        smoothed = smooth(target, label_smoothing, axis)
-        return Terms(weigh(weigh(surprisals, weights), smoothed).sum(axis), reduction)
-    terms = _at_labels(surprisals, target, weight, ignore_index, reduction)
+        smoothed = target * (1 - label_smoothing) + even_share if label_smoothing else target
+        return Terms(0 - weigh(weigh(log_probs, weights), smoothed).sum(axis), reduction)  # a plain minus gives -0.0
+    terms = nll_loss(log_probs, target, weight, ignore_index=ignore_index, reduction=reduction)
     if label_smoothing:
-        spread = weigh(surprisals * (label_smoothing / max(input.shape[axis], 1)), weights).sum(axis)
+        spread = 0 - weigh(log_probs * even_share, weights).sum(axis)
         spread = spread.masked_fill(target.reshape(spread.shape) == ignore_index, 0)
-        terms.values = spread.add(terms.values, alpha=1 - label_smoothing) if label_smoothing < 1 else spread
+        terms.values = spread + terms.values * (1 - label_smoothing) if label_smoothing < 1 else spread
     return terms
 
 
@@ -79,37 +81,10 @@ def nll_loss(
 
     The mean divides by the class weights of the rows kept.
     """
-    return _at_labels(0 - input, target, weight, ignore_index, reduction)
+    ids, weights = label_weights(target.reshape(()) if input.ndim == 1 else target, weight, ignore_index)
+    return Terms(weigh(0 - pick(input, ids, _class_axis(input)), weights), reduction, weights)
 
 
-def class_axis(scores: Tensor) -> int:
+def _class_axis(scores: Tensor) -> int:
     """Torch's convention: after the rows, if there are any."""
     return min(scores.ndim - 1, 1)
-
-
-def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """A vector laid along one axis, to broadcast over the others."""
-    return vector.reshape(vector.shape + (1,) * (rank - 1 - axis % rank))
-
-
-def smooth(probabilities: Tensor, smoothing: float, axis: int) -> Tensor:
-    if not smoothing:
-        return probabilities
-    return probabilities * (1 - smoothing) + smoothing / max(probabilities.shape[axis], 1)
-
-
-def pick(scores: Tensor, ids: Tensor, axis: int) -> Tensor:
-    """The score of each id's class. With no classes, every id is an ignored one."""
-    return scores.gather(axis, ids.unsqueeze(axis)).squeeze(axis) if scores.shape[axis] else scores.sum(axis)
-
-
-def label_weights(ids: Tensor, weight: Tensor | None, ignore_index: int | None) -> tuple[Tensor, Tensor]:
-    """The ids, safe to index with, and the weight of each. An ignored one becomes class 0 with weight 0."""
-    kept = ids != (-1 if ignore_index is None else ignore_index)
-    ids = ids * kept
-    return ids, kept if weight is None or not len(weight) else weight.take(ids).where(kept, 0)
-
-
-def _at_labels(losses: Tensor, ids: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Terms:
-    ids, weights = label_weights(ids.reshape(()) if losses.ndim == 1 else ids, weight, ignore_index)
-    return Terms(weigh(pick(losses, ids, class_axis(losses)), weights), reduction, weights)

@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.limits import Cost
-from lossd.losses.softmax import log_softmax
 from lossd.numerics.calculus import nan_or_zero, weigh
+from lossd.numerics.softmax import log_softmax
 from lossd.numerics.vectors import dot, unit
 from lossd.spec import (
     Embeddings,
@@ -126,7 +126,8 @@ def supervised_contrastive_loss(
     scores = (directions @ directions.T / temperature).masked_fill(itself, -torch.inf)
     positives = _same(labels, scores.dtype).masked_fill_(itself, 0)
     counts = positives.sum(1)
-    return Terms((0 - weigh(log_softmax(scores), positives).sum(1)) / counts.clamp(min=1), reduction, counts > 0)
+    log_probs = log_softmax(scores).masked_fill(itself, 0)
+    return Terms((0 - weigh(log_probs, positives).sum(1)) / counts.clamp(min=1), reduction, counts > 0)
 
 
 def _same(labels: Tensor, dtype: torch.dtype) -> Tensor:

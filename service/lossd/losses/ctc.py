@@ -1,8 +1,4 @@
-"""Connectionist temporal classification (Graves et al., 2006).
-
-Torch's own kernel differentiates as if a log_softmax came first, and the true gradient cannot be had back from that
-without cancellation, so the recursion is written out here.
-"""
+"""Connectionist temporal classification (Graves et al., 2006)."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -12,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.limits import STEP_WORK, Cost, checkpoint
-from lossd.numerics.calculus import ClosedForm, closed_form
+from lossd.limits import STEP_WORK, Cost
+from lossd.numerics.ctc import ctc_nll
 from lossd.spec import (
     NON_NEGATIVE,
     Blank,
@@ -134,63 +130,7 @@ def ctc_loss(
     """
     batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
     frames, lengths = input_lengths.flatten(), target_lengths.flatten()
-    followed = lengths.clamp(max=len(batched) + 1)
-    states = _states(targets, lengths, followed, blank)
-    values = _surprisal(batched.double(), states, frames, 2 * followed + 1).reshape(log_probs.shape[1:-1])
+    values = ctc_nll(batched.double(), targets, frames, lengths, blank).reshape(log_probs.shape[1:-1])
     if zero_infinity:
         values = values.masked_fill(values == torch.inf, 0)
     return Terms(values, reduction, summands=values / lengths.clamp(min=1).reshape(values.shape))
-
-
-def _states(targets: Tensor, lengths: Tensor, followed: Tensor, blank: int) -> Tensor:
-    """Each row's labels, with a blank before, between and after them."""
-    places = torch.arange(int(followed.max()) if len(followed) else 0, device=targets.device)
-    present = places < followed[:, None]
-    if targets.ndim == 1:
-        labels = targets[((lengths.cumsum(0) - lengths)[:, None] + places) * present]
-    else:
-        labels = targets[:, : len(places)]
-    states = targets.new_full((len(lengths), 2 * len(places) + 1), blank)
-    states[:, 1::2] = labels.where(present, blank)
-    return states
-
-
-@closed_form
-def _surprisal(log_probs: Tensor, states: Tensor, frame_counts: Tensor, state_counts: Tensor) -> ClosedForm:
-    classes = states.expand(len(log_probs), -1, -1)
-    emissions = log_probs.gather(2, classes)
-    times, rows, places = (torch.arange(size, device=states.device) for size in emissions.shape)
-    past = (times[:, None] >= frame_counts)[..., None]
-    # What a frame takes from every path is set aside, or it would drown the differences between them.
-    tolls = emissions.amax(2, keepdim=True)
-    tolls.masked_fill_(past | (tolls > -1) | tolls.isinf(), 0)
-    arrivals = _arrivals(emissions.sub_(tolls), states)
-
-    def slope() -> Tensor:
-        # The ways to finish from a state are the ways to arrive at it in the reversed row.
-        back_times = (frame_counts - 1 - times[:, None]) % max(len(times), 1)
-        back_places = (state_counts[:, None] - 1 - places) % len(places)
-        reverse = back_times[..., None], rows[:, None], back_places
-        through = _arrivals(emissions[reverse], states.gather(1, back_places))[reverse].add_(emissions)
-        through.add_(arrivals[:-1]).masked_fill_(places >= state_counts[:, None], -torch.inf)
-        shares = through.softmax(2).masked_fill_(past, 0)
-        return torch.zeros_like(log_probs).scatter_add_(2, classes, shares.neg_())
-
-    # Every whole alignment can step into the last blank, one frame past the end.
-    return 0 - arrivals[frame_counts, rows, state_counts - 1][:, None] - tolls.sum(0), slope
-
-
-def _arrivals(emissions: Tensor, states: Tensor) -> Tensor:
-    """The log-probability of coming to each state at each frame, before that frame's own emission."""
-    frames, rows, width = emissions.shape
-    arrivals = emissions.new_full((frames + 1, rows, width), -torch.inf)
-    arrivals[0, :, :2] = 0
-    # A path stays, steps on, or skips the blank between two different labels.
-    barrier = emissions.new_zeros(states.shape).masked_fill_(states == states.roll(2, 1), -torch.inf)
-    padded = emissions.new_full((rows, width + 2), -torch.inf)
-    stay, step, skip = padded[:, 2:], padded[:, 1:-1], padded[:, :-2]
-    for frame in range(frames):
-        checkpoint()
-        torch.add(arrivals[frame], emissions[frame], out=stay)
-        torch.logaddexp(stay.logaddexp(step), skip + barrier, out=arrivals[frame + 1])
-    return arrivals

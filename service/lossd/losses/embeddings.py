@@ -5,11 +5,9 @@ from typing import Annotated
 
 import torch
 from pydantic import AfterValidator, Field
-from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form
 from lossd.numerics.elementary import hinge
-from lossd.numerics.vectors import cosine, norm
+from lossd.numerics.vectors import cosine, distance_gap
 from lossd.spec import Embeddings, Epsilon, Margin, Reduction, Signs, Swap, Terms, elementwise_cost, loss
 
 
@@ -72,10 +70,10 @@ def triplet_margin_loss(
 
     A distance of 0 has a gradient of 0, so `eps` may be 0.
     """
-    lag = _lag(anchor, positive, negative, eps, eps, p)
+    gap = distance_gap(anchor, positive, negative, eps, eps, p)
     if swap:
-        lag = torch.maximum(lag, _lag(positive, anchor, negative, -eps, eps, p))
-    return Terms(hinge(lag + margin).squeeze(-1), reduction)
+        gap = torch.maximum(gap, distance_gap(positive, anchor, negative, -eps, eps, p))
+    return Terms(hinge(gap + margin).squeeze(-1), reduction)
 
 
 @loss(
@@ -96,22 +94,3 @@ def triplet_margin_with_distance_loss(
 ) -> Terms:
     """The triplet loss with torch's default distance; a request cannot carry a `distance_function`."""
     return triplet_margin_loss(anchor, positive, negative, margin=margin, swap=swap, reduction=reduction)
-
-
-@closed_form
-def _lag(centre: Tensor, first: Tensor, second: Tensor, first_eps: float, second_eps: float, p: float) -> ClosedForm:
-    """How much farther `first` is from the centre than `second`. Where that is little, it comes from their step."""
-    pull, push = centre - first + first_eps, centre - second + second_eps
-    (far, by_pull), (near, by_push) = norm(pull, p), norm(push, p)
-    lag, by_centre = far - near, by_pull - by_push
-    if 0 < abs(p) < math.inf:
-        opposed = pull.sign() != push.sign()
-        mirrored = (first - centre) + (second - centre) - (first_eps + second_eps)
-        growth = torch.where(opposed, mirrored, (second - first) + (first_eps - second_eps)) / push
-        logs, alike = growth.log1p(), growth.abs() * max(abs(p), 1) < 0.5
-        shares = (push / near).abs() ** p
-        total = torch.where(alike, shares * (p * logs).expm1(), (pull / near).abs() ** p - shares).sum(-1, keepdim=True)
-        stretch, close = total.log1p() / p, total.abs() < 0.5
-        lag = torch.where(close, near * stretch.expm1(), lag)
-        by_centre = torch.where(close & alike & ~opposed, by_push * ((p - 1) * (logs - stretch)).expm1(), by_centre)
-    return lag, lambda: by_centre, lambda: -by_pull, lambda: by_push

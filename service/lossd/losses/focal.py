@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
-from lossd.losses.binary import logistic_loss, logistic_slope
-from lossd.losses.classification import along, label_weights, pick
-from lossd.losses.softmax import log_softmax
-from lossd.numerics.calculus import ClosedForm, closed_form, times, weigh
+from lossd.numerics.binary import focal_logistic_loss, focal_nll, logistic_loss
+from lossd.numerics.calculus import weigh
+from lossd.numerics.indexing import is_class, label_weights, pick
+from lossd.numerics.softmax import log_softmax
 from lossd.spec import (
     BinaryLogits,
     ClassIds,
@@ -27,8 +25,6 @@ from lossd.spec import (
 )
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
-
-_TINY = torch.finfo(torch.float64).tiny
 
 
 def _check_alpha(inputs: Mapping[str, Array], params: Params) -> None:
@@ -54,26 +50,8 @@ def sigmoid_focal_loss(
     reduction: Reduction = "none",
 ) -> Terms:
     """Binary focal loss of logits."""
-    values = _binary_focus(inputs, targets, gamma) if gamma else logistic_loss(inputs, targets)
+    values = focal_logistic_loss(inputs, targets, gamma) if gamma else logistic_loss(inputs, targets)
     return Terms(values if alpha < 0 else weigh(values, alpha * targets + (1 - alpha) * (1 - targets)), reduction)
-
-
-@closed_form
-def _binary_focus(logits: Tensor, y: Tensor, gamma: float) -> ClosedForm:
-    logits, y = logits.detach(), y.detach()
-    yes, no = logits.sigmoid(), (-logits).sigmoid()
-    miss, surprisal = yes * (1 - y) + no * y, logistic_loss(logits, y)
-    # Where the chance of a miss underflows, it and the surprisal are both exp(-|logit|), whose powers may not.
-    sure, lead = (miss < _TINY) & (y == y.round()), logits.abs()
-    fading = torch.where(sure, (-gamma * lead).exp(), miss**gamma)
-    value = torch.where(sure, (-(gamma + 1) * lead).exp(), fading * surprisal)
-    ratio = (surprisal / miss).masked_fill_(sure, 1)
-
-    def by_logits() -> Tensor:
-        slope = logistic_slope(logits, y, 1 - y) + gamma * times((1 - 2 * y) * yes * no, ratio)
-        return torch.where(sure, (gamma + 1) * (1 - 2 * y) * value, fading * slope)
-
-    return value, by_logits, lambda: times(fading, -logits - gamma * ratio * (logits / 2).tanh())
 
 
 @loss(
@@ -101,16 +79,7 @@ def focal_loss(
     of its elements: it is 1/C of the mean over rows.
     """
     ids, weights = label_weights(target, weight, ignore_index)
-    values = weigh(_focus(0 - pick(log_softmax(pred, dim=1), ids, 1), gamma), weights)
+    values = weigh(focal_nll(pick(log_softmax(pred, 1), ids, 1), gamma), weights)
     if alpha is not None:
         values = weigh(values, values.new_tensor(alpha).where(ids > 0, 1 - alpha))
-    classes = along(torch.arange(pred.shape[1], device=pred.device), 1, pred.ndim)
-    return Terms(values[:, None].where(ids[:, None] == classes, 0), reduction)
-
-
-@closed_form
-def _focus(surprisal: Tensor, gamma: float) -> ClosedForm:
-    """`(1 - p) ** gamma * -log(p)`, from `-log(p)`."""
-    miss = -(-surprisal).expm1()
-    ratio, fading = (surprisal / miss).masked_fill_(miss == 0, 1), miss**gamma
-    return miss ** (gamma + 1) * ratio, lambda: fading * (1 + gamma * times((-surprisal).exp(), ratio))
+    return Terms(values[:, None].where(is_class(ids[:, None], pred.shape[1], 1), 0), reduction)

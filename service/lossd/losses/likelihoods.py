@@ -1,16 +1,13 @@
 """Negative log-likelihoods of counts and measurements."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
-from lossd.numerics.elementary import exp_excess, log_ratio
+from lossd.numerics.likelihoods import LOG_TWO_PI, gaussian_nll, poisson_nll
 from lossd.spec import (
     NON_NEGATIVE,
     Content,
@@ -46,8 +43,6 @@ Counts = Annotated[Tensor, Role(Kind.TARGET, "Observed counts.", NON_NEGATIVE, c
 Variances = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE, content=Content.POSITIVE)]
 Full = Annotated[bool, Field(description="Add the term that does not depend on the prediction.")]
 
-_LOG_TWO_PI = math.log(2 * math.pi)
-
 
 @loss(
     formula=r"e^x - y x \quad \text{or} \quad x - y \log (x + \epsilon); \quad \text{full adds }"
@@ -66,27 +61,7 @@ def poisson_nll_loss(
     reduction: Reduction = "mean",
 ) -> Terms:
     """Negative log-likelihood of counts under a Poisson distribution."""
-    return Terms(_poisson(input, target, None if log_input else eps, full), reduction)
-
-
-@closed_form
-def _poisson(x: Tensor, y: Tensor, eps: float | None, full: bool) -> ClosedForm:
-    """Without `eps`, x is the logarithm of the rate."""
-    rate, log_rate = (x.exp(), x) if eps is None else (x, log_ratio(x + eps, 1, x - 1 + eps))
-    value, by_count = torch.where(rate == torch.inf, rate + nan_or_zero(y), rate - times(y, log_rate)), -log_rate
-    if full:
-        # Stirling's terms cancel most of the loss near the best rate, so the sum is taken in one piece.
-        off = x - y.log() if eps is None else log_ratio(x + eps, y, x - y + eps)
-        deviance = torch.where(off.abs() < 1, y * exp_excess(off) - (eps or 0), rate - y - y * off)
-        value = torch.where((y > 1) & (rate < torch.inf), deviance + (y.log() + _LOG_TWO_PI) / 2, value)
-        by_count = torch.where(y > 1, 0.5 / y - off, by_count)
-
-    def by_rate() -> Tensor:
-        if eps is None:
-            return torch.where(x.abs() < 1, x.expm1() + (1 - y), rate - y)
-        return torch.where((y == 0) | (x == torch.inf), 1 + nan_or_zero(x), (x - y + eps) / (x + eps))
-
-    return value, by_rate, lambda: by_count
+    return Terms(poisson_nll(input, target, None if log_input else eps, full), reduction)
 
 
 def _check_variance_shape(inputs: Mapping[str, Array], params: Params) -> None:
@@ -117,17 +92,5 @@ def gaussian_nll_loss(
 
     A variance below `eps` has no effect on the value, so its gradient is 0.
     """
-    values = _gaussian(input - target, var[..., None] if var.ndim < input.ndim else var, eps)
-    return Terms(values + _LOG_TWO_PI / 2 if full else values, reduction)
-
-
-@closed_form
-def _gaussian(error: Tensor, variance: Tensor, eps: float) -> ClosedForm:
-    floored = variance.clamp(min=eps)
-    slope = error / floored
-    squares = slope * error
-    return (
-        (floored.log() + squares) / 2,
-        lambda: slope,
-        lambda: ((1 - squares) / floored / 2).masked_fill(variance < eps, 0),
-    )
+    values = gaussian_nll(input - target, var[..., None] if var.ndim < input.ndim else var, eps)
+    return Terms(values + LOG_TWO_PI / 2 if full else values, reduction)

@@ -8,9 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.classification import pick
-from lossd.numerics.calculus import nan_or_zero, weigh
+from lossd.numerics.calculus import weigh
 from lossd.numerics.elementary import hinge
+from lossd.numerics.indexing import is_class, pick
+from lossd.numerics.margins import multilabel_hinge
 from lossd.spec import (
     ClassIds,
     ClassWeight,
@@ -87,7 +88,7 @@ def multi_margin_loss(
 ) -> Terms:
     """Multiclass hinge loss: the true class should lead every other by the margin."""
     ids = target.reshape(input.shape[:-1])
-    own = ids[..., None] == torch.arange(input.shape[-1], device=input.device)
+    own = is_class(ids[..., None], input.shape[-1], -1)
     shortfalls = (input - pick(input, ids, -1)[..., None] + margin).masked_fill(own, 0)
     values = hinge(shortfalls, power=p, active_at_zero=False).mean(-1)
     return Terms(weigh(values, None if weight is None else weight.take(ids)).reshape(target.shape), reduction)
@@ -115,15 +116,4 @@ def multilabel_margin_loss(input: Scores, target: LabelLists, *, reduction: Redu
     listed = (target < 0).cumsum(-1) == 0
     ids = target * listed
     is_true = torch.zeros_like(ids).scatter_add_(-1, ids, listed.long()) > 0
-    # Sorting spares us the C x C pairs. A false class is charged for the k lowest true scores: k times its hinge with
-    # the highest of them, plus how far the others lie below that one. No term is negative, so nothing cancels.
-    ranked = input.gather(-1, ids).masked_fill(~listed, torch.inf).sort(-1).values
-    ranks = torch.arange(input.shape[-1], device=input.device)
-    below = (ranked.diff(prepend=ranked[..., :1]).nan_to_num(0, torch.inf) * ranks).cumsum(-1)
-    scores = input.detach()
-    reach = scores + 1
-    reach = reach.nextafter(scores.abs() * 2).where((reach == scores) & scores.isfinite(), reach)  # where the 1 is lost
-    count = torch.searchsorted(ranked.detach().contiguous(), reach.contiguous()).masked_fill_(is_true, 0)
-    highest = (count - 1).clamp_(min=0)
-    charges = weigh(input - ranked.gather(-1, highest) + 1, count) + below.gather(-1, highest)
-    return Terms((charges + nan_or_zero(input) * input.nan_to_num()).mean(-1), reduction)
+    return Terms(multilabel_hinge(input, ids, listed, is_true).mean(-1), reduction)

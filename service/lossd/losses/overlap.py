@@ -1,19 +1,14 @@
-"""Segmentation losses on the overlap of predicted and true regions.
-
-Each is a share of misses, added up by itself, since 1 less a score near 1 would keep no digits.
-"""
+"""Segmentation losses on the overlap of predicted and true regions."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.classification import along
-from lossd.losses.softmax import log_softmax
-from lossd.numerics.calculus import ClosedForm, closed_form, weigh
-from lossd.numerics.elementary import ramp, share, softplus, square
+from lossd.numerics.calculus import weigh
+from lossd.numerics.indexing import is_class
+from lossd.numerics.overlap import Regions, dice, probability_and_complement, tversky
 from lossd.spec import (
     UNIT_INTERVAL,
     Content,
@@ -31,7 +26,7 @@ from lossd.spec.declaration import LossFunction
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-Regions = Annotated[
+PredictedRegions = Annotated[
     Tensor,
     Role(
         Kind.PREDICTION,
@@ -108,7 +103,7 @@ def _overlap_loss(
     module="DiceLoss",
 )
 def dice_loss(
-    input: Regions,
+    input: PredictedRegions,
     target: TrueRegions,
     weight: ChannelWeight | None = None,
     *,
@@ -125,9 +120,8 @@ def dice_loss(
     soft_label: SoftLabel = False,
 ) -> Terms:
     """Dice loss of each row and class, over the axes that follow them."""
-    hits, extra, missed = _tally(input, target, include_background, sigmoid, softmax, soft_label and not squared_pred)
-    misses = _pool(square(extra - missed) if squared_pred else extra + missed, batch) * (2 if jaccard else 1)
-    values = _shortfall(2 * _pool(hits, batch), misses, smooth_nr, smooth_dr)
+    regions = _regions(input, target, include_background, sigmoid, softmax, soft_label and not squared_pred, batch)
+    values = dice(regions, squared_pred, jaccard, smooth_nr, smooth_dr)
     values = weigh(values, weight if values.shape[-1] != 1 else None)
     return Terms(values.reshape(values.shape + (1,) * (input.ndim - 2)), reduction)
 
@@ -140,7 +134,7 @@ def dice_loss(
     beta=0.7,
 )
 def tversky_loss(
-    input: Regions,
+    input: PredictedRegions,
     target: TrueRegions,
     *,
     include_background: IncludeBackground = True,
@@ -156,42 +150,18 @@ def tversky_loss(
     soft_label: SoftLabel = False,
 ) -> Terms:
     """Dice loss with separate weights for false positives and false negatives."""
-    hits, extra, missed = _tally(input, target, include_background, sigmoid, softmax, soft_label)
-    misses = _pool(alpha * extra + beta * missed, batch)
-    return Terms(_shortfall(_pool(hits, batch), misses, smooth_nr, smooth_dr), reduction)
+    regions = _regions(input, target, include_background, sigmoid, softmax, soft_label, batch)
+    return Terms(tversky(regions, alpha, beta, smooth_nr, smooth_dr), reduction)
 
 
-class _Tally(NamedTuple):
-    hits: Tensor
-    false_positives: Tensor
-    false_negatives: Tensor
-
-
-def _tally(input: Tensor, y: Tensor, background: bool, sigmoid: bool, softmax: bool, soft: bool) -> _Tally:
+def _regions(
+    input: Tensor, target: Tensor, background: bool, sigmoid: bool, softmax: bool, soft: bool, batch: bool
+) -> Regions:
     channels = input.shape[1]
-    if sigmoid or (softmax and channels > 1):
-        logs = -softplus(-input) if sigmoid else log_softmax(input, dim=1)
-        yes, no = logs.exp(), _complement(logs)
-    else:
-        yes, no = input, 1 - input
-    if not y.is_floating_point():
-        y = (y == along(torch.arange(channels, device=y.device), 1, y.ndim)).to(input.dtype)
+    from_logits = sigmoid or (softmax and channels > 1)
+    p, not_p = probability_and_complement(input, not sigmoid) if from_logits else (input, 1 - input)
+    if not target.is_floating_point():
+        target = is_class(target, channels, 1).to(input.dtype)
     if not background and channels > 1:
-        yes, no, y = yes[:, 1:], no[:, 1:], y[:, 1:]
-    extra, missed = yes * (1 - y), no * y
-    if soft:
-        return _Tally(torch.minimum(yes, y), ramp(extra - missed), ramp(missed - extra))
-    return _Tally(yes * y, extra, missed)
-
-
-@closed_form
-def _complement(logs: Tensor) -> ClosedForm:
-    return -logs.expm1(), lambda: -logs.exp()
-
-
-def _pool(values: Tensor, batch: bool) -> Tensor:
-    return values[..., None].flatten(2).sum((0, 2) if batch else 2)
-
-
-def _shortfall(hits: Tensor, misses: Tensor, smooth_nr: float, smooth_dr: float) -> Tensor:
-    return share(misses + (smooth_dr - smooth_nr), hits + smooth_nr, hits + misses + smooth_dr)
+        p, not_p, target = p[:, 1:], not_p[:, 1:], target[:, 1:]
+    return Regions(p, not_p, target, soft, batch)

@@ -1,5 +1,6 @@
 """Losses on pairs of a preferred and a rejected answer."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -7,10 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.losses.binary import logistic_loss
+from lossd.numerics.binary import logistic_loss
 from lossd.numerics.elementary import hinge, square
 from lossd.numerics.exact import second_difference
-from lossd.spec import Content, Kind, Reduction, Role, Terms, input_warnings, loss
+from lossd.spec import Array, Content, Kind, Params, Reduction, Role, Terms, input_warnings, loss
 from lossd_client.errors import InvalidError
 
 _LOG_LIKELIHOODS = Role(
@@ -23,6 +24,11 @@ SequenceLogProbabilities = Annotated[Tensor, _LOG_LIKELIHOODS]
 ReferenceLogProbabilities = Annotated[Tensor, replace(_LOG_LIKELIHOODS, frozen=True)]
 
 
+def _check_beta(inputs: Mapping[str, Array], params: Params) -> None:
+    if params["loss_type"] == "ipo" and not params["beta"]:
+        raise InvalidError("beta is 0, but ipo divides by it", "params.beta", "param")
+
+
 @loss(
     formula=r"-(1 - \epsilon) \log \sigma(\beta z) - \epsilon \log \sigma(-\beta z), \quad"
     r" z = (\text{chosen} - \text{rejected}) - (\text{ref\_chosen} - \text{ref\_rejected})",
@@ -33,6 +39,7 @@ ReferenceLogProbabilities = Annotated[Tensor, replace(_LOG_LIKELIHOODS, frozen=T
         "ref_chosen_logps": [-14.0, -29.0],
         "ref_rejected_logps": [-16.5, -28.0],
     },
+    check=_check_beta,
     source="TRL's DPOTrainer.dpo_loss (0.24)",
 )
 def dpo_loss(
@@ -55,6 +62,4 @@ def dpo_loss(
         return Terms(logistic_loss(-beta * lead, torch.full_like(lead, label_smoothing)), reduction)
     if loss_type == "hinge":
         return Terms(hinge(1 - beta * lead, active_at_zero=False), reduction)
-    if not beta:
-        raise InvalidError("beta is 0, but ipo divides by it", "params.beta", "param")
     return Terms(square(lead - 0.5 / beta), reduction)

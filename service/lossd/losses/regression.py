@@ -5,8 +5,9 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times, weigh
-from lossd.numerics.elementary import absolute, huber, log_cosh, square
+from lossd.numerics.calculus import weigh
+from lossd.numerics.elementary import absolute, huber, log_cosh, pinball, smooth_l1, square
+from lossd.numerics.indexing import along
 from lossd.spec import Delta, Prediction, Reduction, SampleWeight, Target, Terms, Weight, loss
 
 _WEIGHTED = "input: *S, target: *S, weight: ~*S"
@@ -65,7 +66,7 @@ def huber_loss(
 def smooth_l1_loss(input: Prediction, target: Target, *, beta: Delta = 1.0, reduction: Reduction = "mean") -> Terms:
     """Absolute error with its corner rounded off: the Huber loss over `beta`."""
     error = input - target
-    return Terms(_smooth_l1(error, beta) if beta else absolute(error), reduction)
+    return Terms(smooth_l1(error, beta) if beta else absolute(error), reduction)
 
 
 @loss(
@@ -97,22 +98,8 @@ def quantile_loss(
 
     The mean divides by the sum of the weights.
     """
-    weight = None if sample_weight is None else sample_weight.reshape(sample_weight.shape + (1,) * (y_pred.ndim - 1))
-    return _weighted_mean(_pinball(y_pred - y_true, alpha), weight, reduction)
-
-
-@closed_form
-def _smooth_l1(error: Tensor, beta: float) -> ClosedForm:
-    """Dividing first keeps the square from underflowing."""
-    clamped = error.clamp(-beta, beta)
-    slope = clamped / beta
-    return slope * error.sub(clamped, alpha=0.5), lambda: slope
-
-
-@closed_form
-def _pinball(error: Tensor, alpha: float) -> ClosedForm:
-    slope = error.sign() * (error.new_tensor(alpha).where(error < 0, 1 - alpha)) + nan_or_zero(error)
-    return times(slope, error), lambda: slope
+    weight = None if sample_weight is None else along(sample_weight, 0, y_pred.ndim)
+    return _weighted_mean(pinball(y_pred - y_true, alpha), weight, reduction)
 
 
 def _weighted_mean(values: Tensor, weight: Tensor | None, reduction: Reduction) -> Terms:

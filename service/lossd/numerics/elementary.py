@@ -5,64 +5,158 @@ import math
 import torch
 from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero
+from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
+from lossd.numerics.primitives import primitive
 
 _EXPONENTIAL_SERIES = [1 / math.factorial(power) for power in range(11, 1, -1)]
 
 
-def sign(x: Tensor) -> Tensor:
-    return x.sign() + nan_or_zero(x)
+@primitive
+def absolute(x: Tensor) -> Tensor:
+    return x.abs()
 
 
+@absolute.stable
 @closed_form
-def absolute(x: Tensor) -> ClosedForm:
-    return x.abs(), lambda: sign(x)
+def _(x: Tensor) -> ClosedForm:
+    return x.abs(), lambda: x.sign() + nan_or_zero(x)
 
 
+@primitive
+def square(x: Tensor) -> Tensor:
+    return x**2
+
+
+@square.stable
 @closed_form
-def square(x: Tensor) -> ClosedForm:
+def _(x: Tensor) -> ClosedForm:
     return x * x, lambda: x + x
 
 
-@closed_form
-def hinge(x: Tensor, *, power: float = 1, active_at_zero: bool = True) -> ClosedForm:
+@primitive
+def hinge(x: Tensor, *, power: float = 1, active_at_zero: bool = True) -> Tensor:
     """`max(x, 0) ** power`. Torch's losses differ on the slope at the kink, and ours follow each."""
+    excess = x.clamp(min=0) if active_at_zero else x.relu()
+    return excess if power == 1 else excess**power
+
+
+@hinge.stable
+@closed_form
+def _(x: Tensor, *, power: float = 1, active_at_zero: bool = True) -> ClosedForm:
     excess = x.clamp(min=0)
     if power == 1:
         return excess, lambda: (x >= 0 if active_at_zero else x > 0) + nan_or_zero(x)
-    return excess**power, lambda: (power * excess ** (power - 1)).masked_fill_(x <= 0, 0)
+    return excess**power, lambda: (power * x.masked_fill(x <= 0, 1) ** (power - 1)).masked_fill(x <= 0, 0)
 
 
+@primitive
+def sigmoid(x: Tensor) -> Tensor:
+    return x.sigmoid()
+
+
+@sigmoid.stable
 @closed_form
-def softplus(x: Tensor) -> ClosedForm:
-    """`log(1 + exp(x))`, which from 40 on is x to the last bit."""
-    return torch.nn.functional.softplus(x, threshold=40), x.sigmoid
+def _(x: Tensor) -> ClosedForm:
+    return x.sigmoid(), lambda: sigmoid(x) * sigmoid(-x)
 
 
+@primitive
+def tanh(x: Tensor) -> Tensor:
+    return x.tanh()
+
+
+@tanh.stable
 @closed_form
-def huber(x: Tensor, delta: float) -> ClosedForm:
-    slope = x.clamp(-delta, delta)
-    return slope * x.sub(slope, alpha=0.5), lambda: slope
+def _(x: Tensor) -> ClosedForm:
+    return x.tanh(), lambda: 4 * sigmoid(2 * x) * sigmoid(-2 * x)
 
 
+@primitive
+def expm1(x: Tensor) -> Tensor:
+    return x.exp() - 1
+
+
+@expm1.stable
 @closed_form
-def log_cosh(x: Tensor) -> ClosedForm:
+def _(x: Tensor) -> ClosedForm:
+    return x.expm1(), x.exp  # autograd takes the slope as the value plus 1, which is 0 for x under -37
+
+
+@primitive
+def softplus(x: Tensor) -> Tensor:
+    return (1 + x.exp()).log()
+
+
+@softplus.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
+    return torch.nn.functional.softplus(x, threshold=40), lambda: sigmoid(x)  # from 40 on it is x to the last bit
+
+
+@primitive
+def log_cosh(x: Tensor) -> Tensor:
+    return x.cosh().log()
+
+
+@log_cosh.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
     size = x.abs()
-    return torch.where(size < 20, (2 * (x / 2).sinh().square()).log1p(), size - math.log(2)), x.tanh
+    return torch.where(size < 20, (2 * (x / 2).sinh().square()).log1p(), size - math.log(2)), lambda: tanh(x)
 
 
-def exp_excess(x: Tensor) -> Tensor:
-    """`exp(x) - 1 - x`, by its series where the subtraction would cancel."""
-    series = torch.zeros_like(x)
-    for coefficient in _EXPONENTIAL_SERIES:
-        series.add_(coefficient).mul_(x)
-    return torch.where(x.abs() < 0.125, series * x, x.expm1() - x)
+@primitive
+def huber(error: Tensor, delta: float) -> Tensor:
+    size = error.abs()
+    return torch.where(size <= delta, 0.5 * error**2, delta * (size - 0.5 * delta))
 
 
-def log_ratio(top: Tensor, bottom: Tensor | float, difference: Tensor) -> Tensor:
-    """`log(top / bottom)`, given `top - bottom` as the caller knows it before any rounding."""
-    relative = difference / bottom
-    return torch.where(relative.abs() < 0.5, relative.log1p(), (top / bottom).log())
+@huber.stable
+@closed_form
+def _(error: Tensor, delta: float) -> ClosedForm:
+    slope = error.clamp(-delta, delta)
+    return slope * error.sub(slope, alpha=0.5), lambda: slope
+
+
+@primitive
+def smooth_l1(error: Tensor, beta: float) -> Tensor:
+    size = error.abs()
+    return torch.where(size < beta, 0.5 * error**2 / beta, size - 0.5 * beta)
+
+
+@smooth_l1.stable
+@closed_form
+def _(error: Tensor, beta: float) -> ClosedForm:
+    clamped = error.clamp(-beta, beta)
+    slope = clamped / beta  # dividing first keeps the square from underflowing
+    return slope * error.sub(clamped, alpha=0.5), lambda: slope
+
+
+@primitive
+def pinball(error: Tensor, alpha: float) -> Tensor:
+    """`error` is the prediction less the target."""
+    return alpha * (-error).relu() + (1 - alpha) * error.relu()
+
+
+@pinball.stable
+@closed_form
+def _(error: Tensor, alpha: float) -> ClosedForm:
+    slope = error.sign() * (error.new_tensor(alpha).where(error < 0, 1 - alpha)) + nan_or_zero(error)
+    return times(slope, error), lambda: slope
+
+
+@primitive
+def fraction(part: Tensor, rest: Tensor, whole: Tensor | None = None) -> Tensor:
+    """`part / (part + rest)`, whose slope autograd loses as it nears 1. `whole` is the sum, if it is better known."""
+    return part / (part + rest)
+
+
+@fraction.stable
+@closed_form
+def _(part: Tensor, rest: Tensor, whole: Tensor | None = None) -> ClosedForm:
+    total = part + rest if whole is None else whole
+    value = part / total
+    return value, lambda: rest / total / total, lambda: -value / total
 
 
 def ramp(x: Tensor) -> Tensor:
@@ -70,12 +164,15 @@ def ramp(x: Tensor) -> Tensor:
     return torch.maximum(x, x.new_zeros(()))
 
 
-def share(part: Tensor, rest: Tensor, whole: Tensor | None = None) -> Tensor:
-    """`part / (part + rest)`, whose slope autograd loses as it nears 1. `whole` is the sum, if it is better known."""
-    return _share(part, rest, (part + rest if whole is None else whole).detach())
+def exp_excess(x: Tensor) -> Tensor:
+    """`exp(x) - 1 - x`, by its series where the subtraction would cancel."""
+    series = torch.zeros_like(x)
+    for coefficient in _EXPONENTIAL_SERIES:
+        series = (series + coefficient) * x
+    return torch.where(x.abs() < 0.125, series * x, x.expm1() - x)
 
 
-@closed_form
-def _share(part: Tensor, rest: Tensor, whole: Tensor) -> ClosedForm:
-    value = part / whole
-    return value, lambda: rest / whole / whole, lambda: -value / whole
+def log_ratio(top: Tensor, bottom: Tensor | float, difference: Tensor) -> Tensor:
+    """`log(top / bottom)`, given `top - bottom` as the caller knows it before any rounding."""
+    relative = difference / bottom
+    return torch.where(relative.abs() < 0.5, relative.log1p(), (top / bottom).log())

@@ -2,11 +2,18 @@
 
 from torch import Tensor
 
+from lossd.numerics.primitives import primitive
+
 _SPLITTER = 2.0**27 + 1  # cuts a float64 into halves whose products are exact
 
 
+@primitive
 def second_difference(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-    """`(a - b) - (c - d)`."""
+    return (a - b) - (c - d)
+
+
+@second_difference.stable
+def _(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     errors = subtraction_error(a, b) - subtraction_error(c, d)
     return (a - b) - (c - d) + errors.nan_to_num_(0, 0, 0)
 
@@ -16,7 +23,7 @@ def determinant(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     return (a * d - b * c) + (_product_error(a, d) - _product_error(b, c))
 
 
-def binade(x: Tensor) -> Tensor:
+def power_of_two_scale(x: Tensor) -> Tensor:
     """A power of two near the largest element along the last axis, to divide by without rounding."""
     if not x.numel():
         return x.new_ones(())

@@ -16,6 +16,7 @@ from lossd.frameworks.torch import mirrors
 from lossd.limits import Cost
 from lossd.losses import classification, linear_head, margins
 from lossd.losses import softmax as plain_softmax
+from lossd.numerics.indexing import label_weights
 from lossd.spec import (
     ClassIds,
     ClassTarget,
@@ -61,7 +62,7 @@ def _check_scores(inputs: Mapping[str, Array], params: Params) -> None:
 def _by_class(values: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: Reduction) -> Terms:
     if target.is_floating_point():
         return Terms(values, reduction)
-    return Terms(values, reduction, classification.label_weights(target.reshape(values.shape), weight, ignored)[1])
+    return Terms(values, reduction, label_weights(target.reshape(values.shape), weight, ignored)[1])
 
 
 @mirrors(classification.cross_entropy, _MASKED, check=_check_scores)
