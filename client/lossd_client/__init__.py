@@ -9,14 +9,16 @@ from lossd_client.errors import (
     InvalidError,
     LimitError,
     LossdError,
+    LossdWarning,
     NotFoundError,
     StorageError,
     UnavailableError,
     UnreadableError,
 )
-from lossd_client.losses import Result
-from lossd_client.networks import NetworkResult, Trained
+from lossd_client.results import Merged, NetworkResult, Result, Term, Trained, merge
 from lossd_client.verify import Verdict
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AccessError",
@@ -27,13 +29,17 @@ __all__ = [
     "InvalidError",
     "LimitError",
     "LossdError",
+    "LossdWarning",
+    "Merged",
     "NetworkBuilder",
     "NetworkResult",
     "NotFoundError",
     "Result",
     "StorageError",
+    "Term",
     "Trained",
     "UnavailableError",
     "UnreadableError",
     "Verdict",
+    "merge",
 ]

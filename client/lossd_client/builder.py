@@ -6,6 +6,7 @@ from typing import Any, Self, TypeAlias
 from lossd_client.wire.json_form import Document
 
 Shape: TypeAlias = Sequence[int | None]
+LossChoice: TypeAlias = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 
 class NetworkBuilder:
@@ -21,7 +22,7 @@ class NetworkBuilder:
         self,
         inputs: Mapping[str, Shape | Mapping[str, Any]],
         *,
-        loss: str | Mapping[str, Any] | None = None,
+        loss: LossChoice | None = None,
         outputs: Sequence[str] | None = None,
         dtype: str | None = None,
         seed: int | None = None,
@@ -39,6 +40,10 @@ class NetworkBuilder:
         sources = {} if from_ is None else {"from": [from_] if isinstance(from_, str) else list(from_)}
         self._layers.append({"name": name, "type": type, **sources, **options})
         return self
+
+    def __repr__(self) -> str:
+        layers = ", ".join(f"{layer['name']}: {layer['type']}" for layer in self._layers)
+        return f"<NetworkBuilder of {', '.join(self._inputs)} through [{layers}]>"
 
     def definition(self) -> Document:
         return {"inputs": dict(self._inputs), "layers": list(self._layers), **self._options}

@@ -1,48 +1,92 @@
 """The two clients. They differ only in how they wait."""
 
 import asyncio
-import itertools
-import os
 import time
-from contextlib import aclosing, closing, suppress
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from contextlib import aclosing, closing
+from typing import Any, Generic, Self, TypeVar
 
 import httpx
 
-from lossd_client._calls import Call
-from lossd_client._http import Download, pause_before_retry, request
-from lossd_client.errors import InvalidError, UnavailableError, clip
+from lossd_client._calls import Call, WarningHandler, checked_timeout
+from lossd_client._endpoint import Endpoint
+from lossd_client._http import Download, Upload
+from lossd_client._pools import AsyncPool, Pool
+from lossd_client._retries import Retries
+from lossd_client._socket_reads import read_rest, read_rest_async
+from lossd_client.errors import InvalidError, UnavailableError, warn
 from lossd_client.losses import AsyncLossMethods, LossMethods
 from lossd_client.networks import AsyncNetworkMethods, NetworkMethods
 from lossd_client.verify import AsyncVerifyMethods, VerifyMethods
 
 T = TypeVar("T")
+Transport = TypeVar("Transport", httpx.BaseTransport, httpx.AsyncBaseTransport)
 
-DEFAULT_URL = "http://127.0.0.1:8000"
+
+class Methods(LossMethods, NetworkMethods, VerifyMethods):
+    """Every call, for a class that has a way to `_send` one."""
 
 
-class Client(LossMethods, NetworkMethods, VerifyMethods):
-    """A connection to a lossd server, safe to share among threads.
-
-    `url` and `token` default to LOSSD_URL and LOSSD_TOKEN. `timeout` is the longest silence, in seconds. A call is
-    tried again, up to `retries` times, only where that cannot write twice.
-    """
-
+class _HttpClient(Generic[Transport]):
     def __init__(
         self,
         url: str | None = None,
         *,
         token: str | None = None,
+        headers: Mapping[str, str] | None = None,
         timeout: float | None = 330,
-        retries: int = 3,
-        transport: httpx.BaseTransport | None = None,
+        retries: int | None = None,
+        transport: Transport | None = None,
+        on_warning: WarningHandler = warn,
     ) -> None:
-        self._http = httpx.Client(transport=transport, **_options(url, token, timeout))
-        self._own_transport = transport is None
-        self._retries = retries
+        if retries is not None and retries < 0:
+            raise InvalidError(f"retries is {retries}, but must be 0 or more", "retries")
+        self._endpoint = Endpoint(url, token, headers)
+        self._timeout, self._retries, self._on_warning = checked_timeout(timeout), retries, on_warning
+        self._transport: Transport | None = transport
+        self._reached = False
+        self._open()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self._endpoint.url)!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same settings, and connections of its own."""
+        return {name: value for name, value in vars(self).items() if name not in ("_pool", "functional")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        """Settings never change, so they are shared; a transport could not be copied."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def _open(self) -> None:
+        raise NotImplementedError
+
+    def _prepare(self, call: Call[Any]) -> tuple[Upload, Retries]:
+        timeout = self._timeout if call.timeout is ... else checked_timeout(call.timeout)
+        return Upload(call, timeout), Retries(call, timeout, self._retries, self._reached)
+
+    def _download(self, response: httpx.Response) -> Download:
+        self._reached = True
+        # A caller's transport may change the bytes on their way from the socket.
+        return Download(response, from_socket=self._transport is None)
+
+
+class Client(_HttpClient[httpx.BaseTransport], Methods):
+    """A connection to a lossd server. It can be shared among threads, used after a fork, copied and pickled.
+
+    `url` and `token` default to LOSSD_URL and LOSSD_TOKEN. `timeout` is the longest silence, in seconds. A call is
+    sent again only where that cannot write twice: `retries` times, or by default for long enough to outlast a restart.
+    `on_warning` is given each `LossdWarning`, which by default goes to Python's `warnings`.
+    """
 
     def close(self) -> None:
-        self._http.close()
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -50,38 +94,31 @@ class Client(LossMethods, NetworkMethods, VerifyMethods):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _open(self) -> None:
+        self._pool = Pool(self._endpoint, self._transport)
+
     def _send(self, call: Call[T]) -> T:
-        attempts = itertools.count()
+        upload, retries = self._prepare(call)
         while True:
             try:
-                with closing(self._http.send(request(self._http, call), stream=True)) as response:
-                    download = Download(response)
+                with self._pool.lease() as http, closing(http.send(upload.request(http), stream=True)) as response:
+                    download = self._download(response)
                     for chunk in response.iter_bytes():
-                        download.write(chunk)
-                        if self._own_transport and download.finish_from_socket():
+                        if (rest := download.write(chunk)) and read_rest(response, rest):
+                            download.mark_full()
                             break
-                return call.read(download.reply())
+                reply = download.reply(call)
             except (httpx.RequestError, UnavailableError) as error:
-                time.sleep(pause_before_retry(call, error, next(attempts), self._retries))
+                time.sleep(retries.pause_after(error))
+            else:
+                return call.finish(reply, self._on_warning)
 
 
-class AsyncClient(AsyncLossMethods, AsyncNetworkMethods, AsyncVerifyMethods):
-    """`Client`, awaited."""
-
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        token: str | None = None,
-        timeout: float | None = 330,
-        retries: int = 3,
-        transport: httpx.AsyncBaseTransport | None = None,
-    ) -> None:
-        self._http = httpx.AsyncClient(transport=transport, **_options(url, token, timeout))
-        self._retries = retries
+class AsyncClient(_HttpClient[httpx.AsyncBaseTransport], AsyncLossMethods, AsyncNetworkMethods, AsyncVerifyMethods):
+    """`Client`, awaited. It can be used from any number of asyncio's event loops."""
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._pool.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -89,33 +126,24 @@ class AsyncClient(AsyncLossMethods, AsyncNetworkMethods, AsyncVerifyMethods):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    def _open(self) -> None:
+        self._pool = AsyncPool(self._endpoint, self._transport)
+
     async def _send(self, call: Call[T]) -> T:
-        attempts = itertools.count()
+        upload, retries = self._prepare(call)
         while True:
             try:
-                async with aclosing(await self._http.send(request(self._http, call), stream=True)) as response:
-                    download = Download(response)
+                async with (
+                    self._pool.lease() as http,
+                    aclosing(await http.send(upload.request(http), stream=True)) as response,
+                ):
+                    download = self._download(response)
                     async for chunk in response.aiter_bytes():
-                        download.write(chunk)
-                return call.read(download.reply())
+                        if (rest := download.write(chunk)) and await read_rest_async(response, rest):
+                            download.mark_full()
+                            break
+                reply = download.reply(call)
             except (httpx.RequestError, UnavailableError) as error:
-                await asyncio.sleep(pause_before_retry(call, error, next(attempts), self._retries))
-
-
-def _options(url: str | None, token: str | None, timeout: float | None) -> dict[str, Any]:
-    token = (os.environ.get("LOSSD_TOKEN", "") if token is None else token).strip()
-    if not token.isprintable():  # httpx would refuse it too, but quote it in the error
-        raise InvalidError("the token has a line break or another control character", "token")
-    return {
-        "base_url": _address(str(url or os.environ.get("LOSSD_URL") or DEFAULT_URL).strip()),
-        "headers": {b"authorization": b"Bearer " + token.encode()} if token else {},
-        "timeout": httpx.Timeout(timeout, connect=min(timeout or 10, 10)),
-    }
-
-
-def _address(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
-        address = httpx.URL(url)
-        if address.scheme in ("http", "https") and address.host and 0 <= (address.port or 0) < 2**16:
-            return address
-    raise InvalidError(f"the URL {clip(url)} should look like {DEFAULT_URL}", "url")
+                await asyncio.sleep(retries.pause_after(error))
+            else:
+                return call.finish(reply, self._on_warning)

@@ -1,5 +1,7 @@
 """What can go wrong. The engine raises these, and the client raises them again on its side of the wire."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import islice
@@ -14,6 +16,7 @@ class LossdError(Exception):
     """
 
     code = "internal"
+    request_id: str | None = None  # by which a server's log knows the request
 
     def __init__(
         self, message: str, field: str | None = None, code: str | None = None, index: Sequence[int] | None = None
@@ -85,6 +88,22 @@ class StorageError(LossdError):
     """The store failed (`storage`), is full (`storage_full`) or holds a damaged file (`damaged`)."""
 
     code = "storage"
+
+
+class LossdWarning(UserWarning):
+    """A call was legal but suspicious. `code` is for programs."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def warn(warning: LossdWarning) -> None:
+    """Hand a warning to Python, as coming from the line that called lossd."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lossd", "lossd_client"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)
 
 
 def clip(text: object, length: int = 60) -> str:

@@ -1,61 +1,16 @@
-"""Computing a loss, and reading the catalogue."""
+"""Computing a loss, reading the catalogue, and waiting for the server."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+import sys
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
 
-import numpy as np
-
-from lossd_client._calls import Call, Reply, awaitable, blocking, body, options, segment, tensors
+from lossd_client._arguments import request_of
+from lossd_client._calls import Call, Timeout, awaitable, blocking, whole_reply
+from lossd_client.errors import LossdWarning, warn
+from lossd_client.results import Result
 from lossd_client.wire import safetensors
-from lossd_client.wire.dtypes import Array, name_of
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import read_tensor, values
-
-
-@dataclass(frozen=True)
-class Result:
-    outputs: dict[str, Array]
-    grads: dict[str, Array]
-    totals: dict[str, float] | None  # `sum` and `weight`; None where rows interact
-    warnings: list[dict[str, str]]  # each has a `code` and a `message`
-    device: str
-
-    @property
-    def loss(self) -> Any:
-        """The main output: a numpy scalar if it was reduced, else an array."""
-        main = next(name for name in ("loss", "output", *self.outputs) if name in self.outputs)
-        return self.outputs[main][()]
-
-    @classmethod
-    def _of(cls, reply: Document, **more: Any) -> Self:
-        outputs, grads = (
-            {name: np.asarray(values(read_tensor(tensor, name))) for name, tensor in reply.get(section, {}).items()}
-            for section in ("outputs", "grads")
-        )
-        totals = {name: float(total) for name, total in reply["totals"].items()} if "totals" in reply else None
-        return cls(outputs, grads, totals, reply.get("warnings", []), reply["device"], **more)
-
-
-def compute_request(
-    inputs: Mapping[str, Any],
-    params: Mapping[str, Any] | None = None,
-    grad: Sequence[str] | bool = False,
-    grad_outputs: Mapping[str, Any] | None = None,
-    dtype: Any = None,
-    device: str | None = None,
-    row_totals: bool = False,
-) -> Document:
-    request = {
-        "inputs": tensors("inputs", inputs),
-        "params": options("params", params) or None,
-        "grad": (list(grad) if isinstance(grad, Iterable) and not isinstance(grad, str) else grad) or None,
-        "grad_outputs": tensors("grad_outputs", grad_outputs),
-        "dtype": None if dtype is None else name_of(dtype) or str(dtype),
-        "device": None if device is None else str(device),
-        "row_totals": row_totals or None,
-    }
-    return {name: value for name, value in request.items() if value is not None}
 
 
 def compute(
@@ -65,36 +20,65 @@ def compute(
     *,
     grad: Sequence[str] | bool = False,
     grad_outputs: Mapping[str, Any] | None = None,
+    hessian: Sequence[str] | bool = False,
     dtype: Any = None,
     device: str | None = None,
     row_totals: bool = False,
+    timeout: Timeout = ...,
 ) -> Call[Result]:
-    """Compute a loss, and its gradients by the inputs named in `grad`.
+    """Compute a loss, its gradients by the inputs named in `grad`, and its second derivatives by those in `hessian`.
 
-    Inputs are numbers, lists or anything array-like. `row_totals` adds the outputs `row_sum` and `row_weight`.
+    Inputs are numbers, lists or anything array-like, and results are numpy's; `functional` is for autograd.
+    `row_totals` adds the outputs `row_sum` and `row_weight`.
     """
-    request = body(compute_request(inputs, params, grad, grad_outputs, dtype, device, row_totals))
-    path = f"/v1/losses/{segment(name)}"
-    return Call("POST", path, lambda reply: Result._of(reply.document()), request, accept=safetensors.MEDIA_TYPE)
+    request = request_of(
+        inputs=inputs,
+        params=params,
+        grad=grad,
+        grad_outputs=grad_outputs,
+        hessian=hessian,
+        dtype=dtype,
+        device=device,
+        row_totals=row_totals,
+    )
+    if "grad" not in request and "hessian" not in request:
+        _warn_of_detaching(inputs or {})
+    return Call("POST /v1/losses/{name}", Result._of, timeout, name, request, accept=safetensors.MEDIA_TYPE)
 
 
-def losses() -> Call[list[Document]]:
+def _warn_of_detaching(inputs: Mapping[str, Any]) -> None:
+    """A numpy loss plus a torch term runs, and trains that term alone."""
+    for name, value in inputs.items():
+        if getattr(value, "requires_grad", None) is True and sys.modules["torch"].is_grad_enabled():
+            message = f"{name} requires grad, but autograd cannot go through compute; use functional, or detach it"
+            return warn(LossdWarning(message, "detached"))
+    return None
+
+
+def losses(*, timeout: Timeout = ...) -> Call[list[Document]]:
     """The name and summary of every loss."""
-    return Call("GET", "/v1/losses", lambda reply: reply.document()["losses"])
+    return Call("GET /v1/losses", itemgetter("losses"), timeout)
 
 
-def describe(name: str) -> Call[Document]:
+def describe(name: str, *, timeout: Timeout = ...) -> Call[Document]:
     """A loss's formula, inputs, parameters and example."""
-    return Call("GET", f"/v1/losses/{segment(name)}", Reply.document)
+    return Call("GET /v1/losses/{name}", whole_reply, timeout, name)
+
+
+def wait_until_ready(timeout: float | None = 60) -> Call[None]:
+    """Return once the server takes requests, or raise an `UnavailableError` after `timeout` seconds."""
+    return Call("GET /readyz", lambda _: None, timeout, waits_for_server=True)
 
 
 class LossMethods:
     compute = blocking(compute)
     losses = blocking(losses)
     describe = blocking(describe)
+    wait_until_ready = blocking(wait_until_ready)
 
 
 class AsyncLossMethods:
     compute = awaitable(compute)
     losses = awaitable(losses)
     describe = awaitable(describe)
+    wait_until_ready = awaitable(wait_until_ready)

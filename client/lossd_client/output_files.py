@@ -53,6 +53,10 @@ def is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device() or _standard_descriptor(path) is not None
 
 
+def is_standard_output(path: Path) -> bool:
+    return _standard_descriptor(path) == 1
+
+
 def _check(path: Path, is_ours: Callable[[Path], bool], inputs: list[Path], force: bool) -> None:
     if path.is_fifo() or path.is_char_device():
         return

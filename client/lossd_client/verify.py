@@ -1,14 +1,13 @@
 """Checking another implementation's numbers, comparing frameworks, and fetching test vectors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Literal, Self
 
-from lossd_client._calls import Call, Reply, awaitable, blocking, body, segment, tensors
-from lossd_client.errors import InvalidError
-from lossd_client.losses import compute_request
+from lossd_client._arguments import option, request_of
+from lossd_client._calls import Call, Timeout, awaitable, blocking, whole_reply
 from lossd_client.wire import json_form
-from lossd_client.wire.dtypes import name_of
 from lossd_client.wire.json_form import Document
 
 _NUMBERS = ("got", "want", "allowed")
@@ -27,6 +26,10 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
+
+    def __repr__(self) -> str:
+        wrong = [path for path, check in self.checks.items() if not check["ok"]]
+        return f"Verdict({self.verdict!r}, wrong={wrong}, causes={[cause['slug'] for cause in self.causes]})"
 
     def __str__(self) -> str:
         lines = [self.verdict, *(f"  {path}: {_finding(check)}" for path, check in self.checks.items())]
@@ -58,13 +61,6 @@ def _finding(check: Document) -> str:
     return f"{state}; {where}got {got:.{digits}g}, want {want:.{digits}g}, allowed {allowed:.2g}"
 
 
-def _candidate(candidate: object) -> Document:
-    if not isinstance(candidate, Mapping) or not candidate.keys() <= {"outputs", "grads"}:
-        message = 'candidate must be a dict of outputs and grads, such as {"outputs": {"loss": 1.5}}'
-        raise InvalidError(message, "candidate", "candidate")
-    return {section: tensors(f"candidate.{section}", given) for section, given in candidate.items()}
-
-
 def verify(
     name: str,
     inputs: Mapping[str, Any],
@@ -73,13 +69,30 @@ def verify(
     candidate: Mapping[str, Mapping[str, Any]],
     grad: Sequence[str] | bool = False,
     grad_outputs: Mapping[str, Any] | None = None,
+    hessian: Sequence[str] | bool = False,
     dtype: Any = None,
     device: str | None = None,
+    decimals: int | None = None,
+    input_decimals: int | None = None,
+    timeout: Timeout = ...,
 ) -> Call[Verdict]:
-    """Judge the `outputs` and `grads` in `candidate`, whose dtype is the precision that they claim."""
-    request = compute_request(inputs, params, grad, grad_outputs, dtype, device)
-    sent = body(request | {"candidate": _candidate(candidate)})
-    return Call("POST", f"/v1/losses/{segment(name)}/verify", lambda reply: Verdict._of(reply.document()), sent)
+    """Judge the `outputs`, `grads` and `hessians` in `candidate`, whose dtype is the precision that they claim.
+
+    `decimals` says that the candidate was printed with that many, and `input_decimals` that the inputs were.
+    """
+    request = request_of(
+        inputs=inputs,
+        params=params,
+        candidate=candidate,
+        grad=grad,
+        grad_outputs=grad_outputs,
+        hessian=hessian,
+        dtype=dtype,
+        device=device,
+        decimals=decimals,
+        input_decimals=input_decimals,
+    )
+    return Call("POST /v1/losses/{name}/verify", Verdict._of, timeout, name, request)
 
 
 def compare(
@@ -90,23 +103,28 @@ def compare(
     grad: Sequence[str] | bool = False,
     dtype: Any = None,
     device: str | None = None,
+    timeout: Timeout = ...,
 ) -> Call[Document]:
     """The same loss in every framework that has it: the translated call, its value and why that differs."""
-    sent = body(compute_request(inputs, params, grad, dtype=dtype, device=device))
-    return Call("POST", f"/v1/losses/{segment(name)}/compare", Reply.document, sent)
+    request = request_of(inputs=inputs, params=params, grad=grad, dtype=dtype, device=device)
+    return Call("POST /v1/losses/{name}/compare", whole_reply, timeout, name, request)
 
 
-def vectors(name: str, *, dtype: Any = "float32", seed: int = 0, strict: bool = False) -> Call[list[Document]]:
+def vectors(
+    name: str, *, dtype: Any = "float32", seed: int = 0, strict: bool = False, timeout: Timeout = ...
+) -> Call[list[Document]]:
     """Test vectors, as JSON values. Each has a `request`, the numbers to `expect`, and the error `allowed`.
 
     `strict` adds kinks, a mean over nothing, and inputs on which common kernels lose their accuracy.
     """
-    query = {"dtype": name_of(dtype) or dtype, "seed": seed, "strict": strict}
-    return Call("GET", f"/v1/losses/{segment(name)}/vectors", lambda reply: list(_lines(reply)), query=query)
+    query = option({"dtype": dtype, "seed": seed, "strict": strict})
+    return Call(
+        "GET /v1/losses/{name}/vectors", itemgetter("vectors"), timeout, name, query=query, decode=_decode_lines
+    )
 
 
-def _lines(reply: Reply) -> Iterator[Document]:
-    return (json_form.decode(line, "the reply") for line in bytes(reply.content).splitlines())
+def _decode_lines(content: memoryview, _media_type: str) -> Document:
+    return {"vectors": [json_form.decode(line, "the reply") for line in bytes(content).splitlines()]}
 
 
 class VerifyMethods:

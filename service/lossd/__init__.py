@@ -1,12 +1,15 @@
-"""Loss functions and network evaluation. The public interface is `compute`, and `lossd.testing`."""
+"""Loss functions and network evaluation. The public interface is `compute`, `functional`, `spec` and `testing`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lossd_client import LossdError, Result
-from lossd_client.losses import compute_request
+from lossd.local import LocalClient
+from lossd_client import LossdError, LossdWarning, Result, __version__, merge
+from lossd_client._calls import Timeout
 
-__all__ = ["LossdError", "Result", "compute"]
+__all__ = ["LossdError", "LossdWarning", "Result", "__version__", "compute", "merge"]
+
+_client = LocalClient()
 
 
 def compute(
@@ -16,14 +19,22 @@ def compute(
     *,
     grad: Sequence[str] | bool = False,
     grad_outputs: Mapping[str, Any] | None = None,
+    hessian: Sequence[str] | bool = False,
     dtype: Any = None,
     device: str | None = None,
     row_totals: bool = False,
+    timeout: Timeout = ...,
 ) -> Result:
     """`Client.compute`, in this process and with no server."""
-    # torch takes seconds to import, which `lossd --help` and commands with --url need not pay.
-    from lossd.engine.compute import prepare
-    from lossd.limits import default_limits
-
-    request = compute_request(inputs, params, grad, grad_outputs, dtype, device, row_totals)
-    return Result._of(prepare(name, request, default_limits()).run())
+    return _client.compute(
+        name,
+        inputs,
+        params,
+        grad=grad,
+        grad_outputs=grad_outputs,
+        hessian=hessian,
+        dtype=dtype,
+        device=device,
+        row_totals=row_totals,
+        timeout=timeout,
+    )

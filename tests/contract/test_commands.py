@@ -124,7 +124,7 @@ class TestCompute:
         ("compute mse_loss input=1 target=1 -p reduction=None", "'none'"),
         ("compute mse_loss input=1 target=1 --dtype int32 --json", "dtype"),
         ("compute mse_loss input=1 target=1 --out pred.npy", "pred.safetensors"),
-        ("compute mse_loss input=1 target=1 --out no/such.safetensors", "No such file"),
+        ("compute mse_loss input=1 target=1 --out no/such.safetensors", "a folder that exists"),
         ("losses --url localhost", "should look like http://"),
     ],
 )

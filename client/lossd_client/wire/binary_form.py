@@ -1,5 +1,6 @@
 """Documents as safetensors files: each tensor under its dotted path, and the rest as JSON in the metadata."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
-# The objects of a document whose values are tensors.
-SECTIONS = ("inputs", "targets", "grad_outputs", "outputs", "grads", "candidate.outputs", "candidate.grads")
+# The objects of a document whose values are tensors. Where `targets` is a list, its entries are too.
+_SECTION = re.compile(r"inputs|targets(\.\d+)?|grad_outputs|(candidate\.)?(outputs|grads|hessians)")
+_SECTION_PREFIX = re.compile(rf"({_SECTION.pattern})\.")
 _METADATA_KEY = "lossd"
 # An object whose keys are the tensors that stand for bare lists, and so have no declared type.
 _BARE_KEY = "lossd.bare"
@@ -23,11 +25,13 @@ def decode(buffer: bytes | memoryview, options: Document | None = None) -> Docum
     document = json_form.decode(metadata.get(_METADATA_KEY, "{}"), "the lossd metadata") | (options or {})
     bare = json_form.decode(metadata.get(_BARE_KEY, "{}"), "the lossd.bare metadata")
     for key, tensor in tensors.items():
-        section = next((section for section in SECTIONS if key.startswith(section + ".")), "inputs")
+        section = found[1] if (found := _SECTION_PREFIX.match(key)) else "inputs"
         name, parent = key.removeprefix(section + "."), document
         for step in section.split("."):
             if parent.get(step) is None:
                 parent[step] = {}
+            if step == "targets" != section:
+                parent[step] = _numbered(parent[step])
             parent = parent[step]
             if not isinstance(parent, dict):
                 raise InvalidError(f"{section} must be an object", section)
@@ -45,12 +49,18 @@ def encode(document: Mapping[str, Any]) -> safetensors.Parts:
     return safetensors.encode({key: values(tensor) for key, tensor in tensors.items()}, metadata)
 
 
+def _numbered(value: Any) -> Any:
+    """A list as an object keyed by position, since a dotted path can lead into that."""
+    return {str(place): each for place, each in enumerate(value)} if isinstance(value, list) else value
+
+
 def _without_tensors(parent: Mapping[str, Any], path: str, tensors: dict[str, WireTensor]) -> Document:
     """Moves them to `tensors`. A recursive closure would keep their memory until the next garbage collection."""
     rest = {}
     for key, value in parent.items():
-        if isinstance(value, np.ndarray | UntypedTensor) and path[:-1] in SECTIONS:
+        if isinstance(value, np.ndarray | UntypedTensor) and _SECTION.fullmatch(path[:-1]):
             tensors[path + key] = value
         else:
+            value = _numbered(value) if path + key == "targets" else value
             rest[key] = _without_tensors(value, f"{path}{key}.", tensors) if isinstance(value, dict) else value
     return rest

@@ -1,14 +1,33 @@
 """The command line. Exit status: 0 fine, 1 a verification failed, 2 bad input or usage."""
 
 import sys
-from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from pydantic import ValidationError
+from typer.core import TyperCommand
 
 from lossd.cli import losses, network, score, serve, verify
-from lossd_client import LossdError
+from lossd_client import InvalidError, LossdError, __version__
+
+
+class _StrictCommand(TyperCommand):
+    """Refuses an empty value, which is often an unset variable, and a flag whose first value would be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        for parameter in given:
+            value = values.get(parameter.name or "")
+            name = parameter.opts[0] if parameter.opts[0].startswith("-") else parameter.opts[0].upper()
+            texts = value if isinstance(value, list | tuple) else [value]
+            if parameter.nargs < 0:
+                texts = texts[:1]  # the rest may be another program's arguments
+            if any(isinstance(text, str) and not text.strip() for text in texts):
+                raise InvalidError(f"{name} is empty")
+            if isinstance(value, str) and given.count(parameter) > 1:
+                raise InvalidError(f"{name} is given twice")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -20,11 +39,14 @@ app = typer.Typer(
 for module in (serve, losses, score, verify):
     app.add_typer(module.commands)
 app.add_typer(network.commands, name="network")
+for module in (serve, losses, score, verify, network):
+    for command in module.commands.registered_commands:
+        command.cls = _StrictCommand
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"lossd {version('lossd')}")
+        print(f"lossd {__version__}")
         raise typer.Exit
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +12,10 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from lossd_client import Client, InvalidError
-from lossd_client.errors import clip
-from lossd_client.output_files import is_stream
+from lossd import local
+from lossd_client.client import Methods
+from lossd_client.errors import InvalidError, clip
+from lossd_client.output_files import is_standard_output
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FLOATS, Array
 
@@ -30,15 +32,13 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _WORDS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
 
 
-def connect(url: str | None, store: str | None = None) -> Client:
-    if url:
-        return Client(url)
-    # Importing the application brings torch, which takes seconds.
-    from lossd.server.transport.in_process import InProcess
-    from lossd.settings import Settings
+def connect(url: str | None, store: str | None = None) -> AbstractContextManager[Methods]:
+    return local.connect(url, store, on_warning=lambda warning: print_warnings([{"message": str(warning)}]))
 
-    settings = Settings() if store is None else Settings(store=store)
-    return Client("http://localhost", token="", timeout=None, retries=0, transport=InProcess(settings))
+
+def check_force(force: bool, *outputs: Path | None) -> None:
+    if force and not any(outputs):
+        raise InvalidError("--force has no effect, since no file is to be written")
 
 
 def pairs(arguments: Iterable[str] | None) -> dict[str, str]:
@@ -68,7 +68,9 @@ def _value(text: str) -> Any:
 
 def print_written(path: Path, reply: Mapping[str, Any], sentence: str, as_json: bool) -> None:
     """Say that a file was written, but never in the middle of the stream that carries it."""
-    print(json_form.encode(reply).decode() if as_json else sentence, file=sys.stderr if is_stream(path) else None)
+    print(
+        json_form.encode(reply).decode() if as_json else sentence, file=sys.stderr if is_standard_output(path) else None
+    )
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -11,8 +11,8 @@ import typer
 from lossd.cli import common
 from lossd.cli.common import AsJson, Device, DType, Force, ParamList, Url
 from lossd.files import read_arguments, split_spec
-from lossd_client.errors import InvalidError
-from lossd_client.output_files import is_stream, output_file
+from lossd_client import InvalidError, Result
+from lossd_client.output_files import is_standard_output, is_stream, output_file
 from lossd_client.wire import binary_form, json_form, safetensors
 from lossd_client.wire.json_form import Document
 
@@ -51,6 +51,9 @@ def compute(
     ],
     param: ParamList = None,
     grad: Annotated[list[str] | None, typer.Option(metavar="INPUT", help="An input to differentiate by.")] = None,
+    hessian: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT", help="An input whose second derivatives are wanted.")
+    ] = None,
     dtype: DType = None,
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Also save the whole reply, to a .safetensors file.")] = None,
@@ -71,22 +74,44 @@ def compute(
         raise InvalidError(f"--out writes safetensors, so name the file {out.stem}.safetensors")
     sources = common.pairs(inputs)
     files = [split_spec(source)[0] for source in sources.values()]
-    by = [each for listed in grad or () for each in listed.split(",")]
+    common.check_force(force, out)
     with output_file(out, is_ours=_is_saved_reply, inputs=files, force=force) if out else nullcontext() as draft:
         tensors = read_arguments(sources)
         with common.connect(url) as client:
-            result = client.compute(name, tensors, common.params(param), grad=by, dtype=dtype, device=device)
+            result = client.compute(
+                name,
+                tensors,
+                common.params(param),
+                grad=_names(grad),
+                hessian=_names(hessian),
+                dtype=dtype,
+                device=device,
+            )
         reply = {field: value for field, value in vars(result).items() if value is not None}
+        if not hessian:
+            del reply["hessians"]
         if draft:
             with draft.open("wb") as file:
                 file.writelines(binary_form.encode(reply))
+    if out and is_standard_output(out):
+        return  # text would spoil the file
     if as_json:
-        return common.print_json(reply)
+        common.print_json(reply)
+    else:
+        _print_result(result)
+
+
+def _names(flags: list[str] | None) -> list[str]:
+    return [each.strip() for listed in flags or () for each in listed.split(",")]
+
+
+def _print_result(result: Result) -> None:
     for output, array in result.outputs.items():
         common.print_tensor(output, array)
     for role, array in result.grads.items():
         common.print_tensor(f"gradient of {role}", array)
-    return common.print_warnings(result.warnings)
+    for role, array in result.hessians.items():
+        common.print_tensor(f"second derivative by {role}", array)
 
 
 def _is_saved_reply(path: Path) -> bool:

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from lossd import local
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
-from lossd_client import Client, InvalidError
+from lossd_client import LossdWarning
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
 
@@ -45,7 +46,7 @@ def put(
         definition = read_model_file(file)
     else:
         definition = json_form.decode(file.read_bytes(), f"{file.name}, not being named .onnx,")
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         reply = client.put_network(name, definition, base_version=base_version)
     _report(
         reply, f"stored {name} as version {reply['version']}, with {reply['parameter_count']:,} parameters", as_json
@@ -60,8 +61,9 @@ def list_networks(url: Url = None, store: Store = None, as_json: AsJson = False)
     Example:
       lossd network list
     """
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         networks = client.networks()
+    common.print_warnings({"message": each["error"]} for each in networks if "error" in each)
     if as_json or not networks:
         return _report({"networks": networks}, "there are no networks; `lossd network put` stores one", as_json)
     rows = [
@@ -69,8 +71,7 @@ def list_networks(url: Url = None, store: Store = None, as_json: AsJson = False)
         for each in networks
         if "error" not in each
     ]
-    common.print_table(("name", "version", "source", "parameters", "stored"), rows)
-    return common.print_warnings({"message": each["error"]} for each in networks if "error" in each)
+    return common.print_table(("name", "version", "source", "parameters", "stored"), rows)
 
 
 @commands.command()
@@ -81,7 +82,7 @@ def show(name: Name, version: Version = None, url: Url = None, store: Store = No
     Example:
       lossd network show digits --version 1
     """
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         network = client.describe_network(name, version=version)
     if as_json:
         common.print_json(network)
@@ -105,7 +106,7 @@ def save(
     Example:
       lossd network save digits digits.safetensors
     """
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         saved = client.save_weights(name, file, version=version, force=force)
     common.print_written(file, {"version": saved}, f"saved version {saved} of {name} to {file}", as_json)
 
@@ -125,9 +126,12 @@ def load(
     Example:
       lossd network load digits digits.safetensors
     """
-    with _connect(url, store) as client:
+    raised: list[LossdWarning] = []
+    with local.connect(url, store, on_warning=raised.append) as client:
         version = client.load_weights(name, file, base_version=base_version)
-    _report({"version": version}, f"loaded {file} as version {version} of {name}", as_json)
+    warnings = [{"code": each.code or "", "message": str(each)} for each in raised]
+    common.print_warnings(warnings)
+    _report({"version": version, "warnings": warnings}, f"loaded {file} as version {version} of {name}", as_json)
 
 
 @commands.command()
@@ -144,7 +148,7 @@ def prune(
     Example:
       lossd network prune digits --keep 2
     """
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         removed = client.prune(name, keep)
     _report({"removed": removed}, f"removed {_versions(removed)} of {name}", as_json)
 
@@ -157,15 +161,9 @@ def delete(name: Name, url: Url = None, store: Store = None, as_json: AsJson = F
     Example:
       lossd network delete digits
     """
-    with _connect(url, store) as client:
+    with common.connect(url, store) as client:
         client.delete_network(name)
     _report({"deleted": name}, f"deleted {name}", as_json)
-
-
-def _connect(url: str | None, store: str | None) -> Client:
-    if url and store:
-        raise InvalidError("a server has its own store; give --store, or --url (or LOSSD_URL), but not both")
-    return common.connect(url, store)
 
 
 def _report(reply: Mapping[str, Any], sentence: str, as_json: bool) -> None:

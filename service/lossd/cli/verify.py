@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from lossd import local
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
 from lossd.verify.program import Program
@@ -30,7 +31,18 @@ VectorType = Annotated[str, typer.Option("--dtype", help="float64, float32, floa
 Seed = Annotated[int, typer.Option(help="Another seed gives other numbers in the same cases.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Add kinks, empty means, and inputs on which torch is wrong.")]
 
-_FIELDS = ("inputs", "params", "candidate", "grad", "grad_outputs", "dtype", "device")
+_FIELDS = (
+    "inputs",
+    "params",
+    "candidate",
+    "grad",
+    "grad_outputs",
+    "hessian",
+    "dtype",
+    "device",
+    "decimals",
+    "input_decimals",
+)
 _VALUES_SHOWN = 4
 _LONGEST_VECTOR = 16 << 20  # bytes
 
@@ -52,7 +64,6 @@ def verify(name: Name, case: Case, url: Url = None, as_json: AsJson = False) -> 
         common.print_json(asdict(verdict))
     else:
         print(verdict)
-        common.print_warnings(verdict.warnings)
     raise typer.Exit(0 if verdict else 1)
 
 
@@ -75,7 +86,7 @@ def compare(name: Name, case: Case, url: Url = None, as_json: AsJson = False) ->
         _print_result(result)
     for skipped in reply["skipped"]:
         print(f"skipped {skipped['name']}: {skipped['reason']}")
-    return common.print_warnings(reply["warnings"])
+    return None
 
 
 @commands.command()
@@ -95,6 +106,7 @@ def vectors(
     Example:
       lossd vectors cross_entropy --dtype float32 --out vectors.jsonl
     """
+    common.check_force(force, out)
     with common.connect(url) as client:
         lines = [
             json_form.encode(vector) + b"\n" for vector in client.vectors(name, dtype=dtype, seed=seed, strict=strict)
@@ -128,7 +140,8 @@ def check(
       lossd check cross_entropy --dtype float32 -- node examples/kernel.js
     """
     result = SuiteResult()
-    with common.connect(url) as client:
+    # The vectors are unusual on purpose, so warnings about them say nothing of the program.
+    with local.connect(url, on_warning=lambda _: None) as client:
 
         def judge(request: Document, candidate: Document) -> Verdict:
             return client.verify(name, **request, candidate=candidate)
