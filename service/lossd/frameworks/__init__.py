@@ -1,1 +1,1 @@
-"""Each framework's own losses: its names, defaults and quirks over the plain building blocks."""
+"""Each framework's own losses, with its names, defaults, arithmetic and quirks."""

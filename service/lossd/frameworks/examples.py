@@ -1,4 +1,4 @@
-"""The inputs of the dialects' examples. None sits on a kink."""
+"""The inputs of the frameworks' examples. None sits on a kink."""
 
 LOGITS = [[2.0, 0.5, -1.0], [0.1, 0.2, 3.0]]
 PROBABILITIES = [[0.7, 0.2, 0.1], [0.15, 0.25, 0.6]]

@@ -8,25 +8,25 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    LogitsOrProbabilities,
-    SignTargets,
-    has_classes,
-    pattern,
-    pick,
-    reduced_axes,
-    rising_abs,
-    sigmoid_cross_entropy,
-    zero_times_infinity,
+from lossd.frameworks.arguments import SignTargets, logits_or_probabilities
+from lossd.frameworks.arithmetic import abs_with_unit_slope, pick, sigmoid_cross_entropy
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Fixed, Framework, Quirk
+from lossd.frameworks.mappings import SPARSE, exponentiated, hinge_mapping, softmax_axis
+from lossd.frameworks.quirks import zero_times_infinity
+from lossd.frameworks.shapes import check_has_classes, exact_signature, reduced_axes
+from lossd.spec import (
+    Axis,
+    ClassIds,
+    Logits,
+    Option,
+    Params,
+    Prediction,
+    Reduction,
+    Scores,
+    Target,
+    TargetProbabilities,
+    Terms,
 )
-from lossd.frameworks.conversions import (
-    SPARSE,
-    exponentiated,
-    like_hinge,
-    softmax_axis,
-)
-from lossd.frameworks.declaration import Fixed, Framework, Like, Made, Quirk
-from lossd.spec import Axis, ClassIds, Logits, Params, Prediction, Reduction, Scores, Target, TargetProbabilities, Terms
 from lossd.spec.shapes import Shape
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
@@ -34,15 +34,17 @@ from lossd_client.wire.dtypes import Array
 megengine = Framework("megengine", "MegEngine 1.13.0", has_float64=False)
 
 _BROADCAST = "pred: & *S, label: & *S"
+_ClassScores = Annotated[Tensor, logits_or_probabilities("with_logits", default=True)]
+_BinaryScores = Annotated[Tensor, logits_or_probabilities("with_logits", default=True, binary=True)]
 _Norm = Annotated[
     Literal["L1", "L2"],
     BeforeValidator(lambda norm: norm.upper() if isinstance(norm, str) else norm),
-    Field(description="Sum the violations, or their squares; in either case."),
+    Field(description="Sum the violations, or their squares. Lower case is taken too."),
 ]
 
 
 def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
-    has_classes("pred", inputs["pred"].shape[params["axis"]])
+    check_has_classes("pred", inputs["pred"].shape[params["axis"]])
     shape = inputs["label"].shape
     misaligned = any(left > 1 and right == 1 for left, right in pairwise(shape))
     if misaligned and params["with_logits"] and params["reduction"] != "mean":
@@ -54,18 +56,18 @@ def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
     r"\log \sum_c e^{x_c} - (1 - \epsilon) x_y - \epsilon \operatorname{mean}_c x_c",
     "pred: *A C *B, label: *A *B",
     (examples.LOGITS, examples.CLASS_IDS),
-    Like(
+    ArgumentMapping(
         "cross_entropy",
-        needs=SPARSE,
-        pred=Made(
+        precondition=SPARSE,
+        pred=Derived(
             "input", "", lambda call: call.input, lambda call: call.pred.movedim(call.axis, min(call.label.ndim, 1))
         ),
         label="target",
         label_smooth="label_smoothing",
         with_logits=Fixed(True),
-        absorbs=["axis"],
+        accounts_for=["axis"],
     ),
-    Like("nll_loss", pred=exponentiated("input", "pred"), label="target", with_logits=Fixed(False)),
+    ArgumentMapping("nll_loss", pred=exponentiated("input", "pred"), label="target", with_logits=Fixed(False)),
     "Smoothing is named label_smooth, and no label is ignored.",
     "With with_logits=false, probabilities are used as they are: neither rescaled nor clipped.",
     "Where label has an axis of size 1 after a longer one, MegEngine repeats its losses, so only the mean is taken.",
@@ -73,12 +75,12 @@ def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
     check=_check_cross_entropy,
 )
 def cross_entropy(
-    pred: LogitsOrProbabilities,
+    pred: _ClassScores,
     label: ClassIds,
     *,
     axis: Axis = 1,
     with_logits: bool = True,
-    label_smooth: float | None = 0.0,
+    label_smooth: Annotated[float | None, Option.LABEL_SMOOTHING] = 0.0,
     reduction: Reduction = "mean",
 ) -> Terms:
     """Cross-entropy of logits or probabilities against class ids."""
@@ -94,8 +96,8 @@ def cross_entropy(
     r"-y \log \sigma(x) - (1 - y) \log \sigma(-x)",
     _BROADCAST,
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like("binary_cross_entropy_with_logits", pred="input", label="target", with_logits=Fixed(True)),
-    Like("binary_cross_entropy", pred="input", label="target", with_logits=Fixed(False)),
+    ArgumentMapping("binary_cross_entropy_with_logits", pred="input", label="target", with_logits=Fixed(True)),
+    ArgumentMapping("binary_cross_entropy", pred="input", label="target", with_logits=Fixed(False)),
     "It takes logits unless with_logits=false.",
     zero_times_infinity("pred"),
     Quirk(
@@ -104,7 +106,7 @@ def cross_entropy(
     ),
 )
 def binary_cross_entropy(
-    pred: LogitsOrProbabilities, label: TargetProbabilities, *, with_logits: bool = True, reduction: Reduction = "mean"
+    pred: _BinaryScores, label: TargetProbabilities, *, with_logits: bool = True, reduction: Reduction = "mean"
 ) -> Terms:
     """Binary cross-entropy of logits or probabilities."""
     if with_logits:
@@ -116,16 +118,19 @@ def binary_cross_entropy(
     "|x - y|",
     _BROADCAST,
     (examples.PREDICTIONS, examples.TARGETS),
-    Like("l1_loss", pred="input", label="target"),
+    ArgumentMapping("l1_loss", pred="input", label="target"),
     Quirk("The slope at zero error is -1.", lambda call: (call.pred == call.label).any(), gradient_only=True),
 )
 def l1_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
     """Absolute error."""
-    return Terms(rising_abs(label - pred), reduction)
+    return Terms(abs_with_unit_slope(label - pred), reduction)
 
 
 @megengine.loss(
-    "(x - y)^2", _BROADCAST, (examples.PREDICTIONS, examples.TARGETS), Like("mse_loss", pred="input", label="target")
+    "(x - y)^2",
+    _BROADCAST,
+    (examples.PREDICTIONS, examples.TARGETS),
+    ArgumentMapping("mse_loss", pred="input", label="target"),
 )
 def square_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
     """Squared error."""
@@ -136,7 +141,7 @@ def square_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean
     r"\sum_c \max(0, 1 - x_c y_c)^p",
     "pred: & N C *D, label: & N C *D",
     (examples.PREDICTIONS, examples.SIGNS),
-    like_hinge("pred", "label", norm=Fixed("L1")),
+    hinge_mapping("pred", "label", norm=Fixed("L1")),
     Quirk("Axis 1 is summed, not averaged.", lambda call: call.reduction != "sum"),
     Quirk(
         "The slope exactly at the margin is 0.", lambda call: (call.pred * call.label == 1).any(), gradient_only=True
@@ -149,14 +154,14 @@ def hinge_loss(pred: Scores, label: SignTargets, *, norm: _Norm = "L1", reductio
 
 
 def _logsoftmax_shapes(params: Params, shapes: Mapping[str, Shape]) -> str:
-    return f"inp: {pattern(shapes['inp'], reduced_axes(params['axis'], len(shapes['inp'])))}"
+    return f"inp: {exact_signature(shapes['inp'], reduced_axes(params['axis'], len(shapes['inp'])))}"
 
 
 @megengine.loss(
     r"x_c - \log \sum_k e^{x_k}",
     _logsoftmax_shapes,
     (examples.LOGITS, 1),
-    Like(
+    ArgumentMapping(
         "log_softmax",
         inp="input",
         axis=softmax_axis("axis"),

@@ -10,21 +10,15 @@ from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    PAIRS,
-    Labels,
-    Nonzero,
-    graded,
-    masked_logsumexp,
-    pair_masks,
-    widely,
-)
-from lossd.frameworks.declaration import Framework, Like, Made, Quirk
+from lossd.frameworks.arguments import Nonzero
+from lossd.frameworks.arithmetic import in_float32_or_wider, masked_logsumexp, pair_masks, straight_through
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Quirk
+from lossd.frameworks.shapes import ROWS_ARE_COMPARED
 from lossd.limits import Cost, checkpoint
-from lossd.spec import Embeddings, Layout, elementwise_cost, pairwise_cost
+from lossd.spec import Embeddings, Groups, Layout, elementwise_cost, pairwise_cost
 from lossd.spec.declaration import LossFunction
 
-pml = Framework("pml", "pytorch-metric-learning 2.9.0", has_classes=True)
+pml = Framework("pml", "pytorch-metric-learning 2.9.0", losses_are_classes=True)
 
 _Temperature = Annotated[Nonzero, Field(description="What the cosines are divided by.")]
 _NON_ZERO = "Only the terms above 0 are averaged."
@@ -50,7 +44,7 @@ def _triplets_cost(layout: Layout) -> Cost:
 
 def _loss(
     formula: str,
-    *traits: Like | Quirk | str,
+    *traits: ArgumentMapping | Quirk | str,
     name: str | None = None,
     cost: Callable[[Layout], Cost] = _pairs_cost,
     true_gradient: bool = True,
@@ -63,7 +57,7 @@ def _loss(
         *traits,
         name=name,
         cost=cost,
-        coupled=PAIRS,
+        coupled=ROWS_ARE_COMPARED,
         true_gradient=true_gradient,
     )
 
@@ -74,7 +68,7 @@ def _cosines(embeddings: Tensor) -> Tensor:
 
 
 def _distances(embeddings: Tensor) -> Tensor:
-    return widely(lambda units: torch.cdist(units, units), normalize(embeddings))
+    return in_float32_or_wider(lambda units: torch.cdist(units, units), normalize(embeddings))
 
 
 def _mean(values: Tensor, kept: Tensor) -> Tensor:
@@ -94,7 +88,7 @@ def _mean_above_zero(values: Tensor, kept: Tensor) -> Tensor:
     _NOTHING_TO_COMPARE,
     name="NTXentLoss",
 )
-def ntxent_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.07) -> Tensor:
+def ntxent_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Temperature = 0.07) -> Tensor:
     """Cross-entropy of each positive pair's cosine against those of its anchor's negatives."""
     scores, (positive, negative) = _cosines(embeddings) / temperature, pair_masks(labels)
     probabilities = (scores - masked_logsumexp(scores, negative)).sigmoid()
@@ -103,32 +97,32 @@ def ntxent_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Tempera
 
 @_loss(
     r"\operatorname{mean}_i \operatorname{mean}_p -\log \frac{e^{s_{ip}/\tau}}{\sum_{k \ne i} e^{s_{ik}/\tau}}",
-    Like("supervised_contrastive_loss"),
+    ArgumentMapping("supervised_contrastive_loss"),
     _NON_ZERO,
     _NOTHING_TO_COMPARE,
 )
-def sup_con_loss(embeddings: Embeddings, labels: Labels, *, temperature: _Temperature = 0.1) -> Tensor:
+def sup_con_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Temperature = 0.1) -> Tensor:
     """Supervised contrastive loss: each anchor's positives against all the other rows."""
     scores, (positive, negative) = _cosines(embeddings) / temperature, pair_masks(labels)
-    surprises = masked_logsumexp(scores, positive | negative) - scores
-    return _mean_above_zero(surprises.where(positive, 0).sum(1) / positive.sum(1).clamp_min(1), negative.any(1))
+    pair_losses = masked_logsumexp(scores, positive | negative) - scores
+    return _mean_above_zero(pair_losses.where(positive, 0).sum(1) / positive.sum(1).clamp_min(1), negative.any(1))
 
 
 @_loss(
     r"\operatorname{mean}_c -\log \operatorname{softmax}_k(\cos(a_c, p_k))_c",
-    Like(
+    ArgumentMapping(
         "npair_loss",
-        embeddings=Made(
+        embeddings=Derived(
             "anchor",
             "interleaved with positive",
             lambda call: torch.stack([call.anchor, call.positive], 1).flatten(0, 1),
         ),
-        labels=Made("labels", "each twice", lambda call: call.labels.repeat_interleave(2)),
-        absorbs=["positive", "l2_reg"],
+        labels=Derived("labels", "each twice", lambda call: call.labels.repeat_interleave(2)),
+        accounts_for=["positive", "l2_reg"],
     ),
     Quirk("Only the first two members of each class are used, by their cosines, with no penalty on the norms."),
 )
-def n_pairs_loss(embeddings: Embeddings, labels: Labels) -> Tensor:
+def n_pairs_loss(embeddings: Embeddings, labels: Groups) -> Tensor:
     """Cross-entropy of one anchor of each class against one positive of each."""
     positive, _ = pair_masks(labels)
     earlier = positive.tril()
@@ -143,7 +137,7 @@ def n_pairs_loss(embeddings: Embeddings, labels: Labels) -> Tensor:
     r" + \tfrac1\beta \log(1 + \sum_n e^{\beta (s_{in} - b)})"
 )
 def multi_similarity_loss(
-    embeddings: Embeddings, labels: Labels, *, alpha: Nonzero = 2.0, beta: Nonzero = 50.0, base: float = 0.5
+    embeddings: Embeddings, labels: Groups, *, alpha: Nonzero = 2.0, beta: Nonzero = 50.0, base: float = 0.5
 ) -> Tensor:
     """Soft hinges that pull positives' cosines above `base` and push negatives' below it."""
     excess, (positive, negative) = _cosines(embeddings) - base, pair_masks(labels)
@@ -158,7 +152,7 @@ def multi_similarity_loss(
     _NON_ZERO,
 )
 def contrastive_loss(
-    embeddings: Embeddings, labels: Labels, *, pos_margin: float = 0.0, neg_margin: float = 1.0
+    embeddings: Embeddings, labels: Groups, *, pos_margin: float = 0.0, neg_margin: float = 1.0
 ) -> Tensor:
     """Hinges that pull positive pairs within one margin and push negative pairs beyond another."""
     distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
@@ -172,7 +166,7 @@ def contrastive_loss(
     cost=_triplets_cost,
 )
 def triplet_margin_loss(
-    embeddings: Embeddings, labels: Labels, *, margin: float = 0.05, swap: bool = False, smooth_loss: bool = False
+    embeddings: Embeddings, labels: Groups, *, margin: float = 0.05, swap: bool = False, smooth_loss: bool = False
 ) -> Tensor:
     """A hinge that wants each anchor nearer its positives than its negatives."""
     distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
@@ -194,7 +188,7 @@ def triplet_margin_loss(
         if part.requires_grad:
             block_slopes = torch.autograd.grad(part, [from_anchor, from_partner], materialize_grads=True)
             slopes.index_add_(0, pairs.T.flatten(), torch.cat(block_slopes).double())
-    return (graded(total, like=(distances * slopes).sum()) / count.clamp_min(1)).to(embeddings.dtype)
+    return (straight_through(total, surrogate=(distances * slopes).sum()) / count.clamp_min(1)).to(embeddings.dtype)
 
 
 @_loss(
@@ -204,7 +198,7 @@ def triplet_margin_loss(
     _NON_ZERO,
     true_gradient=False,
 )
-def circle_loss(embeddings: Embeddings, labels: Labels, *, m: float = 0.4, gamma: float = 80.0) -> Tensor:
+def circle_loss(embeddings: Embeddings, labels: Groups, *, m: float = 0.4, gamma: float = 80.0) -> Tensor:
     """A soft hinge between each anchor's positives and negatives, weighing pairs by how far they are from ideal."""
     cosines, (positive, negative) = _cosines(embeddings), pair_masks(labels)
     pull = masked_logsumexp(-gamma * (1 + m - cosines.detach()).relu() * (cosines - (1 - m)), positive)

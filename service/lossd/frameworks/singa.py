@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import graded, one_hot
-from lossd.frameworks.declaration import Framework, Like, Made, Quirk
-from lossd.spec import NON_NEGATIVE, Kind, Logits, Role
+from lossd.frameworks.arithmetic import one_hot, straight_through
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Quirk
+from lossd.spec import NON_NEGATIVE, Content, Kind, Logits, Role
 from lossd.spec.roles import CLASS_IDS
 
-singa = Framework("singa", "Apache SINGA 2.0.0", has_float64=False, has_classes=True)
+singa = Framework("singa", "Apache SINGA 2.0.0", has_float64=False, losses_are_classes=True)
 
 _FLOOR = math.log(torch.finfo(torch.float32).tiny)
-_CLASS_WEIGHTS = Role(Kind.TARGET, "A weight for each class.", NON_NEGATIVE)
+_CLASS_WEIGHTS = Role(Kind.TARGET, "A weight for each class.", NON_NEGATIVE, content=Content.DISTRIBUTION)
 _Target = Annotated[
     Tensor, replace(CLASS_IDS, description="A class id a row, or a row of class weights.", dense=_CLASS_WEIGHTS)
 ]
@@ -26,10 +26,10 @@ _Target = Annotated[
     r"-\sum_c \frac{y_c}{\sum_k y_k} \log \max(\operatorname{softmax}(x)_c, 2^{-126})",
     ["x: N C, y: N", "x: N C, y: N 1", "x: N C, y: N C", "x: C, y: ", "x: C, y: 1", "x: C, y: C"],
     (examples.LOGITS, examples.CLASS_IDS),
-    Like(
+    ArgumentMapping(
         "cross_entropy",
         x="input",
-        y=Made(
+        y=Derived(
             "target",
             "",
             lambda call: call.target,
@@ -53,4 +53,4 @@ def softmax_cross_entropy(x: Logits, y: _Target) -> Tensor:
     log_probabilities = x.log_softmax(1)
     dense = y.is_floating_point()
     shares = (y / y.sum(-1, keepdim=True)).reshape(x.shape) if dense else one_hot(y.reshape(-1), x.shape[1], x)
-    return -(shares * graded(log_probabilities.clamp_min(_FLOOR), like=log_probabilities)).sum(1)
+    return -(shares * straight_through(log_probabilities.clamp_min(_FLOOR), surrogate=log_probabilities)).sum(1)

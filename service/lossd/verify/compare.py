@@ -15,8 +15,8 @@ from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
-from lossd.frameworks.declaration import DIALECTS, Dialect, Like
-from lossd.frameworks.translation import Translation, arguments_of, back, counterparts, forward
+from lossd.frameworks.declaration import FRAMEWORK_LOSSES, ArgumentMapping, FrameworkLoss
+from lossd.frameworks.translation import Translation, arguments_of, counterparts, to_framework, to_plain
 from lossd.limits import Cost, Limits, checkpoint
 from lossd.spec import Kind
 from lossd.spec.declaration import Loss
@@ -104,7 +104,7 @@ def _compare(asked: Call, limits: Limits) -> Document:
                 "outputs": {loss.outputs[0]: answer.value},
                 "grads": answer.grads,
                 **judge(answer, reference),
-                "notes": list(DIALECTS[loss.name].notes) if loss.name in DIALECTS else [],
+                "notes": list(FRAMEWORK_LOSSES[loss.name].notes) if loss.name in FRAMEWORK_LOSSES else [],
                 "warnings": warnings,
             }
         )
@@ -139,8 +139,8 @@ class _Plan:
                 yield entry
 
     def _plain(self) -> _Entry | None:
-        dialect = DIALECTS.get(self.asked.loss.name)
-        if not dialect or not dialect.likes:
+        dialect = FRAMEWORK_LOSSES.get(self.asked.loss.name)
+        if not dialect or not dialect.mappings:
             return None
         # Plain losses never broadcast, so it is done for them.
         names = self.asked.layout.broadcast
@@ -148,19 +148,19 @@ class _Plan:
             zip(names, torch.broadcast_tensors(*map(self.inputs.__getitem__, names)), strict=True)
         )
         try:
-            plain, arguments = back(dialect, arguments_of(dialect.loss, inputs | dict(self.asked.params)))
+            plain, arguments = to_plain(dialect, arguments_of(dialect.loss, inputs | dict(self.asked.params)))
             return self._bound(plain, _as_it_is(plain, arguments))
         except LossdError as error:
-            self._skip(dialect.likes[0].plain, error)
+            self._skip(dialect.mappings[0].counterpart, error)
             return None
 
-    def _translated(self, reference: _Entry, dialect: Dialect, like: Like) -> _Entry | None:
+    def _translated(self, reference: _Entry, dialect: FrameworkLoss, like: ArgumentMapping) -> _Entry | None:
         # The reference's own arrays have the types that their roles gave them: class ids are integers.
         arguments = arguments_of(reference.call.loss, _typed(reference))
         try:
-            if not like.when(arguments):
-                raise InvalidError(f"it needs {like.needed}")
-            return self._bound(dialect.loss, forward(dialect, like, arguments))
+            if not like.precondition.holds(arguments):
+                raise InvalidError(f"it needs {like.precondition.text}")
+            return self._bound(dialect.loss, to_framework(dialect, like, arguments))
         except LossdError as error:
             self._skip(dialect.loss.name, error)
             return None
@@ -168,7 +168,7 @@ class _Plan:
     def _bound(self, loss: Loss, translation: Translation) -> _Entry:
         inputs = {name: value for name, value in translation.arguments.items() if name in loss.inputs}
         dtype = NAMES[self.asked.dtype]
-        narrowed = dtype == "float64" and not loss.plain and not DIALECTS[loss.name].has_float64
+        narrowed = dtype == "float64" and not loss.plain and not FRAMEWORK_LOSSES[loss.name].has_float64
         document = {
             "inputs": {name: to_numpy(tensor.detach().contiguous()) for name, tensor in inputs.items()},
             "params": {name: value for name, value in translation.arguments.items() if name not in inputs},
@@ -228,7 +228,7 @@ def _describe(loss: Loss, translation: Translation) -> Document:
     origins = {name: translation.inputs_from[name] for name in loss.inputs if name in translation.inputs_from}
     tensors = [f"{name}={origin if origin.isidentifier() else f'<{origin}>'}" for name, origin in origins.items()]
     options = [f"{name}={value!r}" for name, value in params.items()]
-    is_class = loss.name.rpartition(".")[2][0].isupper()
+    is_class = not loss.plain and FRAMEWORK_LOSSES[loss.name].is_class
     brackets = [options, tensors] if is_class else [tensors + options]
     then = translation.then and ("sum" if translation.then == "sum" else "mean")
     text = loss.name + "".join(f"({', '.join(each)})" for each in brackets) + (f".{then}()" if then else "")

@@ -7,7 +7,7 @@ import torch
 
 from lossd.devices import CPU, to_torch
 from lossd.engine.call import Call
-from lossd.frameworks.declaration import DIALECTS, Quirk
+from lossd.frameworks.declaration import FRAMEWORK_LOSSES, Quirk
 from lossd.frameworks.translation import arguments_of
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
@@ -63,7 +63,7 @@ def _quirks(answer: Answer) -> list[Quirk]:
         return []
     inputs = {name: to_torch(array, CPU) for name, array in call.inputs.items()}
     arguments = arguments_of(call.loss, {"reduction": answer.then or "none"} | inputs | dict(call.params))
-    return [quirk for quirk in DIALECTS[call.loss.name].quirks if quirk.shows(arguments)]
+    return [quirk for quirk in FRAMEWORK_LOSSES[call.loss.name].quirks if quirk.applies(arguments)]
 
 
 def _texts(quirks: list[Quirk], *, gradient_only: bool) -> list[str]:

@@ -2,4 +2,4 @@
 
 from lossd.frameworks.declaration import Framework
 
-keras = Framework("keras", "Keras 3.16.0 on jax", has_float64=False, has_classes=True)
+keras = Framework("keras", "Keras 3.16.0 on jax", has_float64=False, losses_are_classes=True)

@@ -8,21 +8,24 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.frameworks.blocks import at_least, at_most, check_reducible, pattern, reduced_axes
-from lossd.frameworks.declaration import Like, Made, Quirk
-from lossd.spec import Kind, Params, Role, Terms
+from lossd.frameworks.arguments import logits_or_probabilities
+from lossd.frameworks.arithmetic import at_least, at_most
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
+from lossd.frameworks.shapes import check_reducible, exact_signature, reduced_axes
+from lossd.spec import Params, Terms
 from lossd.spec.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
 EPSILON = 1e-7
-DEFAULT: Literal["sum_over_batch_size"] = "sum_over_batch_size"
+DEFAULT_REDUCTION: Literal["sum_over_batch_size"] = "sum_over_batch_size"
 
 Reduction: TypeAlias = Annotated[
     Literal["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none"] | None,
     Field(description="How the samples' losses are combined. mean is sum_over_batch_size, and null is none."),
 ]
-SampleWeight: TypeAlias = Annotated[Tensor, Role(Kind.CONSTANT, "A weight for each sample.")] | None
+ClassScores = Annotated[Tensor, logits_or_probabilities("from_logits", default=False)]
+BinaryScores = Annotated[Tensor, logits_or_probabilities("from_logits", default=False, binary=True)]
 Signature: TypeAlias = Callable[[Params, Mapping[str, Shape]], str]
 
 _PLAIN_REDUCTIONS = {None: "none", "none": "none", "sum": "sum"}
@@ -33,22 +36,22 @@ MEAN_FIRST = Quirk(
 )
 WEIGHTED_MEAN = Quirk(
     "A weighted mean divides by the number of samples kept; only mean_with_sample_weight divides by the weights.",
-    lambda call: call.sample_weight is not None and call.reduction in (DEFAULT, "mean"),
+    lambda call: call.sample_weight is not None and call.reduction in (DEFAULT_REDUCTION, "mean"),
 )
 
 
-REDUCTION = Made(
+REDUCTION = Derived(
     "reduction",
     "",
-    lambda call: _PLAIN_REDUCTIONS.get(call.reduction, DEFAULT),
+    lambda call: _PLAIN_REDUCTIONS.get(call.reduction, DEFAULT_REDUCTION),
     lambda call: _PLAIN_REDUCTIONS.get(call.reduction, "mean"),
 )
 
 
-def like(plain: str, **options: Any) -> Like:
-    """`Like`, with what all of Keras's losses rename."""
+def mapping(plain: str, **options: Any) -> ArgumentMapping:
+    """`ArgumentMapping`, with what all of Keras's losses rename."""
     renamed: dict[str, Any] = {"y_true": "target", "y_pred": "input", "reduction": REDUCTION}
-    return Like(plain, **renamed | options)
+    return ArgumentMapping(plain, **renamed | options)
 
 
 def clipped(probabilities: Tensor, highest: float = 1 - EPSILON) -> Tensor:
@@ -56,7 +59,7 @@ def clipped(probabilities: Tensor, highest: float = 1 - EPSILON) -> Tensor:
 
 
 def aligned(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    left_shape, right_shape = _same_rank(tuple(left.shape), tuple(right.shape))
+    left_shape, right_shape = _aligned_shapes(tuple(left.shape), tuple(right.shape))
     return left.reshape(left_shape), right.reshape(right_shape)
 
 
@@ -88,7 +91,7 @@ def signature(*, broadcasts: bool = True, averages: bool = True) -> Signature:
     """For a loss whose y_true and y_pred are alike, and which reduces `axis`, or else the last."""
 
     def shapes(params: Params, given: Mapping[str, Shape]) -> str:
-        truth, prediction = _same_rank(given["y_true"], given["y_pred"])
+        truth, prediction = _aligned_shapes(given["y_true"], given["y_pred"])
         as_given = (truth, prediction) == (given["y_true"], given["y_pred"])
         if truth != prediction and not (broadcasts and as_given):
             message = f"y_true has shape {list(given['y_true'])}, but y_pred has shape {list(given['y_pred'])}"
@@ -102,10 +105,10 @@ def signature(*, broadcasts: bool = True, averages: bool = True) -> Signature:
         samples = tuple(size for axis, size in enumerate(common) if axis not in axes)
         weight, rows = weight_signature(samples, 0 not in axes, params, given)
         if truth != prediction:
-            result = pattern(common, axes, rows=rows)
+            result = exact_signature(common, axes, rows=rows)
             return f"y_pred: & {result}, y_true: & {result}, {weight}"
         return ", ".join(
-            [*(f"{name}: {pattern(given[name], axes, rows=rows)}" for name in ("y_pred", "y_true")), weight]
+            [*(f"{name}: {exact_signature(given[name], axes, rows=rows)}" for name in ("y_pred", "y_true")), weight]
         )
 
     return shapes
@@ -115,7 +118,7 @@ def weight_signature(samples: Shape, rows: bool, params: Params, given: Mapping[
     """sample_weight's part of a signature, and whether the rows can still be told apart once it is broadcast."""
     if "sample_weight" not in given:
         return "sample_weight: ", rows
-    samples, weights = _same_rank(samples, given["sample_weight"])
+    samples, weights = _aligned_shapes(samples, given["sample_weight"])
     weighted = broadcast_shape({"y_pred": samples, "sample_weight": weights})
     if math.prod(weighted) > max(math.prod(samples), math.prod(weights)):
         message = f"sample_weight has shape {list(weights)}, which would pair every weight with every sample"
@@ -123,10 +126,10 @@ def weight_signature(samples: Shape, rows: bool, params: Params, given: Mapping[
     rows = rows and 0 < len(weighted) == len(samples) and weighted[0] == samples[0]
     by_row = rows and len(weights) == len(samples) and weights[0] == samples[0]
     separable = by_row or (rows and params["reduction"] != "mean_with_sample_weight")
-    return f"sample_weight: {pattern(given['sample_weight'], rows=by_row)}", separable
+    return f"sample_weight: {exact_signature(given['sample_weight'], rows=by_row)}", separable
 
 
-def _same_rank(left: Shape, right: Shape) -> tuple[Shape, Shape]:
+def _aligned_shapes(left: Shape, right: Shape) -> tuple[Shape, Shape]:
     """Where one shape has just a trailing 1 more, a vector gains that axis, and otherwise the longer loses it."""
     if len(left) == len(right) + 1 and left[-1] == 1:
         return (left, (*right, 1)) if len(right) == 1 else (left[:-1], right)
@@ -135,7 +138,7 @@ def _same_rank(left: Shape, right: Shape) -> tuple[Shape, Shape]:
     return left, right
 
 
-def same_rank(inputs: Mapping[str, Array], params: Params) -> None:
+def check_reducible_axis(inputs: Mapping[str, Array], params: Params) -> None:
     """For losses that reduce each input on its own, where an axis would otherwise mean two things."""
-    truth, prediction = _same_rank(inputs["y_true"].shape, inputs["y_pred"].shape)
+    truth, prediction = _aligned_shapes(inputs["y_true"].shape, inputs["y_pred"].shape)
     check_reducible(params["axis"], len(truth), len(prediction))

@@ -3,21 +3,21 @@
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import Axes, pools_rows, reduced_axes
-from lossd.frameworks.declaration import Arguments, Like, Made, Need, Quirk
+from lossd.frameworks.arguments import Axes
+from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Precondition, Quirk
 from lossd.frameworks.keras import keras
 from lossd.frameworks.keras.base import (
-    DEFAULT,
+    DEFAULT_REDUCTION,
     EPSILON,
     Reduction,
-    SampleWeight,
     aligned,
-    like,
+    check_reducible_axis,
+    mapping,
     reduce,
-    same_rank,
     signature,
 )
-from lossd.spec import Probabilities, TargetProbabilities, Terms
+from lossd.frameworks.shapes import couples_rows, reduced_axes
+from lossd.spec import Probabilities, SampleWeight, TargetProbabilities, Terms
 
 _QUIRKS = (
     Quirk("1e-7 is added to the denominator, and nothing to the numerator."),
@@ -31,23 +31,23 @@ def _reduce(values: Tensor, rank: int, axis: Axes, sample_weight: Tensor | None,
     return terms
 
 
-def _like(plain: str) -> Like:
-    def regions(source: str, name: str) -> Made:
-        def back(call: Arguments) -> Tensor:
+def _mapping(plain: str) -> ArgumentMapping:
+    def regions(source: str, name: str) -> Derived:
+        def to_plain(call: Arguments) -> Tensor:
             """One row of one channel for each score."""
             values: Tensor = vars(call)[name]
             axes = reduced_axes(call.axis, values.ndim)
             return values.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))[None].flatten(0, -2)[:, None]
 
-        return Made(source, "", lambda call: vars(call)[source], back)
+        return Derived(source, "", lambda call: vars(call)[source], to_plain)
 
-    return like(
+    return mapping(
         plain,
-        needs=Need("an axis after the classes", lambda call: call.input.ndim > 2),
+        precondition=Precondition("an axis after the classes", lambda call: call.input.ndim > 2),
         y_true=regions("target", "y_true"),
         y_pred=regions("input", "y_pred"),
-        axis=Made("batch", "", lambda call: [0] * call.batch + list(range(2, call.input.ndim))),
-        absorbs=["axis", "smooth_nr", "smooth_dr"],
+        axis=Derived("batch", "", lambda call: [0] * call.batch + list(range(2, call.input.ndim))),
+        accounts_for=["axis", "smooth_nr", "smooth_dr"],
     )
 
 
@@ -55,18 +55,18 @@ def _like(plain: str) -> Like:
     r"1 - \frac{2 \sum x y}{\sum x + \sum y + 10^{-7}}",
     signature(averages=False),
     (examples.SOFT_TARGETS, examples.PROBABILITIES),
-    _like("dice_loss"),
+    _mapping("dice_loss"),
     *_QUIRKS,
-    check=same_rank,
-    coupled=pools_rows,
+    check=check_reducible_axis,
+    coupled=couples_rows,
 )
 def dice(
     y_true: TargetProbabilities,
     y_pred: Probabilities,
-    sample_weight: SampleWeight = None,
+    sample_weight: SampleWeight | None = None,
     *,
     axis: Axes = None,
-    reduction: Reduction = DEFAULT,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """One minus the Dice overlap."""
     y_true, y_pred = aligned(y_true, y_pred)
@@ -78,19 +78,19 @@ def dice(
     r"1 - \frac{TP}{TP + \alpha FP + \beta FN + 10^{-7}}",
     signature(averages=False),
     (examples.SOFT_TARGETS, examples.PROBABILITIES),
-    _like("tversky_loss"),
+    _mapping("tversky_loss"),
     *_QUIRKS,
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def tversky(
     y_true: TargetProbabilities,
     y_pred: Probabilities,
-    sample_weight: SampleWeight = None,
+    sample_weight: SampleWeight | None = None,
     *,
     alpha: float = 0.5,
     beta: float = 0.5,
     axis: Axes = None,
-    reduction: Reduction = DEFAULT,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """One minus the Tversky index: Dice with its own weight on false positives and on false negatives."""
     y_true, y_pred = aligned(y_true, y_pred)

@@ -1,4 +1,4 @@
-"""Keras's regression, hinge and overlap losses."""
+"""Keras's regression and hinge losses."""
 
 import math
 from typing import Annotated
@@ -9,51 +9,63 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    Axes,
-    at_least,
-    half_slope,
-    has_elements,
-    huber,
-    normalised_apart,
-    pools_rows,
-    rising_abs,
-)
-from lossd.frameworks.conversions import (
-    like_cosine,
-    like_hinge,
-)
-from lossd.frameworks.declaration import Made, Quirk
+from lossd.frameworks.arguments import Axes, TargetDistribution, TargetEmbeddings
+from lossd.frameworks.arithmetic import abs_with_unit_slope, at_least, huber
+from lossd.frameworks.declaration import Derived, Quirk
 from lossd.frameworks.keras import keras
 from lossd.frameworks.keras.base import (
-    DEFAULT,
+    DEFAULT_REDUCTION,
     EPSILON,
     MEAN_FIRST,
     REDUCTION,
     Reduction,
-    SampleWeight,
     aligned,
     average,
-    like,
+    check_reducible_axis,
+    mapping,
     reduce,
-    same_rank,
     signature,
 )
-from lossd.spec import Delta, Prediction, Scores, Target, TargetProbabilities, Terms
+from lossd.frameworks.mappings import cosine_mapping, hinge_mapping
+from lossd.frameworks.quirks import half_slope_at_margin, normalised_before_broadcast
+from lossd.frameworks.shapes import check_not_empty, couples_rows
+from lossd.spec import (
+    NON_NEGATIVE,
+    Content,
+    Delta,
+    Embeddings,
+    Kind,
+    Prediction,
+    Role,
+    SampleWeight,
+    Scores,
+    Target,
+    Terms,
+)
+
+_PositivePrediction = Annotated[
+    Tensor, Role(Kind.PREDICTION, "Predicted values.", NON_NEGATIVE, content=Content.POSITIVE)
+]
+_PositiveTarget = Annotated[Tensor, Role(Kind.TARGET, "True values.", NON_NEGATIVE, content=Content.POSITIVE)]
+_HingeLabels = Annotated[Tensor, Role(Kind.TARGET, "1 and -1, or 1 and 0.", content=Content.SIGNS)]
 
 _AVERAGED, _SUMMED = signature(), signature(averages=False)
 _REGRESSION = (examples.TARGETS, examples.PREDICTIONS)
 _POSITIVE = (examples.SOFT_TARGETS, examples.PROBABILITIES)
 _HINGE_QUIRKS = (
     "Labels are mapped to -1 and 1 if all of them are 0 or 1.",
-    half_slope("y_pred", "y_true"),
+    half_slope_at_margin("y_pred", "y_true"),
     MEAN_FIRST,
 )
 
 
-@keras.loss(r"\operatorname{mean}_c (y - x)^2", _AVERAGED, _REGRESSION, like("mse_loss"), MEAN_FIRST)
+@keras.loss(r"\operatorname{mean}_c (y - x)^2", _AVERAGED, _REGRESSION, mapping("mse_loss"), MEAN_FIRST)
 def mean_squared_error(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Squared error."""
     return average(torch.sub(*aligned(y_true, y_pred)).square(), sample_weight, reduction)
@@ -63,24 +75,34 @@ def mean_squared_error(
     r"\operatorname{mean}_c |y - x|",
     _AVERAGED,
     _REGRESSION,
-    like("l1_loss"),
+    mapping("l1_loss"),
     MEAN_FIRST,
     Quirk("The slope at zero error is -1.", lambda call: (call.y_true == call.y_pred).any(), gradient_only=True),
 )
 def mean_absolute_error(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Absolute error."""
-    return average(rising_abs(torch.sub(*aligned(y_true, y_pred))), sample_weight, reduction)
+    return average(abs_with_unit_slope(torch.sub(*aligned(y_true, y_pred))), sample_weight, reduction)
 
 
 @keras.loss(r"100 \operatorname{mean}_c \frac{|y - x|}{\max(|y|, 10^{-7})}", _AVERAGED, _REGRESSION, MEAN_FIRST)
 def mean_absolute_percentage_error(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Absolute error as a percentage of the true value."""
     y_true, y_pred = aligned(y_true, y_pred)
-    return average(100 * rising_abs((y_true - y_pred) / at_least(y_true.abs(), EPSILON)), sample_weight, reduction)
+    return average(
+        100 * abs_with_unit_slope((y_true - y_pred) / at_least(y_true.abs(), EPSILON)), sample_weight, reduction
+    )
 
 
 @keras.loss(
@@ -91,7 +113,11 @@ def mean_absolute_percentage_error(
     MEAN_FIRST,
 )
 def mean_squared_logarithmic_error(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: _PositiveTarget,
+    y_pred: _PositivePrediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Squared error between the logarithms of one plus each value."""
     truth, prediction = ((at_least(values, EPSILON) + 1).log() for values in aligned(y_true, y_pred))
@@ -102,25 +128,29 @@ def mean_squared_logarithmic_error(
     r"\operatorname{mean}_c \operatorname{Huber}_\delta(x - y)",
     _AVERAGED,
     _REGRESSION,
-    like("huber_loss"),
+    mapping("huber_loss"),
     MEAN_FIRST,
     name="Huber",
 )
 def huber_loss(
     y_true: Target,
     y_pred: Prediction,
-    sample_weight: SampleWeight = None,
+    sample_weight: SampleWeight | None = None,
     *,
     delta: Annotated[Delta, Field(gt=0)] = 1.0,
-    reduction: Reduction = DEFAULT,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Squared error near the target, absolute error beyond `delta`."""
     return average(huber(torch.sub(*aligned(y_pred, y_true)), delta), sample_weight, reduction)
 
 
-@keras.loss(r"\operatorname{mean}_c \log \cosh(x - y)", _AVERAGED, _REGRESSION, like("log_cosh_loss"), MEAN_FIRST)
+@keras.loss(r"\operatorname{mean}_c \log \cosh(x - y)", _AVERAGED, _REGRESSION, mapping("log_cosh_loss"), MEAN_FIRST)
 def log_cosh(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: Target,
+    y_pred: Prediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """The logarithm of the hyperbolic cosine of the error."""
     errors = torch.sub(*aligned(y_pred, y_true))
@@ -131,21 +161,25 @@ def log_cosh(
     r"\operatorname{mean}_c (x - y \log(x + 10^{-7}))",
     _AVERAGED,
     _POSITIVE,
-    like(
+    mapping(
         "poisson_nll_loss",
-        y_pred=Made(
+        y_pred=Derived(
             "input",
             "exponentiated",
             lambda call: call.input.exp() if call.log_input else call.input,
             lambda call: call.y_pred.log(),
         ),
-        absorbs=["log_input", "eps"],
+        accounts_for=["log_input", "eps"],
     ),
     Quirk("It takes rates, and adds 1e-7 inside the logarithm.", lambda call: (call.y_pred < 0.1).any()),
     MEAN_FIRST,
 )
 def poisson(
-    y_true: Target, y_pred: Prediction, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: _PositiveTarget,
+    y_pred: _PositivePrediction,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Negative log-likelihood of counts under Poisson rates, without the constant."""
     y_true, y_pred = aligned(y_true, y_pred)
@@ -156,20 +190,20 @@ def poisson(
     r"-\frac{x \cdot y}{\|x\| \|y\|}",
     _SUMMED,
     _REGRESSION,
-    like_cosine("y_pred", "y_true", reduction=REDUCTION),
+    cosine_mapping("y_pred", "y_true", reduction=REDUCTION),
     Quirk("It is -cos, not 1 - cos."),
-    normalised_apart("y_pred", "y_true"),
+    normalised_before_broadcast("y_pred", "y_true"),
     "Norms are floored at 1e-7, so a zero vector gives 0.",
-    check=same_rank,
-    coupled=pools_rows,
+    check=check_reducible_axis,
+    coupled=couples_rows,
 )
 def cosine_similarity(
-    y_true: Target,
-    y_pred: Prediction,
-    sample_weight: SampleWeight = None,
+    y_true: TargetEmbeddings,
+    y_pred: Embeddings,
+    sample_weight: SampleWeight | None = None,
     *,
     axis: Axes = -1,
-    reduction: Reduction = DEFAULT,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """The negative cosine of the angle between prediction and truth."""
     truth, prediction = (
@@ -183,7 +217,7 @@ def _signs(y_true: Tensor) -> Tensor:
     return torch.where(((y_true == 0) | (y_true == 1)).all(), 2 * y_true - 1, y_true)
 
 
-_SIGNS = Made("target", "", lambda call: call.target, lambda call: _signs(call.y_true))
+_SIGNS = Derived("target", "", lambda call: call.target, lambda call: _signs(call.y_true))
 
 
 def _hinge(y_true: Tensor, y_pred: Tensor, power: int, sample_weight: Tensor | None, reduction: Reduction) -> Terms:
@@ -198,11 +232,15 @@ def _hinge(y_true: Tensor, y_pred: Tensor, power: int, sample_weight: Tensor | N
     r"\operatorname{mean}_c \max(0, 1 - x y)",
     _AVERAGED,
     (examples.SIGNS, examples.PREDICTIONS),
-    like_hinge("y_pred", "y_true", y_true=_SIGNS, reduction=REDUCTION),
+    hinge_mapping("y_pred", "y_true", y_true=_SIGNS, reduction=REDUCTION),
     *_HINGE_QUIRKS,
 )
 def hinge(
-    y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: _HingeLabels,
+    y_pred: Scores,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Hinge loss against labels of 1 and -1."""
     return _hinge(y_true, y_pred, 1, sample_weight, reduction)
@@ -212,7 +250,11 @@ def hinge(
     r"\operatorname{mean}_c \max(0, 1 - x y)^2", _AVERAGED, (examples.SIGNS, examples.PREDICTIONS), *_HINGE_QUIRKS
 )
 def squared_hinge(
-    y_true: Target, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: _HingeLabels,
+    y_pred: Scores,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """The square of the hinge loss."""
     return _hinge(y_true, y_pred, 2, sample_weight, reduction)
@@ -223,10 +265,14 @@ def squared_hinge(
     _SUMMED,
     ([[0, 1, 0], [0, 0, 1]], examples.PROBABILITIES),
     "The true class enters the maximum as 0, so a wrong class never scores below 0.",
-    check=has_elements,
+    check=check_not_empty,
 )
 def categorical_hinge(
-    y_true: TargetProbabilities, y_pred: Scores, sample_weight: SampleWeight = None, *, reduction: Reduction = DEFAULT
+    y_true: TargetDistribution,
+    y_pred: Scores,
+    sample_weight: SampleWeight | None = None,
+    *,
+    reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """A hinge between the true class and the best wrong one."""
     y_true, y_pred = aligned(y_true, y_pred)

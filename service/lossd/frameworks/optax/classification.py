@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -11,40 +10,20 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    Axes,
-    SignTargets,
-    at_least,
-    by_label,
-    half_slope,
-    has_classes,
-    pattern,
-    pick,
-    pools_rows,
-    reduced_axes,
-    reducing,
-    sigmoid_cross_entropy,
-    softplus,
-    zero_times_infinity,
-)
-from lossd.frameworks.conversions import (
-    DENSE,
-    SPARSE,
-    classes_last,
-    kl_target,
-    like_hinge,
-)
-from lossd.frameworks.declaration import Like, Made, Quirk
+from lossd.frameworks.arguments import Axes, SignTargets, TargetDistribution, UncheckedClassIds
+from lossd.frameworks.arithmetic import at_least, pick, sigmoid_cross_entropy, softplus, weight_by_label
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
+from lossd.frameworks.mappings import DENSE, SPARSE, classes_last, hinge_mapping, kl_target
 from lossd.frameworks.optax import optax
+from lossd.frameworks.quirks import half_slope_at_margin, zero_times_infinity
+from lossd.frameworks.shapes import check_has_classes, couples_rows, exact_signature, reduced_axes, reduction_signature
 from lossd.spec import BinaryLogits, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
-from lossd.spec.roles import CLASS_IDS
 from lossd.spec.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
 
 _ClassAxes = Annotated[
     int | list[int], Field(description="The class axis, or several, whose classes count on in order.")
 ]
-_ClassIds = Annotated[Tensor, replace(CLASS_IDS, enforced=False)]
 _ELEMENTWISE = "logits: & *S, labels: & *S"
 
 
@@ -67,7 +46,9 @@ def _where_signature(params: Params, given: Mapping[str, Shape], axes: list[int]
     if broadcast_shape({"logits": logits, "where": mask}) != logits:
         message = f"where has shape {list(where)}, which does not broadcast to logits of shape {list(logits)}"
         raise InvalidError(message, "inputs.where", "shape")
-    return f"where: {pattern(where, rows=0 not in axes and len(mask) == len(logits) and mask[:1] == logits[:1])}"
+    return (
+        f"where: {exact_signature(where, rows=0 not in axes and len(mask) == len(logits) and mask[:1] == logits[:1])}"
+    )
 
 
 def _mask(where: Tensor, logits: Tensor, axis: int | list[int] | None) -> Tensor:
@@ -77,7 +58,7 @@ def _mask(where: Tensor, logits: Tensor, axis: int | list[int] | None) -> Tensor
 def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     logits = given["logits"]
     axes = reduced_axes(params["axis"], len(logits))
-    scores = pattern(logits, axes)
+    scores = exact_signature(logits, axes)
     return f"logits: & {scores}, labels: & {scores}, {_where_signature(params, given, axes)}"
 
 
@@ -85,20 +66,20 @@ def _dense_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     r"-\sum_c y_c \log \operatorname{softmax}(x)_c",
     _dense_shapes,
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like(
+    ArgumentMapping(
         "cross_entropy",
-        needs=DENSE,
+        precondition=DENSE,
         logits=classes_last("input", "logits"),
         labels=classes_last("target", "labels"),
-        absorbs=["axis"],
+        accounts_for=["axis"],
     ),
     Quirk(
         "A logit of -Infinity with a label of 0 gives NaN; mask it with where.", lambda call: call.logits.isinf().any()
     ),
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def softmax_cross_entropy(
-    logits: Logits, labels: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
+    logits: Logits, labels: TargetDistribution, where: Mask | None = None, *, axis: Axes = -1
 ) -> Tensor:
     """Softmax cross-entropy against class probabilities."""
     if where is None:
@@ -117,10 +98,10 @@ def _log_softmax(logits: Tensor, axis: int | list[int] | None) -> Tensor:
 def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     logits = given["logits"]
     axes = reduced_axes(params["axis"], len(logits))
-    has_classes("logits", math.prod(logits[axis] for axis in axes))
+    check_has_classes("logits", math.prod(logits[axis] for axis in axes))
     if len(axes) > 1 and "where" in given and _with_class_axis(given["where"], len(logits), axes) != logits:
         raise InvalidError("with several class axes, where must have the shape of logits", "inputs.where", "shape")
-    sizes = pattern(logits, axes).split()
+    sizes = exact_signature(logits, axes).split()
     samples = " ".join(size for axis, size in enumerate(sizes) if axis not in axes)
     return f"logits: {' '.join(sizes)}, labels: ~{samples}, {_where_signature(params, given, axes)}"
 
@@ -129,16 +110,22 @@ def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
     r"\log \sum_c e^{x_c} - x_y",
     _integer_shapes,
     (examples.LOGITS, examples.CLASS_IDS),
-    Like("cross_entropy", needs=SPARSE, logits=classes_last("input", "logits"), labels="target", absorbs=["axis"]),
+    ArgumentMapping(
+        "cross_entropy",
+        precondition=SPARSE,
+        logits=classes_last("input", "logits"),
+        labels="target",
+        accounts_for=["axis"],
+    ),
     Quirk(
         "No label is ignored: a negative one counts from the end, and one that is out of range gives NaN.",
         lambda call: ((call.labels < 0) | (call.labels >= call.logits.shape[call.axis])).any(),
     ),
     "A row that where masks whole costs 0.",
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def softmax_cross_entropy_with_integer_labels(
-    logits: Logits, labels: _ClassIds, where: Mask | None = None, *, axis: _ClassAxes = -1
+    logits: Logits, labels: UncheckedClassIds, where: Mask | None = None, *, axis: _ClassAxes = -1
 ) -> Tensor:
     """Softmax cross-entropy against class ids."""
     axes = reduced_axes(axis, logits.ndim)
@@ -160,7 +147,7 @@ def softmax_cross_entropy_with_integer_labels(
     r"-y \log \sigma(x) - (1 - y) \log \sigma(-x)",
     _ELEMENTWISE,
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like("binary_cross_entropy_with_logits", logits="input", labels="target"),
+    ArgumentMapping("binary_cross_entropy_with_logits", logits="input", labels="target"),
     zero_times_infinity("logits"),
 )
 def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabilities) -> Tensor:
@@ -172,11 +159,11 @@ def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabiliti
     r"-\alpha_t (1 - p_t)^\gamma \log p_t",
     _ELEMENTWISE,
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like(
+    ArgumentMapping(
         "sigmoid_focal_loss",
         logits="inputs",
         labels="targets",
-        alpha=Made(
+        alpha=Derived(
             "alpha",
             "",
             lambda call: None if call.alpha < 0 else call.alpha,
@@ -194,16 +181,16 @@ def sigmoid_focal_loss(
     share, against = torch.where(labels >= 0.5, labels, 1 - labels), torch.where(labels >= 0.5, -logits, logits)
     log_miss = logsigmoid(against) + share.log() + softplus((-share).log1p() - share.log() - against)
     values = sigmoid_cross_entropy(logits, labels) * (gamma * log_miss).exp()
-    return values if alpha is None else by_label(labels, alpha) * values
+    return values if alpha is None else weight_by_label(labels, alpha) * values
 
 
 @optax.loss(
     r"\max(0, 1 - x y)",
     "predictor_outputs: & *S, targets: & *S",
     (examples.PREDICTIONS, examples.SIGNS),
-    like_hinge("predictor_outputs", "targets"),
+    hinge_mapping("predictor_outputs", "targets"),
     "Every element is kept, and targets of 0 and 1 are not mapped to signs.",
-    half_slope("predictor_outputs", "targets"),
+    half_slope_at_margin("predictor_outputs", "targets"),
 )
 def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     """Hinge loss against labels of 1 and -1."""
@@ -212,9 +199,9 @@ def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
 
 @optax.loss(
     r"\sum_c y_c (\log y_c - x_c)",
-    reducing("log_predictions", "targets"),
+    reduction_signature("log_predictions", "targets"),
     (examples.LOG_PROBABILITIES, examples.SOFT_TARGETS),
-    Like("kl_div", log_predictions="input", targets=kl_target("targets"), absorbs=["log_target"]),
+    ArgumentMapping("kl_div", log_predictions="input", targets=kl_target("targets"), accounts_for=["log_target"]),
     Quirk(
         "The class axis is summed, so a mean of the result is over rows, not elements.",
         lambda call: call.reduction != "sum",
@@ -222,10 +209,10 @@ def hinge_loss(predictor_outputs: Scores, targets: SignTargets) -> Tensor:
     Quirk(
         "A log-prediction of -Infinity with a target of 0 gives NaN.", lambda call: call.log_predictions.isinf().any()
     ),
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def kl_divergence(
-    log_predictions: LogProbabilities, targets: TargetProbabilities, where: Mask | None = None, *, axis: Axes = -1
+    log_predictions: LogProbabilities, targets: TargetDistribution, where: Mask | None = None, *, axis: Axes = -1
 ) -> Tensor:
     """Kullback-Leibler divergence of log-probabilities from a target distribution."""
     values = targets * (targets.log().where(targets != 0, 0) - log_predictions)

@@ -1,7 +1,6 @@
 """optax's CTC, which marks padding with masks and writes log 0 as a large negative number."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated
 
 import torch
@@ -10,18 +9,30 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lossd.frameworks import examples
-from lossd.frameworks.alignment import batched, lacks_alignment, padded_targets, unnormalised
-from lossd.frameworks.blocks import at_least, at_most, one_hot
-from lossd.frameworks.declaration import Like, Made, Quirk
+from lossd.frameworks.arguments import PaddedTranscripts
+from lossd.frameworks.arithmetic import at_least, at_most, one_hot
+from lossd.frameworks.ctc import batched, lacks_alignment, padded_targets, unnormalised
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
 from lossd.frameworks.optax import optax
 from lossd.limits import STEP_WORK, Cost, checkpoint
-from lossd.spec import Kind, Layout, Logits, Option, Params, Role, elementwise_cost, pairwise_cost
-from lossd.spec.roles import CLASS_IDS
+from lossd.spec import (
+    Content,
+    InputWarning,
+    Kind,
+    Layout,
+    Logits,
+    Option,
+    Params,
+    Role,
+    elementwise_cost,
+    pairwise_cost,
+)
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
+from lossd_client.wire.tensors import first
 
-_Labels = Annotated[Tensor, replace(CLASS_IDS, enforced=False)]
-_Paddings = Annotated[Tensor, Role(Kind.MASK, "1 where the sequence has ended.")]
+_LogitPaddings = Annotated[Tensor, Role(Kind.MASK, "1 where the frames have ended.", content=Content.INPUT_LENGTHS)]
+_LabelPaddings = Annotated[Tensor, Role(Kind.MASK, "1 where the labels have ended.", content=Content.TARGET_LENGTHS)]
 
 _STEPS_PER_FRAME = 60
 _BYTES_PER_FRAME = 40_000  # autograd's own records
@@ -34,7 +45,7 @@ def _cost(layout: Layout) -> Cost:
     return steps + emissions + elementwise_cost(rows * frames * (labels + 1))
 
 
-def _check(inputs: Mapping[str, Array], params: Params) -> None:
+def _check(inputs: Mapping[str, Array], params: Params) -> InputWarning | None:
     _, frames, classes = inputs["logits"].shape
     if params["blank_id"] >= classes:
         raise InvalidError(
@@ -42,6 +53,13 @@ def _check(inputs: Mapping[str, Array], params: Params) -> None:
         )
     if not frames:
         raise InvalidError("logits has no frames", "inputs.logits", "shape")
+    labels = inputs["labels"]
+    if (unknown := ((labels < 0) | (labels >= classes)) & ~inputs["label_paddings"]).any():
+        place, value, _ = first(unknown, labels, "labels")
+        return InputWarning(
+            "out_of_range", f"{place} is {value}, but logits has {classes} classes; optax gives it probability 1"
+        )
+    return None
 
 
 def _paddings(lengths: Tensor, width: int) -> Tensor:
@@ -52,22 +70,22 @@ def _paddings(lengths: Tensor, width: int) -> Tensor:
     r"-\log \sum_{\pi \mapsto y} \prod_t \operatorname{softmax}(x_t)_{\pi_t}",
     "logits: N T C, logit_paddings: N T, labels: N S, label_paddings: N S",
     ([examples.LOGITS + examples.TARGETS], [[0, 0, 0, 1]], [[1, 2]], [[0, 0]]),
-    Like(
+    ArgumentMapping(
         "ctc_loss",
-        logits=Made(
+        logits=Derived(
             "log_probs",
             "batch first",
             lambda call: batched(call.log_probs).transpose(0, 1),
             lambda call: call.logits.log_softmax(2).transpose(0, 1),
         ),
-        logit_paddings=Made(
+        logit_paddings=Derived(
             "input_lengths",
             "as a padding mask",
             lambda call: _paddings(call.input_lengths, len(call.log_probs)),
             lambda call: (~call.logit_paddings).sum(1),
         ),
-        labels=Made("targets", "one padded row a sequence", padded_targets, lambda call: call.labels),
-        label_paddings=Made(
+        labels=Derived("targets", "one padded row a sequence", padded_targets, lambda call: call.labels),
+        label_paddings=Derived(
             "target_lengths",
             "as a padding mask",
             lambda call: _paddings(call.target_lengths, padded_targets(call).shape[1]),
@@ -93,9 +111,9 @@ def _paddings(lengths: Tensor, width: int) -> Tensor:
 )
 def ctc_loss(
     logits: Logits,
-    logit_paddings: _Paddings,
-    labels: _Labels,
-    label_paddings: _Paddings,
+    logit_paddings: _LogitPaddings,
+    labels: PaddedTranscripts,
+    label_paddings: _LabelPaddings,
     *,
     blank_id: Annotated[int, Field(ge=0, description="The class of the blank."), Option.BLANK] = 0,
     log_epsilon: Annotated[float, Field(description="What stands for the logarithm of 0.")] = -100_000,
@@ -113,12 +131,12 @@ def ctc_loss(
     frames = zip(emissions.unbind(1), logs[:, :, blank_id, None].unbind(1), logit_paddings.T[:, :, None], strict=True)
     for emission, blank, ended in frames:
         checkpoint()
-        ready = _joined(on_blank, on_label + to_next_label)
-        on_blank = on_blank.where(ended, _joined(ready + blank, on_label + blank + to_blank))
+        ready = _merge_paths(on_blank, on_label + to_next_label)
+        on_blank = on_blank.where(ended, _merge_paths(ready + blank, on_label + blank + to_blank))
         on_label = on_label.where(ended, torch.logaddexp(ready[:, :-1] + emission, on_label + emission))
-    likelihoods = at_most(_joined(on_blank, on_label), 0)
+    likelihoods = at_most(_merge_paths(on_blank, on_label), 0)
     return at_least(-likelihoods.gather(1, (~label_paddings).sum(1, keepdim=True))[:, 0], 0)
 
 
-def _joined(on_blank: Tensor, from_label: Tensor) -> Tensor:
+def _merge_paths(on_blank: Tensor, from_label: Tensor) -> Tensor:
     return torch.cat([on_blank[:, :1], torch.logaddexp(on_blank[:, 1:], from_label)], 1)

@@ -9,27 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    PAIRS,
-    Axes,
-    Labels,
-    Nonzero,
-    at_least,
-    at_most,
-    check_reducible,
-    masked_logsumexp,
-    normalised_apart,
-    pair_masks,
-    pools_rows,
-    reducing,
-    softplus,
-)
-from lossd.frameworks.conversions import (
-    like_cosine,
-)
-from lossd.frameworks.declaration import Arguments, Like, Made, Quirk
+from lossd.frameworks.arguments import Axes, Nonzero, TargetEmbeddings
+from lossd.frameworks.arithmetic import at_least, at_most, masked_logsumexp, pair_masks, softplus
+from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Quirk
+from lossd.frameworks.mappings import cosine_mapping
 from lossd.frameworks.optax import optax
-from lossd.spec import Embeddings, Mask, Params, Prediction, Target, pairwise_cost
+from lossd.frameworks.quirks import normalised_before_broadcast
+from lossd.frameworks.shapes import ROWS_ARE_COMPARED, check_reducible, couples_rows, reduction_signature
+from lossd.spec import Embeddings, Groups, Mask, Params, Prediction, Target, pairwise_cost
 from lossd_client.wire.dtypes import Array
 
 _EQUAL = "predictions: *S, targets: *S"
@@ -38,11 +25,11 @@ _EXAMPLE = (examples.PREDICTIONS, examples.TARGETS)
 _ZEROS = "Missing targets mean zeros."
 
 
-def _like(plain: str) -> Like:
+def _mapping(plain: str) -> ArgumentMapping:
     def targets(call: Arguments) -> object:
         return torch.zeros_like(call.predictions) if call.targets is None else call.targets
 
-    return Like(plain, predictions="input", targets=Made("target", "", lambda call: call.target, targets))
+    return ArgumentMapping(plain, predictions="input", targets=Derived("target", "", lambda call: call.target, targets))
 
 
 def _errors(predictions: Tensor, targets: Tensor | None) -> Tensor:
@@ -53,13 +40,15 @@ def _check_axis(inputs: Mapping[str, Array], params: Params) -> None:
     check_reducible(params["axis"], *(array.ndim for name, array in inputs.items() if name != "where"))
 
 
-@optax.loss("(x - y)^2", _EQUAL, _EXAMPLE, _like("mse_loss"), _ZEROS)
+@optax.loss("(x - y)^2", _EQUAL, _EXAMPLE, _mapping("mse_loss"), _ZEROS)
 def squared_error(predictions: Prediction, targets: Target | None = None) -> Tensor:
     """Squared error."""
     return _errors(predictions, targets).square()
 
 
-@optax.loss(r"\tfrac12 (x - y)^2", _EQUAL, _EXAMPLE, _like("mse_loss"), Quirk("The squared error is halved."), _ZEROS)
+@optax.loss(
+    r"\tfrac12 (x - y)^2", _EQUAL, _EXAMPLE, _mapping("mse_loss"), Quirk("The squared error is halved."), _ZEROS
+)
 def l2_loss(predictions: Prediction, targets: Target | None = None) -> Tensor:
     """Half the squared error."""
     return 0.5 * squared_error(predictions, targets)
@@ -69,7 +58,7 @@ def l2_loss(predictions: Prediction, targets: Target | None = None) -> Tensor:
     r"\tfrac12 q^2 + \delta (|x - y| - q), \quad q = \min(|x - y|, \delta)",
     _BROADCAST,
     _EXAMPLE,
-    _like("huber_loss"),
+    _mapping("huber_loss"),
     _ZEROS,
 )
 def huber_loss(predictions: Prediction, targets: Target | None = None, *, delta: float = 1.0) -> Tensor:
@@ -79,7 +68,7 @@ def huber_loss(predictions: Prediction, targets: Target | None = None, *, delta:
     return 0.5 * quadratic.square() + delta * (size - quadratic)
 
 
-@optax.loss(r"\log \cosh(x - y)", _BROADCAST, _EXAMPLE, _like("log_cosh_loss"), _ZEROS)
+@optax.loss(r"\log \cosh(x - y)", _BROADCAST, _EXAMPLE, _mapping("log_cosh_loss"), _ZEROS)
 def log_cosh(predictions: Prediction, targets: Target | None = None) -> Tensor:
     """The logarithm of the hyperbolic cosine of the error."""
     errors = _errors(predictions, targets)
@@ -88,19 +77,24 @@ def log_cosh(predictions: Prediction, targets: Target | None = None) -> Tensor:
 
 @optax.loss(
     r"1 - \frac{x \cdot y}{\|x\| \|y\|}",
-    reducing("predictions", "targets"),
+    reduction_signature("predictions", "targets"),
     _EXAMPLE,
-    like_cosine("predictions", "targets"),
-    normalised_apart("predictions", "targets"),
+    cosine_mapping("predictions", "targets"),
+    normalised_before_broadcast("predictions", "targets"),
     Quirk(
         "epsilon floors the squared norm; at its default of 0, a zero vector gives NaN.",
         lambda call: not (call.predictions.any(call.axis) & call.targets.any(call.axis)).all(),
     ),
     check=_check_axis,
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def cosine_distance(
-    predictions: Prediction, targets: Target, where: Mask | None = None, *, epsilon: float = 0.0, axis: Axes = -1
+    predictions: Embeddings,
+    targets: TargetEmbeddings,
+    where: Mask | None = None,
+    *,
+    epsilon: float = 0.0,
+    axis: Axes = -1,
 ) -> Tensor:
     """One minus the cosine of the angle between prediction and target."""
     pair = [vectors if where is None else vectors.where(where, 0) for vectors in (predictions, targets)]
@@ -110,13 +104,15 @@ def cosine_distance(
 
 @optax.loss(
     r"\max(0, d(a, p) - d(a, n) + m), \quad d(u, v) = (\textstyle\sum_c (u_c - v_c)^k + \epsilon)^{1/k}",
-    reducing("anchors", "positives", "negatives"),
+    reduction_signature("anchors", "positives", "negatives"),
     examples.TRIPLET,
-    Like("triplet_margin_loss", anchors="anchor", positives="positive", negatives="negative", norm_degree="p"),
+    ArgumentMapping(
+        "triplet_margin_loss", anchors="anchor", positives="positive", negatives="negative", norm_degree="p"
+    ),
     Quirk("eps is added to the sum of powers, not to each difference.", lambda call: call.eps),
     Quirk("No absolute value is taken, so an odd norm_degree is wrong or NaN.", lambda call: call.norm_degree % 2),
     check=_check_axis,
-    coupled=pools_rows,
+    coupled=couples_rows,
 )
 def triplet_margin_loss(
     anchors: Embeddings,
@@ -138,12 +134,12 @@ def triplet_margin_loss(
     r"\operatorname{mean}_{(i, p)} -\log \frac{e^{s_{ip}/\tau}}{e^{s_{ip}/\tau} + \sum_{n} e^{s_{in}/\tau}}",
     "embeddings: N D, labels: N",
     examples.LABELLED_EMBEDDINGS,
-    Like("pml.NTXentLoss"),
+    ArgumentMapping("pml.NTXentLoss", is_plain=False),
     Quirk("With no positive pair it is NaN.", lambda call: not pair_masks(call.labels)[0].any()),
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
-    coupled=PAIRS,
+    coupled=ROWS_ARE_COMPARED,
 )
-def ntxent(embeddings: Embeddings, labels: Labels, *, temperature: float = 0.07) -> Tensor:
+def ntxent(embeddings: Embeddings, labels: Groups, *, temperature: float = 0.07) -> Tensor:
     """Cross-entropy of each positive pair's cosine against those of its anchor's negatives."""
     wide = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
     units = wide * at_least(wide.square().sum(1, keepdim=True), torch.finfo(wide.dtype).eps).rsqrt()

@@ -6,31 +6,22 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.alignment import (
-    Blank,
-    ZeroInfinity,
-    batched,
-    lacks_alignment,
-    padded_targets,
-    surprisals,
-    unnormalised,
-)
-from lossd.frameworks.blocks import graded, has_elements
-from lossd.frameworks.declaration import Like, Made, Quirk
+from lossd.frameworks.arguments import PaddedTranscripts, ZeroInfinity
+from lossd.frameworks.arithmetic import straight_through
+from lossd.frameworks.ctc import batched, lacks_alignment, negative_log_likelihoods, padded_targets, unnormalised
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
 from lossd.frameworks.paddle import paddle
+from lossd.frameworks.shapes import check_not_empty
 from lossd.losses.ctc import InputLengths, TargetLengths, check_ctc, ctc_cost
-from lossd.spec import Kind, Logits, Params, Reduction, Role, Terms
+from lossd.spec import Blank, Logits, Params, Reduction, Terms
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-_Labels = Annotated[Tensor, Role(Kind.INTEGER, "Class ids without blanks, one padded row a sequence.")]
-
 
 def _check(inputs: Mapping[str, Array], params: Params) -> None:
-    has_elements(inputs, params)
+    check_not_empty(inputs, params)
     names = "labels", "input_lengths", "label_lengths"
     labels, frames, lengths = (inputs[name] for name in names)
     check_ctc(inputs["log_probs"].shape, labels, frames, lengths, params["blank"], names)
@@ -39,20 +30,22 @@ def _check(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(message, "inputs.label_lengths", "out_of_range")
 
 
-def _flat(source: str, name: str) -> Made:
-    return Made(source, "as a vector", lambda call: torch.atleast_1d(vars(call)[source]), lambda call: vars(call)[name])
+def _flat(source: str, name: str) -> Derived:
+    return Derived(
+        source, "as a vector", lambda call: torch.atleast_1d(vars(call)[source]), lambda call: vars(call)[name]
+    )
 
 
 @paddle.loss(
     r"-\log \sum_{\pi \to y} \prod_t \operatorname{softmax}(x_t)_{\pi_t}",
     "log_probs: T N C, labels: N S, input_lengths: N, label_lengths: N",
     examples.CTC,
-    Like(
+    ArgumentMapping(
         "ctc_loss",
-        log_probs=Made(
+        log_probs=Derived(
             "log_probs", "as a batch", lambda call: batched(call.log_probs), lambda call: call.log_probs.log_softmax(2)
         ),
-        labels=Made("targets", "one padded row a sequence", padded_targets, lambda call: call.labels),
+        labels=Derived("targets", "one padded row a sequence", padded_targets, lambda call: call.labels),
         input_lengths=_flat("input_lengths", "input_lengths"),
         label_lengths=_flat("target_lengths", "label_lengths"),
     ),
@@ -81,7 +74,7 @@ def _flat(source: str, name: str) -> Made:
 )
 def ctc_loss(
     log_probs: Logits,
-    labels: _Labels,
+    labels: PaddedTranscripts,
     input_lengths: InputLengths,
     label_lengths: TargetLengths,
     *,
@@ -96,9 +89,11 @@ def ctc_loss(
     """
     floor = math.log(torch.finfo(torch.promote_types(log_probs.dtype, torch.float32)).tiny)
     # torch's kernel already gives the gradient by the scores behind a softmax.
-    logs = graded(log_probs.log_softmax(2).clamp_min(floor), like=log_probs)
+    logs = straight_through(log_probs.log_softmax(2).clamp_min(floor), surrogate=log_probs)
     possible = ~lacks_alignment(labels, input_lengths, label_lengths)
-    values = surprisals(logs, labels, input_lengths * possible, label_lengths * possible, blank, zero_infinity)
+    values = negative_log_likelihoods(
+        logs, labels, input_lengths * possible, label_lengths * possible, blank, zero_infinity
+    )
     if norm_by_times:
-        values = graded(values, like=values / input_lengths)
+        values = straight_through(values, surrogate=values / input_lengths)
     return Terms(values, reduction, summands=values / label_lengths)

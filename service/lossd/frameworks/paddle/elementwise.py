@@ -7,24 +7,22 @@ import torch
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    CheckedProbabilities,
-    KLReduction,
-    LogTarget,
-    SignTargets,
-    by_label,
-    capped_bce_quirks,
-    graded,
+from lossd.frameworks.arguments import CheckedProbabilities, LogTarget, SignTargets
+from lossd.frameworks.arithmetic import (
+    abs_with_unit_slope,
     huber,
     kl_terms,
-    rising_abs,
     softplus,
-    zero_times_infinity,
+    straight_through,
+    weight_by_label,
 )
-from lossd.frameworks.declaration import Fixed, Like, Need, Quirk
+from lossd.frameworks.declaration import ArgumentMapping, Fixed, Precondition, Quirk
 from lossd.frameworks.paddle import NO_LABEL_GRADIENT, paddle
+from lossd.frameworks.quirks import capped_bce_quirks, zero_times_infinity
+from lossd.losses.divergences import KlReduction, KlTarget
 from lossd.spec import (
     BinaryLogits,
+    Content,
     Kind,
     LogProbabilities,
     Prediction,
@@ -44,11 +42,12 @@ _REGRESSION = (examples.PREDICTIONS, examples.TARGETS)
 _HUBER = r"\tfrac12 d^2 \text{ if } |d| \le \delta, \text{ else } \delta (|d| - \tfrac12 \delta), \quad d = y - x"
 _IGNORED_LABEL = -100
 
-_FloatTarget = Annotated[Tensor, Role(Kind.PREDICTION, "True values, of a float type.")]
-_Normalizer = Annotated[Tensor, Role(Kind.CONSTANT, "What each loss is divided by.")]
+_FloatTarget = Annotated[Tensor, Role(Kind.PREDICTION, "True values, of a float type.", frozen=True)]
+_Normalizer = Annotated[Tensor, Role(Kind.CONSTANT, "What each loss is divided by.", content=Content.POSITIVE)]
 
-_SINGLE_DELTA = Quirk(
-    "delta is rounded to float32.", lambda call: call.input.dtype == torch.float64 and _single(call.delta) != call.delta
+_FLOAT32_DELTA = Quirk(
+    "delta is rounded to float32.",
+    lambda call: call.input.dtype == torch.float64 and _to_float32(call.delta) != call.delta,
 )
 _SIGMOID_QUIRKS = (
     Quirk(
@@ -62,7 +61,7 @@ _SIGMOID_QUIRKS = (
 )
 
 
-def _single(number: float) -> float:
+def _to_float32(number: float) -> float:
     with np.errstate(over="ignore"):
         return float(np.float32(number))
 
@@ -70,7 +69,7 @@ def _single(number: float) -> float:
 def _sigmoid_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | None = None) -> Tensor:
     if pos_weight is None:
         # The kernel takes the slope of max(x, 0) as 0 at 0, but that of |x| as 1.
-        values = logit.relu() - logit * label + (1 + (-rising_abs(logit)).exp()).log()
+        values = logit.relu() - logit * label + (1 + (-abs_with_unit_slope(logit)).exp()).log()
     else:
         values = (1 - label) * logit + (label * (pos_weight - 1) + 1) * softplus(-logit)
     return values.where(label.trunc() != _IGNORED_LABEL, 0)
@@ -80,42 +79,42 @@ def _sigmoid_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | No
     _HUBER,
     _EQUAL,
     (*_REGRESSION, 2.0),
-    Like("huber_loss", label="target"),
-    _SINGLE_DELTA,
+    ArgumentMapping("huber_loss", label="target"),
+    _FLOAT32_DELTA,
     "This is the operator: it has no reduction and no default delta, and adds the output residual = label - input.",
     outputs=("loss", "residual"),
 )
 def huber_loss(input: Prediction, label: _FloatTarget, *, delta: float) -> Terms:
     """The Huber loss of each element, and its residual."""
     residual = label - input
-    return Terms(huber(residual, _single(delta)), extras={"residual": residual})
+    return Terms(huber(residual, _to_float32(delta)), extras={"residual": residual})
 
 
 @paddle.loss(
     _HUBER,
     _EQUAL,
     _REGRESSION,
-    Like("smooth_l1_loss", label="target", delta="beta", is_huber=Fixed(False)),
-    Like("huber_loss", label="target", is_huber=Fixed(True)),
+    ArgumentMapping("smooth_l1_loss", label="target", delta="beta", is_huber=Fixed(False)),
+    ArgumentMapping("huber_loss", label="target", is_huber=Fixed(True)),
     "Despite its name it is the Huber loss, delta times torch's smooth L1, unless is_huber=false.",
-    _SINGLE_DELTA,
+    _FLOAT32_DELTA,
     Quirk("With is_huber=false a delta of 0 gives NaN.", lambda call: not call.is_huber and not call.delta),
 )
 def smooth_l1_loss(
     input: Prediction, label: Target, *, reduction: Reduction = "mean", delta: float = 1.0, is_huber: bool = True
 ) -> Terms:
     """The Huber loss, or smooth L1."""
-    values = huber(label - input, _single(delta))
+    values = huber(label - input, _to_float32(delta))
     return Terms(values if is_huber else values / delta, reduction)
 
 
-@paddle.loss("(x - y)^2", _BROADCAST, _REGRESSION, Like("mse_loss", label="target"))
+@paddle.loss("(x - y)^2", _BROADCAST, _REGRESSION, ArgumentMapping("mse_loss", label="target"))
 def mse_loss(input: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
     """Squared error."""
     return Terms((input - label).square(), reduction)
 
 
-@paddle.loss("|x - y|", _BROADCAST, _REGRESSION, Like("l1_loss", label="target"))
+@paddle.loss("|x - y|", _BROADCAST, _REGRESSION, ArgumentMapping("l1_loss", label="target"))
 def l1_loss(input: Prediction, label: Target, *, reduction: Reduction = "mean") -> Terms:
     """Absolute error."""
     return Terms((input - label).abs(), reduction)
@@ -125,12 +124,12 @@ def l1_loss(input: Prediction, label: Target, *, reduction: Reduction = "mean") 
     r"y (\log y - x)",
     _EQUAL,
     (examples.LOG_PROBABILITIES, examples.SOFT_TARGETS),
-    Like("kl_div", label="target"),
+    ArgumentMapping("kl_div", label="target"),
     "A label of 0 or less costs nothing.",
     "Paddle takes an unknown reduction for none; here it is refused.",
 )
 def kl_div(
-    input: LogProbabilities, label: Target, *, reduction: KLReduction = "mean", log_target: LogTarget = False
+    input: LogProbabilities, label: KlTarget, *, reduction: KlReduction = "mean", log_target: LogTarget = False
 ) -> Terms:
     """Kullback-Leibler divergence of log-probabilities from a target distribution."""
     if log_target:
@@ -144,7 +143,7 @@ def kl_div(
     r"-w (y \log p + (1 - y) \log (1 - p))",
     [f"{_EQUAL}, weight: ~*S"],
     (examples.PROBABILITIES, examples.SOFT_TARGETS),
-    Like("binary_cross_entropy", label="target"),
+    ArgumentMapping("binary_cross_entropy", label="target"),
     *capped_bce_quirks("input"),
 )
 def binary_cross_entropy(
@@ -158,7 +157,7 @@ def binary_cross_entropy(
     held = input.detach()
     values = (label - 1) * (1 - held).log().clamp_min(-100) - label * held.log().clamp_min(-100)
     slope = (held - label.detach()) / ((1 - held) * held).clamp_min(1e-12)
-    values = graded(values, like=values + input * slope)
+    values = straight_through(values, surrogate=values + input * slope)
     return Terms(values if weight is None else values * weight, reduction)
 
 
@@ -166,7 +165,7 @@ def binary_cross_entropy(
     r"-w (w_+ y \log \sigma(x) + (1 - y) \log \sigma(-x))",
     "logit: *S, label: *S, weight: ~*S, pos_weight: ~*S",
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like("binary_cross_entropy_with_logits", logit="input", label="target"),
+    ArgumentMapping("binary_cross_entropy_with_logits", logit="input", label="target"),
     *_SIGMOID_QUIRKS,
 )
 def binary_cross_entropy_with_logits(
@@ -186,8 +185,10 @@ def binary_cross_entropy_with_logits(
     r"-y \log (p + \epsilon) - (1 - y) \log (1 - p + \epsilon)",
     "input: N 1, label: N 1",
     ([[0.8], [0.3]], [[1.0], [0.0]]),
-    Like(
-        "binary_cross_entropy", label="target", needs=Need("a single column", lambda call: call.input.shape[1:] == (1,))
+    ArgumentMapping(
+        "binary_cross_entropy",
+        label="target",
+        precondition=Precondition("a single column", lambda call: call.input.shape[1:] == (1,)),
     ),
     Quirk("epsilon is added inside both logarithms, so a confident mistake costs 9.21.", lambda call: call.epsilon),
     has_float64=False,
@@ -205,7 +206,12 @@ def log_loss(input: Probabilities, label: TargetProbabilities, *, epsilon: float
         "logit: *S D, label: *S D, normalizer: D",
     ],
     (examples.LOGITS, examples.SOFT_TARGETS),
-    Like("sigmoid_focal_loss", needs=Need("an alpha", lambda call: call.alpha >= 0), logit="inputs", label="targets"),
+    ArgumentMapping(
+        "sigmoid_focal_loss",
+        precondition=Precondition("an alpha", lambda call: call.alpha >= 0),
+        logit="inputs",
+        label="targets",
+    ),
     "The default reduction is the sum.",
     *_SIGMOID_QUIRKS,
 )
@@ -219,8 +225,8 @@ def sigmoid_focal_loss(
     reduction: Reduction = "sum",
 ) -> Terms:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
-    values = by_label(label, alpha) * _sigmoid_cross_entropy(logit, label)
-    values = (1 - by_label(label, logit.sigmoid())) ** gamma * values
+    values = weight_by_label(label, alpha) * _sigmoid_cross_entropy(logit, label)
+    values = (1 - weight_by_label(label, logit.sigmoid())) ** gamma * values
     return Terms(values if normalizer is None else values / normalizer, reduction)
 
 
@@ -228,7 +234,7 @@ def sigmoid_focal_loss(
     r"\max(0, m - y (x_1 - x_2))",
     "input: & *S, other: & *S, label: & *S",
     (*_REGRESSION, examples.SIGNS),
-    Like("margin_ranking_loss", input="input1", other="input2", label="target"),
+    ArgumentMapping("margin_ranking_loss", input="input1", other="input2", label="target"),
     Quirk(
         "The slope exactly at the margin is 0.",
         lambda call: ((call.input - call.other) * call.label == call.margin).any(),

@@ -8,33 +8,19 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.blocks import (
-    PAIRS,
-    Cast,
-    Labels,
-    LogitsOrProbabilities,
-    cast,
-    graded,
-    has_classes,
-    has_elements,
-    normalising,
-    one_hot,
-)
-from lossd.frameworks.conversions import (
-    class_target,
-    classes_last,
-    is_dense,
-    softmax,
-    softmax_axis,
-)
-from lossd.frameworks.declaration import Arguments, Fixed, Like, Made, Quirk
+from lossd.frameworks.arguments import Cast, logits_or_probabilities
+from lossd.frameworks.arithmetic import cast, one_hot, straight_through
+from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Fixed, Quirk
+from lossd.frameworks.mappings import class_target, classes_last, is_dense, softmax, softmax_axis
 from lossd.frameworks.paddle import NO_LABEL_GRADIENT, paddle
+from lossd.frameworks.shapes import ROWS_ARE_COMPARED, check_has_classes, check_not_empty, softmax_signature
 from lossd.spec import (
     Axis,
     ClassIds,
     ClassTarget,
     ClassWeight,
     Embeddings,
+    Groups,
     Logits,
     LogProbabilities,
     Params,
@@ -47,6 +33,8 @@ from lossd.spec.shapes import Shape, check_axis
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
+_ClassScores = Annotated[Tensor, logits_or_probabilities("use_softmax", default=True)]
+
 _FLOOR = 64
 _LOG_OF_ZERO = -1e20
 _FLOOR_TEXT = f"Logits are floored at {_FLOOR} below the largest in their row; the gradient ignores the floor."
@@ -54,7 +42,7 @@ _FLOOR_TEXT = f"Logits are floored at {_FLOOR} below the largest in their row; t
 
 def _floored_log_softmax(logits: Tensor, axis: int) -> Tensor:
     shifted = _shifted(logits, axis)
-    return graded(shifted.clamp_min(-_FLOOR), like=shifted).log_softmax(axis)
+    return straight_through(shifted.clamp_min(-_FLOOR), surrogate=shifted).log_softmax(axis)
 
 
 def _shifted(logits: Tensor, axis: int) -> Tensor:
@@ -72,7 +60,9 @@ def _cross_entropy(scores: Tensor, label: Tensor, axis: int, *, use_softmax: boo
         logs = _floored_log_softmax(scores, axis)
     else:
         scores = scores if soft else scores.gather(axis, label)
-        logs = graded(scores.log().masked_fill(scores == 0, scores.new_tensor(_LOG_OF_ZERO)), like=scores.log())
+        logs = straight_through(
+            scores.log().masked_fill(scores == 0, scores.new_tensor(_LOG_OF_ZERO)), surrogate=scores.log()
+        )
     if not soft:
         return -(logs.gather(axis, label) if use_softmax else logs)
     values = -(label * logs).sum(axis, keepdim=True)
@@ -80,10 +70,10 @@ def _cross_entropy(scores: Tensor, label: Tensor, axis: int, *, use_softmax: boo
         return values
     # The kernel's gradient is softmax - label, which takes for granted that the labels sum to 1.
     surrogate = scores * (logs.exp() - label).detach() - label * logs.detach()
-    return graded(values, like=surrogate.sum(axis, keepdim=True))
+    return straight_through(values, surrogate=surrogate.sum(axis, keepdim=True))
 
 
-def _undivided(values: Tensor) -> float:
+def _empty_mean(values: Tensor) -> float:
     """Paddle's mean where the weights sum to 0."""
     return float(values.detach().sum())
 
@@ -95,7 +85,7 @@ def _cross_entropy_shapes(params: Params, shapes: Mapping[str, Shape]) -> list[s
 
 def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
     scores, label, smoothed = inputs["input"], inputs["label"], params["label_smoothing"] > 0
-    has_classes("input", scores.shape[params["axis"]])
+    check_has_classes("input", scores.shape[params["axis"]])
     if params["soft_label"] and params["ignore_index"] > 0:
         raise InvalidError("Paddle cannot ignore a class of soft labels", "params.ignore_index", "param")
     smoothed_ids = smoothed and label.ndim < scores.ndim
@@ -111,28 +101,28 @@ def _is_soft(call: Arguments) -> bool:
     return bool(call.soft_label or call.label_smoothing)
 
 
-_SOFT = Made("target", "", is_dense)
+_SOFT = Derived("target", "", is_dense)
 
 
 @paddle.loss(
     r"-w \sum_c y_c \log \operatorname{softmax}(\max(x, \max_k x_k - 64))_c",
     _cross_entropy_shapes,
     (examples.LOGITS, examples.CLASS_IDS),
-    Like(
+    ArgumentMapping(
         "cross_entropy",
         input=classes_last("input", "input"),
         label=class_target("label", "input"),
         soft_label=_SOFT,
         use_softmax=Fixed(True),
-        absorbs=["axis", "soft_label"],
+        accounts_for=["axis", "soft_label"],
     ),
-    Like(
+    ArgumentMapping(
         "cross_entropy",
         input=classes_last("input", "input", softmax, "as probabilities, "),
         label=class_target("label", "input"),
         soft_label=_SOFT,
         use_softmax=Fixed(False),
-        absorbs=["axis", "soft_label"],
+        accounts_for=["axis", "soft_label"],
     ),
     Quirk(_FLOOR_TEXT, lambda call: call.use_softmax and _is_floored(call.input, call.axis)),
     Quirk(
@@ -166,7 +156,7 @@ _SOFT = Made("target", "", is_dense)
     check=_check_cross_entropy,
 )
 def cross_entropy(
-    input: LogitsOrProbabilities,
+    input: _ClassScores,
     label: ClassTarget,
     weight: ClassWeight | None = None,
     *,
@@ -197,12 +187,12 @@ def cross_entropy(
         values.squeeze(axis) if squeeze else values,
         reduction,
         counts,
-        empty_mean=_undivided(values) if input.numel() else math.nan,
+        empty_mean=_empty_mean(values) if input.numel() else math.nan,
     )
 
 
 def _check_nll(inputs: Mapping[str, Array], params: Params) -> None:
-    has_classes("input", inputs["input"].shape[1])
+    check_has_classes("input", inputs["input"].shape[1])
     if params["reduction"] != "none" and (inputs["label"] == params["ignore_index"]).any():
         message = 'reducing over ignored labels corrupts memory in Paddle; use reduction "none", or the plain nll_loss'
         raise InvalidError(message, "params.reduction", "param")
@@ -212,7 +202,7 @@ def _check_nll(inputs: Mapping[str, Array], params: Params) -> None:
     "-w_y x_y",
     ["input: N C *D, label: N *D, weight: C", "input: N C, label: N 1, weight: C"],
     (examples.LOG_PROBABILITIES, examples.CLASS_IDS),
-    Like("nll_loss", label="target"),
+    ArgumentMapping("nll_loss", label="target"),
     "A mean or sum with an ignored label corrupts Paddle's memory, so it is refused.",
     Quirk("A mean over zero weights is 0.", lambda call: call.weight is not None and not call.weight[call.label].any()),
     check=_check_nll,
@@ -230,24 +220,24 @@ def nll_loss(
     kept = label != ignore_index
     weights = kept if weight is None else weight[label * kept] * kept
     values = (-input.gather(1, label * kept) * weights).where(kept, 0).squeeze(1)
-    return Terms(values, reduction, weights.squeeze(1), empty_mean=_undivided(values))
+    return Terms(values, reduction, weights.squeeze(1), empty_mean=_empty_mean(values))
 
 
 @paddle.loss(
     r"\operatorname{CE}(A P^\top, Y) + \frac{\lambda}{4} (\operatorname{mean} \|a\|^2 + \operatorname{mean} \|p\|^2)",
     ["anchor: N D, positive: N D, labels: N", "anchor: N D, positive: N D, labels: N 1"],
     (examples.PREDICTIONS, examples.TARGETS, [0.0, 1.0]),
-    Like("npair_loss"),
+    ArgumentMapping("npair_loss"),
     Quirk(_FLOOR_TEXT, lambda call: _is_floored(call.anchor @ call.positive.T, 1)),
     has_float64=False,
-    check=has_elements,
+    check=check_not_empty,
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
-    coupled=PAIRS,
+    coupled=ROWS_ARE_COMPARED,
 )
 def npair_loss(
     anchor: Embeddings,
     positive: Embeddings,
-    labels: Labels,
+    labels: Groups,
     *,
     l2_reg: Annotated[float, Field(description="The weight of the penalty on the embeddings' norms.")] = 0.002,
 ) -> Tensor:
@@ -260,9 +250,9 @@ def npair_loss(
 
 @paddle.loss(
     r"\log \operatorname{softmax}(\max(x, \max_k x_k - 64))",
-    normalising("x", "axis"),
+    softmax_signature("x", "axis"),
     (examples.LOGITS,),
-    Like("log_softmax", x="input", axis=softmax_axis("axis")),
+    ArgumentMapping("log_softmax", x="input", axis=softmax_axis("axis")),
     Quirk(_FLOOR_TEXT, lambda call: _is_floored(call.x, -1 if call.axis is None else call.axis)),
     "A null axis means the last, as it did in Paddle 1.8.5.",
     outputs=("output",),

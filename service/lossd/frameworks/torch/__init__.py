@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import Unpack
 
-from lossd.frameworks.declaration import Framework, Like, Made, Quirk, Shapes
-from lossd.spec.declaration import LOSSES, LossFunction, LossTraits
+from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Quirk
+from lossd.spec.declaration import LOSSES, LossFunction, LossTraits, Signatures
 
 pytorch = Framework("torch", "torch 2.13.0")
 
 
-def mirrors(
+def torch_loss(
     plain: Callable[..., object],
     *traits: Quirk | str,
-    shapes: Shapes | None = None,
-    sources: Mapping[str, Made] | None = None,
+    shapes: Signatures | None = None,
+    sources: Mapping[str, Derived] | None = None,
     **options: Unpack[LossTraits],
 ) -> Callable[[LossFunction], LossFunction]:
     """Declare the function whose name, arguments, formula and example a plain loss shares."""
-    twin = LOSSES[plain.__name__]
-    like = Like(twin.name)
-    like.sources.update(sources or {})
-    options["outputs"] = twin.outputs
-    return pytorch.loss(twin.formula, shapes or twin.shapes, twin.example, like, *traits, **options)
+    declared = LOSSES[plain.__name__]
+    mapping = ArgumentMapping(declared.name)
+    mapping.sources.update(sources or {})
+    options["outputs"] = declared.outputs
+    return pytorch.loss(declared.formula, shapes or declared.shapes, declared.example, mapping, *traits, **options)

@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.frameworks.blocks import Cast, cast, has_classes, normalising, widely
-from lossd.frameworks.conversions import (
-    softmax_axis,
-)
+from lossd.frameworks.arguments import Cast
+from lossd.frameworks.arithmetic import cast, in_float32_or_wider
 from lossd.frameworks.declaration import Quirk
-from lossd.frameworks.torch import mirrors
+from lossd.frameworks.mappings import softmax_axis
+from lossd.frameworks.shapes import check_has_classes, softmax_signature
+from lossd.frameworks.torch import torch_loss
 from lossd.limits import Cost
 from lossd.losses import classification, linear_head, margins
 from lossd.losses import softmax as plain_softmax
@@ -55,7 +55,7 @@ def _check_ignored(inputs: Mapping[str, Array], params: Params) -> None:
 
 def _check_scores(inputs: Mapping[str, Array], params: Params) -> None:
     scores = inputs["input"]
-    has_classes("input", scores.shape[min(scores.ndim - 1, 1)])
+    check_has_classes("input", scores.shape[min(scores.ndim - 1, 1)])
     _check_ignored(inputs, params)
 
 
@@ -65,7 +65,7 @@ def _by_class(values: Tensor, target: Tensor, weight: Tensor | None, ignored: in
     return Terms(values, reduction, label_weights(target.reshape(values.shape), weight, ignored)[1])
 
 
-@mirrors(classification.cross_entropy, _MASKED, check=_check_scores)
+@torch_loss(classification.cross_entropy, _MASKED, check=_check_scores)
 def cross_entropy(
     input: Logits,
     target: ClassTarget,
@@ -84,11 +84,11 @@ def cross_entropy(
 
 
 def _check_linear(inputs: Mapping[str, Array], params: Params) -> None:
-    has_classes("linear_weight", len(inputs["linear_weight"]))
+    check_has_classes("linear_weight", len(inputs["linear_weight"]))
     _check_ignored(inputs, params)
 
 
-@mirrors(
+@torch_loss(
     linear_head.linear_cross_entropy,
     "All the logits are held at once.",
     check=_check_linear,
@@ -119,7 +119,7 @@ def linear_cross_entropy(
     )
 
 
-@mirrors(
+@torch_loss(
     classification.nll_loss,
     Quirk(
         "A log-probability of -Infinity gives NaN where its class weight is 0.",
@@ -141,10 +141,10 @@ def nll_loss(
     return _by_class(values, target, weight, ignore_index, reduction)
 
 
-@mirrors(
+@torch_loss(
     margins.multi_margin_loss,
     shapes=[f"{pair}, weight: C" for pair in _MULTI_MARGIN_SHAPES],
-    check=lambda inputs, _: has_classes("input", inputs["input"].shape[-1]),
+    check=lambda inputs, _: check_has_classes("input", inputs["input"].shape[-1]),
 )
 def multi_margin_loss(
     input: Scores,
@@ -156,41 +156,43 @@ def multi_margin_loss(
     reduction: Reduction = "mean",
 ) -> Terms:
     """Multiclass hinge loss: the true class should lead every other by the margin."""
-    return Terms(widely(functional.multi_margin_loss, input, target, p, margin, weight, reduction="none"), reduction)
+    return Terms(
+        in_float32_or_wider(functional.multi_margin_loss, input, target, p, margin, weight, reduction="none"), reduction
+    )
 
 
 def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
     ids, classes = inputs["target"], inputs["target"].shape[-1]
-    has_classes("input", classes)
+    check_has_classes("input", classes)
     refuse_where((ids < -1) | (ids >= classes), ids, "target", f"a class id below {classes}, or -1 to end the row")
 
 
-@mirrors(
+@torch_loss(
     margins.multilabel_margin_loss,
     check=_check_label_lists,
     cost=lambda layout: elementwise_cost(layout.elements) + Cost(work=_PAIR_WORK * layout.elements * layout["C"]),
 )
 def multilabel_margin_loss(input: Scores, target: margins.LabelLists, *, reduction: Reduction = "mean") -> Terms:
     """Multilabel hinge loss: every true class should lead every false one by 1."""
-    return Terms(widely(functional.multilabel_margin_loss, input, target, reduction="none"), reduction)
+    return Terms(in_float32_or_wider(functional.multilabel_margin_loss, input, target, reduction="none"), reduction)
 
 
 def _dim(dim: int | None, rank: int) -> int:
     return int(rank not in (0, 1, 3)) if dim is None else dim
 
 
-_SOFTMAX_SHAPES = normalising("input", "dim", lambda rank: _dim(None, rank))
+_SOFTMAX_SHAPES = softmax_signature("input", "dim", lambda rank: _dim(None, rank))
 _DIM = softmax_axis("dim", lambda call: _dim(None, call.input.ndim))
 _Dim = Annotated[int | None, Field(description="The class axis; null leaves the choice to torch.")]
 
 
-@mirrors(plain_softmax.log_softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
+@torch_loss(plain_softmax.log_softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
 def log_softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
     """The logarithm of a softmax."""
     return cast(input, dtype).log_softmax(_dim(dim, input.ndim))
 
 
-@mirrors(plain_softmax.softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
+@torch_loss(plain_softmax.softmax, _IMPLICIT_DIM, shapes=_SOFTMAX_SHAPES, sources={"dim": _DIM})
 def softmax(input: Logits, *, dim: _Dim = None, dtype: Cast = None) -> Tensor:
     """Logits as probabilities."""
     return cast(input, dtype).softmax(_dim(dim, input.ndim))

@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping
 
-from lossd.frameworks.alignment import Blank, ZeroInfinity, batched, surprisals
-from lossd.frameworks.blocks import has_elements
+from lossd.frameworks.arguments import ZeroInfinity
+from lossd.frameworks.ctc import batched, negative_log_likelihoods
 from lossd.frameworks.declaration import Quirk
-from lossd.frameworks.torch import mirrors
+from lossd.frameworks.shapes import check_not_empty
+from lossd.frameworks.torch import torch_loss
 from lossd.losses import ctc
 from lossd.losses.ctc import InputLengths, TargetLengths
-from lossd.spec import LogProbabilities, Params, Reduction, Terms
+from lossd.spec import Blank, LogProbabilities, Params, Reduction, Terms
 from lossd_client.wire.dtypes import Array
 
 
 def _check(inputs: Mapping[str, Array], params: Params) -> None:
-    has_elements(inputs, params)
+    check_not_empty(inputs, params)
     lengths = inputs["input_lengths"], inputs["target_lengths"]
     ctc.check_ctc(inputs["log_probs"].shape, inputs["targets"], *lengths, params["blank"])
 
 
-@mirrors(
+@torch_loss(
     ctc.ctc_loss,
     Quirk("The gradient is by the logits, as if a log_softmax came first.", gradient_only=True),
     check=_check,
@@ -39,7 +40,7 @@ def ctc_loss(
 
     The mean first divides each loss by its transcript's length.
     """
-    values = surprisals(
+    values = negative_log_likelihoods(
         batched(log_probs), targets, input_lengths.flatten(), target_lengths.flatten(), blank, zero_infinity
     )
     values = values.reshape(log_probs.shape[1:-1])

@@ -9,23 +9,18 @@ from pydantic import Field
 from torch import Tensor, broadcast_tensors
 from torch.nn import functional
 
-from lossd.frameworks.blocks import (
-    BROADCASTS,
-    CheckedProbabilities,
-    KLReduction,
-    LogTarget,
-    SignTargets,
-    capped_bce_quirks,
-    has_equal_ranks,
-    kl_terms,
-    zero_times_infinity,
-)
+from lossd.frameworks.arguments import CheckedProbabilities, LogTarget, SignTargets
+from lossd.frameworks.arithmetic import kl_terms
 from lossd.frameworks.declaration import Quirk
-from lossd.frameworks.torch import mirrors
+from lossd.frameworks.quirks import BROADCASTS, capped_bce_quirks, zero_times_infinity
+from lossd.frameworks.shapes import check_equal_ranks
+from lossd.frameworks.torch import torch_loss
 from lossd.losses import binary, divergences, likelihoods, margins, regression
+from lossd.losses.divergences import KlReduction
 from lossd.spec import (
     NON_NEGATIVE,
     BinaryLogits,
+    Content,
     Delta,
     Epsilon,
     Kind,
@@ -55,7 +50,9 @@ _ZERO_WEIGHT = Quirk(
 )
 
 _CheckedTargets = Annotated[Tensor, replace(TARGET_PROBABILITIES, enforced=True)]
-_Variances = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE, enforced=True)]
+_Variances = Annotated[
+    Tensor, Role(Kind.PREDICTION, "Predicted variances.", NON_NEGATIVE, enforced=True, content=Content.POSITIVE)
+]
 
 
 def _check_weight(inputs: Mapping[str, Array], params: Params) -> None:
@@ -68,7 +65,7 @@ def _weighted(values: Tensor, weight: Tensor | None) -> Tensor:
     return values if weight is None else values * weight
 
 
-@mirrors(regression.mse_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
+@torch_loss(regression.mse_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
 def mse_loss(
     input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean"
 ) -> Terms:
@@ -79,7 +76,7 @@ def mse_loss(
     return Terms(_weighted((input - target).square(), weight), reduction, weight)
 
 
-@mirrors(regression.l1_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
+@torch_loss(regression.l1_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
 def l1_loss(input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean") -> Terms:
     """Absolute error.
 
@@ -88,7 +85,7 @@ def l1_loss(input: Prediction, target: Target, weight: Weight | None = None, *, 
     return Terms(_weighted((input - target).abs(), weight), reduction, weight)
 
 
-@mirrors(regression.huber_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
+@torch_loss(regression.huber_loss, BROADCASTS, _ZERO_WEIGHT, shapes=_WEIGHTED, check=_check_weight)
 def huber_loss(
     input: Prediction,
     target: Target,
@@ -106,7 +103,7 @@ def huber_loss(
     return Terms(_weighted(values, weight), reduction)
 
 
-@mirrors(regression.smooth_l1_loss, BROADCASTS, shapes=_BROADCAST)
+@torch_loss(regression.smooth_l1_loss, BROADCASTS, shapes=_BROADCAST)
 def smooth_l1_loss(input: Prediction, target: Target, *, reduction: Reduction = "mean", beta: Delta = 1.0) -> Terms:
     """The Huber loss over `beta`."""
     prediction, truth = broadcast_tensors(input, target)
@@ -118,7 +115,7 @@ def _check_not_nan(inputs: Mapping[str, Array], params: Params) -> None:
         refuse_where(np.isnan(inputs[name]), inputs[name], name, "between 0 and 1")
 
 
-@mirrors(binary.binary_cross_entropy, *capped_bce_quirks("input"), check=_check_not_nan)
+@torch_loss(binary.binary_cross_entropy, *capped_bce_quirks("input"), check=_check_not_nan)
 def binary_cross_entropy(
     input: CheckedProbabilities, target: _CheckedTargets, weight: Weight | None = None, *, reduction: Reduction = "mean"
 ) -> Terms:
@@ -126,7 +123,7 @@ def binary_cross_entropy(
     return Terms(_weighted(functional.binary_cross_entropy(input, target, reduction="none"), weight), reduction)
 
 
-@mirrors(binary.binary_cross_entropy_with_logits, zero_times_infinity("input"))
+@torch_loss(binary.binary_cross_entropy_with_logits, zero_times_infinity("input"))
 def binary_cross_entropy_with_logits(
     input: BinaryLogits,
     target: TargetProbabilities,
@@ -140,7 +137,7 @@ def binary_cross_entropy_with_logits(
     return Terms(values, reduction)
 
 
-@mirrors(
+@torch_loss(
     binary.multilabel_soft_margin_loss,
     BROADCASTS,
     zero_times_infinity("input"),
@@ -153,7 +150,7 @@ def multilabel_soft_margin_loss(
     return Terms(functional.multilabel_soft_margin_loss(input, target, weight, reduction="none"), reduction)
 
 
-@mirrors(
+@torch_loss(
     binary.soft_margin_loss,
     Quirk(
         "The exponential overflows, so a very wrong score costs infinity.",
@@ -166,7 +163,7 @@ def soft_margin_loss(input: Scores, target: Signs, *, reduction: Reduction = "me
     return Terms(functional.soft_margin_loss(input, target, reduction="none"), reduction)
 
 
-@mirrors(
+@torch_loss(
     divergences.kl_div,
     BROADCASTS,
     zero_times_infinity("input"),
@@ -180,7 +177,7 @@ def kl_div(
     input: LogProbabilities,
     target: divergences.KlTarget,
     *,
-    reduction: KLReduction = "mean",
+    reduction: KlReduction = "mean",
     log_target: LogTarget = False,
 ) -> Terms:
     """Kullback-Leibler divergence of log-probabilities from a target distribution."""
@@ -188,7 +185,7 @@ def kl_div(
     return kl_terms(values, reduction, input.shape[:1])
 
 
-@mirrors(likelihoods.poisson_nll_loss, BROADCASTS, zero_times_infinity("input"), shapes=_BROADCAST)
+@torch_loss(likelihoods.poisson_nll_loss, BROADCASTS, zero_times_infinity("input"), shapes=_BROADCAST)
 def poisson_nll_loss(
     input: likelihoods.Rates,
     target: likelihoods.Counts,
@@ -213,7 +210,7 @@ def _check_variance(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(f"var has shape {list(given)}, but must be {wanted}", "inputs.var", "shape")
 
 
-@mirrors(
+@torch_loss(
     likelihoods.gaussian_nll_loss,
     BROADCASTS,
     Quirk(
@@ -242,11 +239,11 @@ def gaussian_nll_loss(
     return Terms(functional.gaussian_nll_loss(input, target, var, full, eps, reduction="none"), reduction)
 
 
-@mirrors(
+@torch_loss(
     margins.margin_ranking_loss,
     BROADCASTS,
     shapes="input1: & *S, input2: & *S, target: & *S",
-    check=has_equal_ranks,
+    check=check_equal_ranks,
 )
 def margin_ranking_loss(
     input1: Scores, input2: Scores, target: SignTargets, *, margin: Margin = 0.0, reduction: Reduction = "mean"
@@ -255,7 +252,7 @@ def margin_ranking_loss(
     return Terms(functional.margin_ranking_loss(input1, input2, target, margin, reduction="none"), reduction)
 
 
-@mirrors(
+@torch_loss(
     margins.hinge_embedding_loss,
     BROADCASTS,
     "A target other than 1 and -1 is charged for both cases.",

@@ -7,9 +7,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.frameworks.blocks import BROADCASTS, has_equal_ranks, has_norm
 from lossd.frameworks.declaration import Quirk
-from lossd.frameworks.torch import mirrors
+from lossd.frameworks.quirks import BROADCASTS
+from lossd.frameworks.shapes import check_equal_ranks, check_norm_order
+from lossd.frameworks.torch import torch_loss
 from lossd.losses import embeddings
 from lossd.spec import Embeddings, Epsilon, Margin, Reduction, Signs, Swap, Terms
 
@@ -21,7 +22,7 @@ def _is_short(vectors: Tensor) -> bool:
     return bool((vectors.square().sum(-1) < 1e-12 / torch.finfo(vectors.dtype).eps).any())
 
 
-@mirrors(
+@torch_loss(
     embeddings.cosine_embedding_loss,
     BROADCASTS,
     Quirk(
@@ -34,7 +35,7 @@ def _is_short(vectors: Tensor) -> bool:
         "input1: & N C, input2: & N C, target: 1",
         "input1: & C, input2: & C, target: ",
     ],
-    check=lambda inputs, params: has_equal_ranks({name: inputs[name] for name in ("input1", "input2")}, params),
+    check=lambda inputs, params: check_equal_ranks({name: inputs[name] for name in ("input1", "input2")}, params),
 )
 def cosine_embedding_loss(
     input1: Embeddings, input2: Embeddings, target: Signs, *, margin: Margin = 0.0, reduction: Reduction = "mean"
@@ -43,7 +44,7 @@ def cosine_embedding_loss(
     return Terms(functional.cosine_embedding_loss(input1, input2, target, margin, reduction="none"), reduction)
 
 
-@mirrors(embeddings.triplet_margin_loss, BROADCASTS, shapes=_TRIPLETS, check=has_norm)
+@torch_loss(embeddings.triplet_margin_loss, BROADCASTS, shapes=_TRIPLETS, check=check_norm_order)
 def triplet_margin_loss(
     anchor: Embeddings,
     positive: Embeddings,
@@ -60,7 +61,7 @@ def triplet_margin_loss(
     return Terms(values, reduction)
 
 
-@mirrors(embeddings.triplet_margin_with_distance_loss, BROADCASTS, shapes=_TRIPLETS, check=has_equal_ranks)
+@torch_loss(embeddings.triplet_margin_with_distance_loss, BROADCASTS, shapes=_TRIPLETS, check=check_equal_ranks)
 def triplet_margin_with_distance_loss(
     anchor: Embeddings,
     positive: Embeddings,

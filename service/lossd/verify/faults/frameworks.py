@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lossd.devices import to_numpy
 from lossd.engine.call import Call
-from lossd.frameworks.declaration import DIALECTS, Arguments, Dialect, Like
-from lossd.frameworks.translation import Translation, arguments_of, back, counterparts, forward
+from lossd.frameworks.declaration import FRAMEWORK_LOSSES, ArgumentMapping, Arguments, FrameworkLoss
+from lossd.frameworks.translation import Translation, arguments_of, counterparts, to_framework, to_plain
 from lossd.spec import Params, Terms
 from lossd.spec.declaration import LOSSES, Loss
 from lossd.verify.faults.registry import fault
@@ -39,9 +39,9 @@ def framework(reference: Reference) -> Iterator[Variant]:
         return
     for dialect, like in counterparts(plain):
         tried: list[Params] = [reference.params] if dialect.loss is reference.loss else []
-        for compensate in (True, False) if like.when(arguments) else ():
+        for compensate in (True, False) if like.precondition.holds(arguments) else ():
             try:
-                translation = forward(dialect, like, arguments, compensate=compensate)
+                translation = to_framework(dialect, like, arguments, compensate=compensate)
             except InvalidError:
                 continue
             call = _checked(reference, dialect.loss, translation)
@@ -52,7 +52,7 @@ def framework(reference: Reference) -> Iterator[Variant]:
 
 def _as_plain(loss: Loss, given: dict[str, Any]) -> tuple[Loss, Arguments]:
     if not loss.plain:
-        loss, given = back(DIALECTS[loss.name], arguments_of(loss, given))
+        loss, given = to_plain(FRAMEWORK_LOSSES[loss.name], arguments_of(loss, given))
     return loss, arguments_of(loss, given)
 
 
@@ -63,9 +63,15 @@ def _checked(reference: Reference, loss: Loss, translation: Translation) -> Call
 
 
 def _theirs(
-    reference: Reference, dialect: Dialect, like: Like, compensate: bool, call: Call, inputs: Tensors, params: Params
+    reference: Reference,
+    dialect: FrameworkLoss,
+    like: ArgumentMapping,
+    compensate: bool,
+    call: Call,
+    inputs: Tensors,
+    params: Params,
 ) -> Terms:
-    translation = forward(dialect, like, _as_plain(reference.loss, {**inputs, **params})[1], compensate=compensate)
+    translation = to_framework(dialect, like, _as_plain(reference.loss, {**inputs, **params})[1], compensate=compensate)
     # Some quirks, such as how 1 - 1e-7 rounds, exist only in float32.
     width = torch.float64 if reference.call.dtype == np.float64 else torch.float32
 

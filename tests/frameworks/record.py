@@ -1,6 +1,6 @@
 """Record what a framework answers to the seeded calls of `draws`. Run it where that framework is installed:
 
-    python -m tests.dialects.record keras 24 | xz > tests/dialects/recorded/keras.jsonl.xz
+    python -m tests.frameworks.record keras 24 | xz > tests/frameworks/recorded/keras.jsonl.xz
 
 A line holds a name, a seed, and the outputs and gradients, or the framework's refusal.
 """
@@ -12,7 +12,7 @@ import warnings
 
 import numpy as np
 
-from tests.dialects.draws import DRAWS, draw
+from tests.frameworks.draws import DRAWS, draw
 
 CONSTANTS = {"weight", "pos_weight", "sample_weight", "normalizer", "logit_paddings", "label_paddings"}
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.dialects.draws import draw
-from tests.dialects.record import upstream
+from tests.frameworks.draws import draw
+from tests.frameworks.record import upstream
 from tests.losses.calls import compute, main_output
 
 

@@ -1,17 +1,11 @@
 """What the frameworks' CTC losses share."""
 
-from typing import Annotated
-
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.frameworks.blocks import widely
+from lossd.frameworks.arithmetic import in_float32_or_wider
 from lossd.frameworks.declaration import Arguments
-
-Blank = Annotated[int, Field(description="The class that stands for no label.")]
-ZeroInfinity = Annotated[bool, Field(description="Replace an infinite loss by 0.")]
 
 
 def padded(labels: Tensor, lengths: Tensor, width: int) -> Tensor:
@@ -33,13 +27,13 @@ def batched(log_probs: Tensor) -> Tensor:
     return log_probs if log_probs.ndim == 3 else log_probs[:, None]
 
 
-def surprisals(
+def negative_log_likelihoods(
     log_probs: Tensor, labels: Tensor, frames: Tensor, lengths: Tensor, blank: int, zero_infinity: bool
 ) -> Tensor:
     """torch's kernel. Its table grows with the longest label sequence, so one that cannot fit is cut short."""
     followed = lengths.clamp_max(len(log_probs) + 1)
     labels = padded(labels, lengths, int(followed.max()))
-    return widely(functional.ctc_loss, log_probs, labels, frames, followed, blank, "none", zero_infinity)
+    return in_float32_or_wider(functional.ctc_loss, log_probs, labels, frames, followed, blank, "none", zero_infinity)
 
 
 def lacks_alignment(labels: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:

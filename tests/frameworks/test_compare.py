@@ -11,7 +11,7 @@ from lossd.limits import Limits
 from lossd.verify.compare import Comparison, prepare
 from lossd_client.errors import LimitError
 from lossd_client.wire import json_form
-from tests.dialects.draws import DRAWS, draw
+from tests.frameworks.draws import DRAWS, draw
 from tests.losses.calls import LIMITS, NAMES, compute, main_output
 
 EXTREME = {"input": [[0, 50], [0, -150]], "target": [0, 1]}

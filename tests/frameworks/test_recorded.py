@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from lossd import LossdError
-from tests.dialects.departures import ANSWERED, REFUSED, listed
-from tests.dialects.draws import DRAWS, draw
-from tests.dialects.judging import disagreement
-from tests.dialects.record import record
+from tests.frameworks.departures import ANSWERED, REFUSED, listed
+from tests.frameworks.draws import DRAWS, draw
+from tests.frameworks.judging import disagreement
+from tests.frameworks.record import record
 from tests.losses.calls import NAMES, PLAIN, compute
 
 LIVE_SEEDS = range(100, 400)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd.frameworks.declaration import Arguments, Like, Made, Need
+from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Precondition
 from lossd_client.errors import InvalidError
 
 
@@ -14,33 +14,33 @@ def is_dense(call: Arguments) -> bool:
     return bool(call.target.is_floating_point())
 
 
-DENSE = Need("targets that are probabilities", is_dense)
-SPARSE = Need("targets that are class ids", lambda call: not is_dense(call))
+DENSE = Precondition("targets that are probabilities", is_dense)
+SPARSE = Precondition("targets that are class ids", lambda call: not is_dense(call))
 
 
-def classes_last(source: str, name: str, convert: Callable[[Tensor], Tensor] | None = None, how: str = "") -> Made:
+def classes_last(source: str, name: str, convert: Callable[[Tensor], Tensor] | None = None, how: str = "") -> Derived:
     """Plain losses have their classes on axis 1. `convert` makes probabilities, so the way back takes a logarithm."""
 
-    def make(call: Arguments) -> Tensor:
+    def to_framework(call: Arguments) -> Tensor:
         return _move(convert(vars(call)[source]) if convert else vars(call)[source], 1, -1)
 
-    def back(call: Arguments) -> Tensor:
+    def to_plain(call: Arguments) -> Tensor:
         return _move(vars(call)[name].log() if convert else vars(call)[name], vars(call).get("axis", -1), 1)
 
-    return Made(source, f"{how}classes last", make, back)
+    return Derived(source, f"{how}classes last", to_framework, to_plain)
 
 
-def class_target(name: str, scores: str) -> Made:
+def class_target(name: str, scores: str) -> Derived:
     """Probabilities move as the scores do. Class ids may come with a class axis of size 1, which plain ones lack."""
     dense = classes_last("target", name)
 
-    def back(call: Arguments) -> Tensor:
+    def to_plain(call: Arguments) -> Tensor:
         target: Tensor = vars(call)[name]
         if target.is_floating_point():
             return _move(target, call.axis, 1)
         return target.squeeze(call.axis) if target.ndim == vars(call)[scores].ndim else target
 
-    return dense._replace(back=back)
+    return dense._replace(to_plain=to_plain)
 
 
 def _move(values: Tensor, origin: object, destination: int) -> Tensor:
@@ -55,13 +55,13 @@ def softmax(logits: Tensor) -> Tensor:
     return logits.softmax(min(logits.ndim - 1, 1))
 
 
-def exponentiated(source: str, name: str) -> Made:
-    return Made(source, "exponentiated", lambda call: vars(call)[source].exp(), lambda call: vars(call)[name].log())
+def exponentiated(source: str, name: str) -> Derived:
+    return Derived(source, "exponentiated", lambda call: vars(call)[source].exp(), lambda call: vars(call)[name].log())
 
 
-def kl_target(name: str) -> Made:
+def kl_target(name: str) -> Derived:
     """For a framework that has no `log_target`."""
-    return Made(
+    return Derived(
         "target",
         "exponentiated",
         lambda call: call.target.exp() if call.log_target else call.target,
@@ -69,39 +69,39 @@ def kl_target(name: str) -> Made:
     )
 
 
-def softmax_axis(name: str, default: Callable[[Arguments], int] = lambda _: -1) -> Made:
-    def back(call: Arguments) -> object:
+def softmax_axis(name: str, default: Callable[[Arguments], int] = lambda _: -1) -> Derived:
+    def to_plain(call: Arguments) -> object:
         return default(call) if vars(call)[name] is None else vars(call)[name]
 
-    return Made("dim", "", lambda call: -1 if call.dim is None else call.dim, back)
+    return Derived("dim", "", lambda call: -1 if call.dim is None else call.dim, to_plain)
 
 
-def like_hinge(scores: str, signs: str, **sources: Any) -> Like:
+def hinge_mapping(scores: str, signs: str, **sources: Any) -> ArgumentMapping:
     """The hinge loss ranks each score against 0, with a margin of 1."""
 
     def lead(call: Arguments) -> Tensor:
         difference: Tensor = call.input1 - call.input2
         return difference
 
-    return Like(
+    return ArgumentMapping(
         "margin_ranking_loss",
-        needs=Need("a margin of 1", lambda call: call.margin == 1),
-        implies=lambda call: {"input2": torch.zeros_like(vars(call)[scores]), "margin": 1.0},
-        absorbs=["input2", "margin"],
-        **{scores: Made("input1", "less input2", lead, lambda call: vars(call)[scores]), signs: "target", **sources},
+        precondition=Precondition("a margin of 1", lambda call: call.margin == 1),
+        adds=lambda call: {"input2": torch.zeros_like(vars(call)[scores]), "margin": 1.0},
+        accounts_for=["input2", "margin"],
+        **{scores: Derived("input1", "less input2", lead, lambda call: vars(call)[scores]), signs: "target", **sources},
     )
 
 
-def like_cosine(prediction: str, truth: str, **sources: Any) -> Like:
+def cosine_mapping(prediction: str, truth: str, **sources: Any) -> ArgumentMapping:
     """A cosine loss is the embedding loss of pairs that all belong together."""
 
-    def along_last(source: str, name: str) -> Made:
-        return Made(source, "", lambda call: vars(call)[source], lambda call: _move(vars(call)[name], call.axis, -1))
+    def along_last(source: str, name: str) -> Derived:
+        return Derived(source, "", lambda call: vars(call)[source], lambda call: _move(vars(call)[name], call.axis, -1))
 
-    return Like(
+    return ArgumentMapping(
         "cosine_embedding_loss",
-        needs=Need("targets that are all 1", lambda call: (call.target == 1).all()),
-        implies=lambda call: {"target": torch.ones_like(_move(vars(call)[prediction], call.axis, -1).sum(-1))},
-        absorbs=["target", "margin", "axis"],
+        precondition=Precondition("targets that are all 1", lambda call: (call.target == 1).all()),
+        adds=lambda call: {"target": torch.ones_like(_move(vars(call)[prediction], call.axis, -1).sum(-1))},
+        accounts_for=["target", "margin", "axis"],
         **{prediction: along_last("input1", prediction), truth: along_last("input2", truth), **sources},
     )
