@@ -1,13 +1,15 @@
 """Graphs that would crash, hang or exhaust a careless server."""
 
+import time
 import warnings
 from random import Random
 
 import numpy as np
 import pytest
+import torch
 from onnx import TensorProto
 
-from lossd.limits import Limits
+from lossd.limits import Deadline, Limits, under
 from lossd_client.errors import InvalidError, LimitError, LossdError
 from tests.graph.operator_cases import case, floats, reals
 from tests.graph.random_graphs import TRIALS
@@ -97,6 +99,41 @@ def test_a_long_chain_runs_and_a_doubling_one_is_refused():
 def test_the_size_of_a_graph_is_limited(nodes):
     with pytest.raises(LimitError, match="LOSSD_MAX_NODES"):
         Imported(model_of(nodes, {"x": floats([1])}), Limits(max_nodes=100))
+
+
+def price(model, inputs, **options):
+    return Imported(model).executor.plan({name: torch.tensor(each) for name, each in inputs.items()}, **options).cost
+
+
+@pytest.mark.parametrize(("op", "arguments"), [("Gather", ["first"]), ("Slice", ["first", "second"])])
+def test_the_gradient_of_a_part_is_priced_by_the_whole(op, arguments):
+    parts = [node(op, ["many", *arguments], [f"part{place}"]) for place in range(300)]
+    nodes = [node("Expand", ["x", "large"], ["many"]), *parts, node("Sum", [each.output[0] for each in parts], ["y"])]
+    inputs = {"x": floats([1])}
+    model = model_of(nodes, inputs, {"large": [20_000_000], "first": [0], "second": [1]})
+    assert price(model, inputs).work < 1e9 < 1e11 < price(model, inputs, gradients=True).work
+
+
+@pytest.mark.parametrize(
+    ("op", "rows", "groups", "dtype", "seconds"),
+    [("Conv", 1, 300_000, np.float32, 1.3), ("ConvTranspose", 1200, 1500, np.float64, 2.9)],
+)
+def test_a_convolution_is_priced_by_its_groups_and_rows(op, rows, groups, dtype, seconds):
+    """`seconds` is what one core took."""
+    use = case(op, np.ones((rows, groups, 1, 1), dtype), np.ones((groups, 1, 1, 1), dtype), group=groups)
+    assert seconds / 2 < price(use.model(), use.inputs).work / 2e10 < 2 * seconds
+
+
+@pytest.mark.parametrize(
+    "use",
+    [case("Neg", reals(2)), case("RNN", reals(3, 1, 1), reals(1, 1, 1), reals(1, 1, 1))],
+    ids=lambda use: use.op,
+)
+def test_a_backward_pass_stops_at_the_deadline(use):
+    inputs = {name: torch.tensor(array, requires_grad=True) for name, array in use.inputs.items()}
+    y = Imported(use.model()).run(inputs, gradients=True).outputs["y0"]
+    with under(Deadline(1, time.monotonic() - 2)), pytest.raises(LimitError, match="LOSSD_COMPUTE_TIMEOUT"):
+        y.sum().backward()
 
 
 def test_deep_nesting_is_refused():

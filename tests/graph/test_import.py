@@ -24,10 +24,10 @@ def refusal(model):
 
 def test_everything_unsupported_is_listed_in_one_message():
     branch = helper.make_graph([RELU], "branch", [], [])
-    nodes = [node(op, ["x"], [f"y{place}"]) for place, op in enumerate(["LSTM", "Det", "Relu", "Det"])]
+    nodes = [node(op, ["x"], [f"y{place}"]) for place, op in enumerate(["STFT", "Det", "Relu", "Det"])]
     nodes += [node("If", ["x"], ["a"], then_branch=branch), node("Relu", ["x"], ["b"], domain="com.example")]
     assert refusal(model_of(nodes, X)) == (
-        "the model has unsupported operators: Det, LSTM (export the model without them); "
+        "the model has unsupported operators: Det, STFT (export the model without them); "
         "unsupported subgraphs: If (export it without control flow); "
         "unsupported custom domains: com.example.Relu (export it with standard operators only)"
     )
@@ -90,6 +90,26 @@ def test_only_what_can_be_trained_is_a_parameter():
     assert set(imported.graph.parameters) == {"scale", "bias", "gain"}
     assert set(imported.graph.buffers) == {"mean", "var", "visible", "penalty"}
     assert imported.run(X).outputs["y"].shape == (4, 3)
+
+
+@pytest.mark.parametrize(("producer", "unnamed"), [("PaddlePaddle", {"/Constant_1"}), ("pytorch", set())])
+def test_weights_in_constant_nodes_are_parameters(producer, unnamed):
+    held = {"fc.w_0": reals(3, 3), "fc.b_0": reals(1), "bn.w_0": reals(3), "bn.w_1": reals(3), "six": floats(6)}
+    held |= {"Constant_2": floats([3]), "/Constant_1": reals(3), "bn.w_2": floats([1, 2, 3])}
+    nodes = [node("Constant", [], [name], value=numpy_helper.from_array(array)) for name, array in held.items()]
+    nodes += [
+        node("Gemm", ["x", "fc.w_0", "fc.b_0"], ["a"]),
+        node("BatchNormalization", ["a", "bn.w_0", "bn.w_0", "bn.w_1", "bn.w_2"], ["b"]),
+        node("Sum", ["b", "six", "Constant_2", "/Constant_1"], ["y"]),
+    ]
+    model = model_of(nodes, X)
+    model.producer_name = producer
+    imported = Imported(model)
+    assert set(imported.graph.parameters) == {"fc.w_0", "fc.b_0", "bn.w_0", *unnamed}
+    assert set(imported.graph.buffers) == {"bn.w_1", "bn.w_2"}
+    normal = (X["x"] @ held["fc.w_0"] + held["fc.b_0"] - held["bn.w_1"]) / np.sqrt(held["bn.w_2"] + 1e-5)
+    want = (normal + 1) * held["bn.w_0"] + 9 + held["/Constant_1"]
+    np.testing.assert_allclose(imported.run(X).outputs["y"].detach(), want, rtol=1e-5)
 
 
 def test_in_half_precision_sizes_and_masks_keep_their_digits():

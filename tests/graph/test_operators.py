@@ -67,3 +67,21 @@ def test_undefined_log_probabilities_are_nan(row):
 def test_a_piece_of_a_split(sizes, position, want):
     nodes = [node("SplitToSequence", ["x", "sizes"], ["pieces"]), node("SequenceAt", ["pieces", "position"], ["y"])]
     assert run(nodes, {"x": np.arange(5)}, {"sizes": sizes, "position": position}).tolist() == want
+
+
+def test_before_opset_21_a_group_norm_has_a_scale_for_each_group():
+    x, scale, bias = reals(2, 6, 3), reals(2), reals(2)
+    groups = x.reshape(2, 2, 9)
+    normal = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    nodes = [node("GroupNormalization", ["x", "scale", "bias"], ["y"], num_groups=2)]
+    got = run(nodes, {"x": x, "scale": scale, "bias": bias}, opset=18)
+    np.testing.assert_allclose(got, (normal * scale[:, None] + bias[:, None]).reshape(x.shape), atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(1, 1e-2), (11, 1e-6)])
+def test_attention_takes_its_softmax_in_the_precision_that_it_names(precision, tolerance):
+    query, key, value = 1 + reals(1, 1, 3, 4), 1e3 + reals(1, 1, 5, 4), reals(1, 1, 5, 4)
+    scores = torch.tensor(query).double() @ torch.tensor(key).double().mT / 2
+    nodes = [node("Attention", ["q", "k", "v"], ["y"], softmax_precision=precision)]
+    got = run(nodes, {"q": query, "k": key, "v": value}, opset=23)
+    np.testing.assert_allclose(got, scores.softmax(-1) @ torch.tensor(value).double(), atol=tolerance)

@@ -19,7 +19,7 @@ def test_resnet_50_gives_torchs_loss_and_every_gradient(cli, server, client, tmp
     assert cli("network", "put", "resnet-50", tmp_path / "resnet.onnx", "--url", server.url).status == 0
     generator, labels = torch.Generator().manual_seed(0), torch.tensor([281, 999])
     # In float32, rounding puts a few of the millions of ReLUs on the other side of zero; float64 shows the rest.
-    for dtype, side, tolerance in [("float32", 224, 2e-2), ("float64", 64, 1e-10)]:
+    for dtype, side, tolerance in [("float32", 224, 2e-3), ("float64", 64, 1e-10)]:
         images = torch.randn(2, 3, side, side, generator=generator, dtype=getattr(torch, dtype))
         parameters = dict(module.to(images.dtype).named_parameters())
         loss = F.cross_entropy(module(images).logits, labels)

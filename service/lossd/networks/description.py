@@ -30,7 +30,12 @@ def describe(version: Version, structure: Structure) -> Document:
         }
 
     nodes = (
-        {"name": node.outputs[0], "type": node.op, "from": list(filter(None, node.inputs)), "shape": None}
+        {
+            "name": next(filter(None, node.outputs)),
+            "type": node.op,
+            "from": list(filter(None, node.inputs)),
+            "shape": None,
+        }
         for node in graph.nodes
     )
     return summarize(version) | {

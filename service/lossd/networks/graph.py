@@ -34,7 +34,7 @@ class Node:
     name: str = ""
 
     def __str__(self) -> str:
-        return f"node {clip(self.name or next(iter(self.outputs), ''))} ({clip(self.op)})"
+        return f"node {clip(self.name or next(filter(None, self.outputs), ''))} ({clip(self.op)})"
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

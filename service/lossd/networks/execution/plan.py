@@ -9,6 +9,7 @@ from torch import Tensor
 from lossd.limits import STEP_WORK, Cost, checkpoint
 from lossd.networks.graph import Node
 from lossd.networks.operators import Operation, RunContext, Spec
+from lossd.networks.operators.spec import check_deadline_in_backward
 from lossd_client.errors import InvalidError
 
 _WORK_PER_ELEMENT = 15  # reading or writing one element, on the scale of `Cost.work`
@@ -24,6 +25,7 @@ class Step:
     inputs: tuple[str, ...]
     outputs: dict[str, Spec]
     work: float
+    gradient_work: float  # of the backward pass, where that is out of proportion to `work`
     frees: tuple[str, ...] = ()  # values that no later step reads
 
     @classmethod
@@ -37,7 +39,10 @@ class Step:
         work = STEP_WORK * max(1, (len(inputs) + len(operation.specs)) / _TENSORS_PER_STEP) + operation.work
         work += 0 if operation.view else _WORK_PER_ELEMENT * sum(spec.extent for spec in touched)
         outputs = {name: spec for name, spec in zip(node.outputs, operation.specs, strict=False) if name}
-        return cls(position, node, operation, inputs, outputs, work)
+        # The gradient of a part is written into zeros of the whole input's size, and then added to the others.
+        picks = (operation.sparse or operation.view) and specs[inputs[0]].extent > operation.specs[0].extent
+        gradient_work = _BACKWARD_FACTOR * _WORK_PER_ELEMENT * specs[inputs[0]].extent if picks else 0
+        return cls(position, node, operation, inputs, outputs, work, gradient_work)
 
     def run(self, values: dict[str, Tensor], context: RunContext) -> dict[str, Tensor]:
         """Add this step's outputs to `values`, and give the new values of the buffers that it updates."""
@@ -82,6 +87,8 @@ class ExecutionPlan:
             except InvalidError as error:
                 with step.node.named_in_errors():
                     raise error from None
+            for name in step.outputs:
+                check_deadline_in_backward(values[name])
             for name in self.buffers.intersection(updates):
                 values[name] = updates[name]
                 buffers[name] = updates[name].to(tensors[name].dtype)
@@ -130,5 +137,8 @@ def price(steps: Sequence[Step], leaves: Iterable[Spec], gradients: bool, conver
     leaf_bytes = sum(spec.nbytes for spec in leaves if spec.dtype.is_floating_point)
     copies = leaf_bytes if converted else 0
     if gradients:
-        return Cost(copies + allocated + 2 * peak + leaf_bytes, _BACKWARD_FACTOR * work)
+        return Cost(
+            copies + allocated + 2 * peak + leaf_bytes,
+            _BACKWARD_FACTOR * work + sum(step.gradient_work for step in steps),
+        )
     return Cost(copies + peak, work)

@@ -27,8 +27,10 @@ def import_model(body: bytes | memoryview, limits: Limits) -> tuple[Graph, dict[
         require(name not in tensors and name not in literals, f"two values are named {clip(name)}", "graph")
         tensors[name] = read_tensor(tensor, name, limits)
     nodes = untie_copies(model, nodes, tensors)
+    in_nodes = {name for proto in model.graph.node if proto.op_type == "Constant" for name in proto.output[:1]}
+    tensors |= {name: literals.pop(name) for name in list(literals) if name in in_nodes}
     limits.check("max_memory", sum(array.nbytes for array in tensors.values()), "the model's weights")
-    kinds = sort_tensors(model, nodes, tensors)
+    kinds = sort_tensors(model, nodes, tensors, in_nodes)
 
     def of_kind(kind: Kind) -> dict[str, Array]:
         return {name: array for name, array in tensors.items() if kinds[name] == kind}

@@ -65,7 +65,7 @@ def read_nodes(model: ModelProto, limits: Limits) -> tuple[list[Node], dict[str,
                 node = _piece(node, sequences) if node.op == "SequenceAt" else _modernised(node, opset, constants)
                 # Exporters name outputs that nothing reads, and that may be beyond what the operator computes.
                 rest = (name if name in used or node.op == "Split" else "" for name in node.outputs[1:])
-                nodes.append(replace(node, outputs=_trimmed((node.outputs[0], *rest))))
+                nodes.append(replace(node, outputs=_trimmed((node.outputs[0], *rest)) or node.outputs))
     return nodes, constants
 
 
@@ -115,7 +115,7 @@ def _keep(constants: dict[str, Array], name: str, value: Array) -> None:
 
 
 def _array(value: Any, dtype: type[np.generic] | None = None) -> Array:
-    require(not isinstance(value, str), "text stands where numbers belong", "param")
+    require(np.asarray(value).dtype.kind != "U", "text stands where numbers belong", "param")
     no_axes = isinstance(value, list) and not value
     with np.errstate(all="ignore"):
         array = np.asarray(value)
@@ -143,6 +143,8 @@ def _modernised(node: Node, opset: int, constants: dict[str, Array]) -> Node:
         _keep(constants, inputs[1], _array(attributes.pop(moved)))
     if node.op in ("Softmax", "LogSoftmax") and opset < 13:
         attributes = {"axis": 1, **attributes, "flatten": 1}
+    if node.op == "GroupNormalization" and opset < 21:
+        attributes["by_group"] = 1
     if node.op == "BatchNormalization" and len(node.outputs) > 1:
         attributes["training_mode"] = 1  # before opset 14, the further outputs were the only sign of it
     for name, value in attributes.items():

@@ -131,6 +131,8 @@ def read_attribute(attribute: AttributeProto, limits: Limits) -> Any:
             return float(str(np.float32(attribute.f)))
         case AttributeProto.STRING:
             return attribute.s[:_LONGEST_NAME].decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return [each[:_LONGEST_NAME].decode(errors="replace") for each in attribute.strings]
         case AttributeProto.INTS | AttributeProto.FLOATS:
             values = attribute.ints if attribute.type == AttributeProto.INTS else attribute.floats
             limits.check("max_nodes", len(values), f"the length of its attribute {clip(attribute.name)}")

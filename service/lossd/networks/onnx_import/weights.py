@@ -1,8 +1,8 @@
-"""Which of a model's tensors are parameters, buffers and constants. ONNX itself calls them all initializers."""
+"""Which of a model's tensors are parameters, buffers and constants. ONNX itself does not tell them apart."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -31,6 +31,7 @@ _SETTINGS: dict[str, dict[int, Kind]] = {
     "SoftmaxCrossEntropyLoss": {2: "constant"},
 }
 _GENERATED_NAME = re.compile(r"\d+|/.*|val_\d+")
+_GENERATED_CONSTANT_NAME = re.compile(r"\d+|/.*|val_\d+|onnx::.*|.*(const|auto_|helper).*", re.IGNORECASE)
 _MOST_SIZES = 32  # a float tensor with more elements is no list of sizes or scales
 _MASKING = 1e30
 _DISCRETE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin", *SHAPE_READERS}
@@ -59,7 +60,10 @@ def untie_copies(model: ModelProto, nodes: Sequence[Node], tensors: dict[str, Ar
     return kept
 
 
-def sort_tensors(model: ModelProto, nodes: Sequence[Node], tensors: Mapping[str, Array]) -> dict[str, Kind]:
+def sort_tensors(
+    model: ModelProto, nodes: Sequence[Node], tensors: Mapping[str, Array], in_nodes: Collection[str]
+) -> dict[str, Kind]:
+    """`in_nodes` names the tensors that were Constant nodes; the others were initializers."""
     notes = {
         value.name: _NOTED_KINDS[note.value]
         for value in (*model.graph.value_info, *model.graph.input)
@@ -72,8 +76,16 @@ def sort_tensors(model: ModelProto, nodes: Sequence[Node], tensors: Mapping[str,
             uses[name].add(_SETTINGS.get(node.op, {}).get(position, "parameter"))
     shaping, differentiable = _shaping(nodes), _differentiable(nodes, [each.name for each in model.graph.output])
 
+    def is_literal(name: str, array: Array) -> bool:
+        """Whether a Constant node holds numbers from the model's code. Paddle keeps its weights there too."""
+        if notes or name in shaping or not array.ndim:
+            return True
+        return bool(_GENERATED_CONSTANT_NAME.fullmatch(name)) and (array.size <= 1 or model.producer_name == "pytorch")
+
     def kind(name: str, array: Array) -> Kind:
         is_float = array.dtype in FLOATS
+        if name in in_nodes and is_literal(name, array):
+            return "constant"
         if name in shaping and (not is_float or array.size <= _MOST_SIZES):
             return "constant"
         if name in notes:

@@ -1,6 +1,7 @@
 """Attention and rotary positions, which torch exports as single operators from opset 23 on."""
 
 import math
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -32,14 +33,17 @@ def attention(
     qk_matmul_output_mode: int = 0,  # concerns only the fourth output
     scale: float | None = None,
     softcap: float = 0.0,
+    softmax_precision: Literal[1, 10, 11, 16] | None = None,
 ) -> Operation:
+    """`softmax_precision` is an ONNX type code. torch takes the softmax in float32 at least, whichever is named."""
     require(not softcap, "its attribute softcap is not supported", "unsupported")
     same_type(query, key, value, mask if mask and mask.dtype != torch.bool else None)
     q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
     batch, heads, length, features = q.shape
     fits = k.shape[:3] == v.shape[:3] and (k.shape[0], k.shape[3]) == (batch, features) and heads % k.shape[1] == 0
     require(fits and query.rank == key.rank == value.rank, f"its inputs {query}, {key} and {value} do not fit together")
-    scores = Spec((batch, heads, length, k.shape[2]), torch.promote_types(q.dtype, torch.float32))
+    dtype = torch.float64 if softmax_precision == 11 else q.dtype
+    scores = Spec((batch, heads, length, k.shape[2]), torch.promote_types(dtype, torch.float32))
     require_broadcast_to(mask, scores.shape, "mask")
     require(not mask or mask.shape[-1:] == scores.shape[-1:], "its mask must cover every key", "unsupported")
     result = q.resized(3, v.shape[3]) if query.rank == 4 else query.resized(2, heads * v.shape[3])
@@ -47,20 +51,20 @@ def attention(
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         packed = query.dim() == 3
         query, key, value = (
-            each.unflatten(2, (spec.shape[1], -1)).transpose(1, 2) if packed else each
+            (each.unflatten(2, (spec.shape[1], -1)).transpose(1, 2) if packed else each).to(dtype)
             for each, spec in ((query, q), (key, k), (value, v))
         )
         if mask is not None:
-            mask = mask[(None,) * (4 - mask.dim())]
+            mask = mask[(None,) * (4 - mask.dim())].to(dtype if mask.is_floating_point() else torch.bool)
             if is_causal:
                 past = torch.ones(scores.shape[2:], dtype=torch.bool, device=mask.device).tril()
                 mask = mask & past if mask.dtype == torch.bool else torch.where(past, mask, -math.inf)
         causal, grouped = bool(is_causal) and mask is None, k.shape[1] != heads
         y = F.scaled_dot_product_attention(query, key, value, mask, 0, causal, scale=scale, enable_gqa=grouped)
-        return y.transpose(1, 2).flatten(2) if packed else y
+        return (y.transpose(1, 2).flatten(2) if packed else y).to(q.dtype)
 
-    work = product_work(scores.extent * (features + v.shape[3] + 100), q.dtype)
-    repeated = sum(each.resized(1, heads).nbytes for each in (q, k, v))
+    work = product_work(scores.extent * (features + v.shape[3] + 100), dtype)
+    repeated = sum(each.resized(1, heads).typed(dtype).nbytes for each in (q, k, v))
     return Operation(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)
 
 

@@ -125,16 +125,21 @@ def group_norm(
     num_groups: Positive,
     epsilon: NonNegativeFloat = 1e-5,
     stash_type: StashType = 1,
+    by_group: Flag = 0,
 ) -> Operation:
+    """With `by_group`, scale and bias may have one entry for each group, as they had before opset 21."""
     same_type(x, scale, bias)
-    channels = _channels(x, scale=scale, bias=bias)
+    channels = _channels(x)
     require(channels % num_groups == 0, f"its {channels} channels do not divide into {num_groups} groups")
-    return Operation(
-        lambda x, scale, bias: torch.group_norm(x.contiguous(), num_groups, scale, bias, epsilon),
-        x,
-        _WORK * x.extent,
-        scratch=x.nbytes,
-    )
+    entries = num_groups if by_group and scale.shape == (num_groups,) else channels
+    require_shape(scale, (entries,), "scale")
+    require_shape(bias, (entries,), "bias")
+
+    def kernel(x: Tensor, *affine: Tensor) -> Tensor:
+        scale, bias = (each.repeat_interleave(channels // entries) for each in affine)
+        return torch.group_norm(x.contiguous(), num_groups, scale, bias, epsilon)
+
+    return Operation(kernel, x, _WORK * x.extent, scratch=x.nbytes)
 
 
 @operator("InstanceNormalization")

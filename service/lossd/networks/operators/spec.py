@@ -8,6 +8,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from lossd.limits import checkpoint
 from lossd_client.errors import DTypeError, InvalidError, clip
 
 Shape = tuple[int, ...]
@@ -112,3 +113,9 @@ def checked_indices(indices: Tensor, size: int, *, wrap: bool = True) -> Tensor:
         index = most if most >= size else least
         raise InvalidError(f"the index {index} is outside the {size} entries (0 to {size - 1})", code="out_of_range")
     return torch.where(indices < 0, indices + size, indices) if least < 0 else indices
+
+
+def check_deadline_in_backward(tensor: Tensor) -> None:
+    """Make a backward pass stop at this tensor if the call is out of time or abandoned."""
+    if tensor.grad_fn is not None:
+        tensor.register_hook(lambda _: checkpoint())

@@ -18,6 +18,8 @@ Sizes = Sequence[Positive] | None
 Pads = Sequence[NonNegative] | None
 
 _POOL_WORK = 40  # for each element of each window
+# torch's general convolution kernels loop over the groups, and over the rows in each.
+_GROUP_WORK, _ROW_WORK, _FAST_ROW_WORK = 100_000, 25_000, 3_000
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ def conv(
     # Some of torch's kernels first unfold the input, into one column for each place of the window.
     columns = x.shaped((*x.shape[:2], *window.kernel, *window.output))
     work = product_work(result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
+    fast = x.dtype == torch.float32 and max(window.dilations) == 1
+    work += group * (_GROUP_WORK + x.shape[0] * (_FAST_ROW_WORK if fast else _ROW_WORK))
     scratch = columns.nbytes + window.padded(x).nbytes + result.nbytes + weight.nbytes
     return Operation(kernel, result, work, scratch, keeps_scratch=not window.padded_by_torch)
 
@@ -185,6 +189,7 @@ def conv_transpose(
     result, whole_result = (x.shaped((x.shape[0], filters, *sizes)) for sizes in (output, uncropped))
     columns = x.shaped((x.shape[0], filters, *weight.shape[2:], *x.shape[2:]))
     work = product_work(whole_result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
+    work += group * (_GROUP_WORK + x.shape[0] * _ROW_WORK)
     return Operation(
         kernel, result, work, columns.nbytes + 2 * whole_result.nbytes + result.nbytes, keeps_scratch=False
     )
