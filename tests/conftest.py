@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("LOSSD_")]:
     del os.environ[variable]
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture(scope="session")
