@@ -51,7 +51,14 @@ MAX_OPTION_VALUES = 1 << 18
 _TENSOR_SECTIONS = ("inputs", "targets", "grad_outputs", "weights")
 _MOST_SLIPS = 1000
 _SPELT = {"Infinity": math.inf, "-Infinity": -math.inf}
-_CODES = {"params": "param", "inputs": "input", "targets": "input", "grad": "grad", "device": "device"}
+_CODES = {
+    "params": "param",
+    "inputs": "input",
+    "targets": "input",
+    "grad": "grad",
+    "hessian": "hessian",
+    "device": "device",
+}
 
 
 def parse(model: type[M], document: Mapping[str, Any], at: str = "") -> M:

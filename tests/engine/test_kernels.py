@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import lossd
-from lossd.engine import catalogue, differentiation
+from lossd.engine import catalogue
+from lossd.engine.backends import autograd
 from lossd.engine.backends.fused.registry import KERNELS
 from lossd.engine.evaluation import FLOAT32_KERNEL_FROM
 from lossd_client.wire.dtypes import DTYPES
@@ -74,7 +75,7 @@ def test_a_kernel_agrees_with_its_loss(loss, shape, dtype, without_kernel):
 
 @pytest.mark.parametrize("loss", FUSED, ids=lambda loss: loss.name)
 def test_ordinary_inputs_take_the_kernel(loss, monkeypatch):
-    monkeypatch.delattr(differentiation, "forward")
+    monkeypatch.delattr(autograd, "forward")
     for shape in SHAPES:
         inputs = draw(loss, shape, np.float32, 3, 0, np.random.default_rng(1))
         assert np.isfinite(lossd.compute(loss.name, inputs, grad=["input"], device="cpu").loss)

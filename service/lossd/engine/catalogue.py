@@ -7,20 +7,35 @@ from typing import Any
 
 import lossd.frameworks
 import lossd.losses
+from lossd.engine import plugins
 from lossd.engine.requests import params_model
 from lossd.spec import Role
 from lossd.spec.declaration import LOSSES, Loss
 from lossd_client.errors import NotFoundError, clip, suggest
 from lossd_client.wire.json_form import Document
 
+_catalogue: dict[str, Loss] = {}
+
+
+def losses() -> dict[str, Loss]:
+    """Plain names first. A loss that the caller's own code declares later joins them."""
+    global _catalogue
+    _import_losses()
+    if _catalogue != LOSSES:
+        for loss in [each for name, each in LOSSES.items() if _catalogue.get(name) is not each]:
+            if not loss.function.__module__.startswith("lossd."):
+                plugins.vet(loss)
+        _catalogue = dict(sorted(LOSSES.items(), key=lambda item: (not item[1].plain, item[0].lower())))
+    return _catalogue
+
 
 @cache
-def losses() -> dict[str, Loss]:
-    """Plain names first. A module declares its losses just by standing in `losses/` or `frameworks/`."""
+def _import_losses() -> None:
+    """A module declares its losses just by standing in `losses/` or `frameworks/`."""
     for package in (lossd.losses, lossd.frameworks):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
-    return dict(sorted(LOSSES.items(), key=lambda item: (not item[1].plain, item[0].lower())))
+    plugins.import_plugins()
 
 
 def find(name: str) -> Loss:
@@ -61,8 +76,8 @@ def describe(loss: Loss) -> Document:
 def example(loss: Loss) -> Document:
     """A request that works."""
     return {
-        "inputs": {name: value for name, value in loss.example.items() if name in loss.inputs},
-        "params": {name: value for name, value in loss.example.items() if name not in loss.inputs},
+        "inputs": loss.example_inputs,
+        "params": loss.example_params,
         "grad": [loss.prediction],
     }
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from lossd.devices import CPU, to_numpy, to_torch
-from lossd.engine import differentiation
+from lossd.engine.backends import autograd
 from lossd.engine.backends.fused.registry import KERNELS, Fused, Kernel
 from lossd.engine.call import Call
 from lossd.engine.non_finite import explain
 from lossd.limits import checkpoint
-from lossd.spec import InputWarning
+from lossd.spec import InputWarning, Option
 from lossd_client.errors import InvalidError
 from lossd_client.wire.buffers import allocate
-from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
+from lossd_client.wire.dtypes import FLOATS, Array
 
 FLOAT32_KERNEL_FROM = 1 << 17
 _HEADROOM = 2.0**64  # finite terms, divided by this, have a finite sum
@@ -39,15 +39,16 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
     if call.block_rows is None:
         run.add(None)
         return run.finish()
-    if call.grad and call.dtype == np.float16 and call.params.get("reduction") == "mean":
+    if call.grad and call.dtype == np.float16 and call.loss.option(Option.REDUCTION, call.params) == "mean":
         # float16 has too little range to mend a gradient afterwards: it may have become 0 or infinite by then.
         run.known_weight = evaluate(replace(call, grad=(), grad_outputs={})).weight
     for name in call.grad:
         array = call.inputs[name]
-        run.grads[name] = array if overwrite and array.flags.carray else allocate(array.shape, array.dtype)
-    for start in range(0, call.layout.rows, call.block_rows):
+        reusable = overwrite and array.flags.carray and array.dtype == call.dtype
+        run.grads[name] = array if reusable else allocate(array.shape, call.dtype)
+    for rows in call.blocks():
         checkpoint()
-        run.add(slice(start, min(start + call.block_rows, call.layout.rows)))
+        run.add(rows)
     return run.finish()
 
 
@@ -80,7 +81,7 @@ class _Run:
     coupled: bool = False
 
     def add(self, rows: slice | None) -> None:
-        inputs = self._block(self.call.inputs, rows)
+        inputs = self.call.block(self.call.inputs, rows)
         if self.kernel and (fused := self.kernel(**self._for_kernel(inputs), **self.call.params)):
             self._add_fused(fused, rows)
         else:
@@ -98,7 +99,7 @@ class _Run:
             dtype = self.outputs[main].dtype
             fix = "scale the inputs down" if dtype == np.float64 else "ask for a wider dtype"
             self.warning = InputWarning("not_finite", f"{main} is too large for {dtype}; {fix}")
-        differentiation.check_upstream_shapes(call, self.outputs)
+        autograd.check_upstream_shapes(call, self.outputs)
         return Evaluation(self.outputs, self.grads, total, weight, self.coupled, [self.warning] if self.warning else [])
 
     def _mean(self, total: float, weight: float) -> float:
@@ -112,6 +113,7 @@ class _Run:
         # float32 is for large calls alone, so that totals elsewhere do not depend on how the rows were split.
         call = self.call
         narrow = call.layout.elements >= FLOAT32_KERNEL_FROM and call.dtype.itemsize < 8 and not call.row_totals
+        narrow = narrow and not any(each.dtype == np.float64 for each in inputs.values())
         dtype = np.float32 if narrow else np.float64
         return {name: np.asarray(each, dtype, "C") if each.dtype in FLOATS else each for name, each in inputs.items()}
 
@@ -127,16 +129,16 @@ class _Run:
         for name in call.grad:
             if rows is None:
                 self.grads[name] = allocate(call.inputs[name].shape, call.dtype)
-            out = self._block(self.grads, rows)[name]
+            out = self.call.block(self.grads, rows)[name]
             fused.backward(float(call.grad_outputs.get("loss", 1)) / self._divisor(rows, fused.kept is None), out)
             if out.itemsize == 2 and not self.warning and not _finite(out):
                 self.warning = explain(call, f"the gradient of {name}", None, None, read=False)
 
     def _add_declared(self, inputs: dict[str, Array], rows: slice | None) -> None:
         call, main = self.call, self.call.loss.outputs[0]
-        terms, leaves = differentiation.forward(call, inputs)
+        terms, leaves = autograd.forward(call, inputs)
         self.reduction, self.empty_mean, self.coupled = terms.reduction, terms.empty_mean, terms.coupled
-        summands = terms.values if terms.summands is None else terms.summands
+        summands = terms.mean_summands
         total = _sum(summands)
         weight = float(terms.values.numel()) if terms.weights is None else _sum(terms.weights)
         self._count(total, weight, total if terms.summands is None else _sum(terms.values))
@@ -152,7 +154,7 @@ class _Run:
             self._keep_row_totals(to_numpy(summands), to_numpy(weights), rows)
         if leaves:
             divisor = self._divisor(rows, terms.weights is None)
-            self._keep_grads(differentiation.backward(call, terms, leaves, divisor, rows), rows)
+            self._keep_grads(autograd.backward(call, terms, leaves, divisor, rows), rows)
 
     def _count(self, total: float, weight: float, plain_sum: float) -> None:
         self.totals.append(total)
@@ -213,14 +215,6 @@ class _Run:
     def _rows_of(self, tensor: Tensor, name: str, rows: slice) -> Tensor:
         return tensor.narrow(self.call.layout.row_axes[name], rows.start, rows.stop - rows.start)
 
-    def _block(self, arrays: dict[str, Array], rows: slice | None) -> dict[str, Array]:
-        if rows is None:
-            return arrays
-        axes = self.call.layout.row_axes
-        return {
-            name: each[*(slice(None),) * axes[name], rows] if name in axes else each for name, each in arrays.items()
-        }
-
 
 def _sum(tensor: Tensor) -> float:
     return (tensor.detach() if tensor.requires_grad else tensor).sum(dtype=torch.float64).item()
@@ -238,7 +232,7 @@ def _by_row(parts: Array, rows: int) -> Array:
 
 
 def _rounded(array: Array, call: Call) -> Array:
-    return array.astype(DTYPES.get(call.params.get("dtype") or "", call.dtype), copy=False)
+    return array.astype(call.output_dtype, copy=False)
 
 
 def _finite(array: Array) -> bool:

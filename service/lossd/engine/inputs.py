@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from lossd.spec import Content, InputWarning, Kind, Layout, Option, Params, Role
+from lossd.engine.plan import CallPlan
+from lossd.spec import Content, InputWarning, Kind, Layout, Option, Params, Role, refuse_where
 from lossd.spec.declaration import Loss
 from lossd.spec.input_warnings import labels_from_one
 from lossd_client.errors import DTypeError, InvalidError
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
-from lossd_client.wire.tensors import WireTensor, convert, first, values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, convert, first, values
 
 _BOOL, _INT64 = DTYPES["bool"], DTYPES["int64"]
+_EXACT_INTEGERS = 2**53
 
 
-def as_role(tensor: WireTensor, role: Role, dtype: np.dtype[Any], name: str) -> Array:
+def as_role(tensor: WireTensor, role: Role, plan: CallPlan, name: str) -> Array:
     array, field, kind = values(tensor), f"inputs.{name}", role.kind
     if kind is Kind.PREDICTION and array.dtype not in FLOATS:
         raise DTypeError(f"{name} is {NAMES[array.dtype]}, but must be of a float type", field)
@@ -24,8 +26,26 @@ def as_role(tensor: WireTensor, role: Role, dtype: np.dtype[Any], name: str) -> 
             raise DTypeError(f"{name} is bool, but must hold whole numbers", field)
         return convert(array, _INT64, field)
     if kind is Kind.KEY:
+        if isinstance(tensor, UntypedTensor):  # read as float64, in which larger whole numbers run together
+            refuse_where(
+                np.isfinite(array) & (abs(array) >= _EXACT_INTEGERS), array, name, "below 2^53, or declared as int64"
+            )
         return array
-    return convert(array, _BOOL if kind is Kind.MASK else dtype, field)
+    if kind is Kind.MASK:
+        return convert(array, _BOOL, field)
+    return as_float(array, plan.dtype, field, exact=not plan.rounds_inputs)
+
+
+def as_float(array: Array, dtype: np.dtype[Any], field: str, *, exact: bool) -> Array:
+    """In `dtype` or, if that would change a value that has to stay `exact`, in float64."""
+    if array.dtype == dtype or not exact:
+        return convert(array, dtype, field)
+    with np.errstate(all="ignore"):
+        if array.dtype == _INT64 and array.size and max(int(array.max()), -int(array.min())) > _EXACT_INTEGERS:
+            rounded = array.astype(np.float64).astype(_INT64) != array
+            refuse_where(rounded, array, field.removeprefix("inputs."), "exact in float64; set dtype to round it")
+        converted = array.astype(dtype)
+        return converted if dtype == np.float64 or (converted == array).all() else array.astype(np.float64, copy=False)
 
 
 def check_values(

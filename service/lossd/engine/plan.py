@@ -26,9 +26,10 @@ BLOCK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
 _FLOAT_KINDS = (Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
 _PLAIN_JSON = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
 _MOST_REMEMBERED_BYTES = 1024
+_HESSIAN_PASSES = 8
 
 
-class Form(NamedTuple):
+class TensorType(NamedTuple):
     """A tensor without its values."""
 
     shape: Shape
@@ -36,13 +37,15 @@ class Form(NamedTuple):
 
 
 @dataclass
-class Plan:
+class CallPlan:
     loss: Loss
     roles: dict[str, Role]  # of the inputs given, in the order of their declaration
     params: Params  # defaults included
     layout: Layout
     dtype: np.dtype[Any]
+    rounds_inputs: bool  # to `dtype`; otherwise each keeps its exact values
     grad: tuple[str, ...]
+    hessian: tuple[str, ...]
     upstream: Mapping[str, WireTensor | None]  # as it was sent
     row_totals: bool
     coupling: str | None  # why the rows interact, if they do
@@ -50,62 +53,85 @@ class Plan:
     block_rows: int | None  # None: all at once
     cost: Cost
 
+    @property
+    def output_dtype(self) -> np.dtype[Any]:
+        return DTYPES.get(self.loss.option(Option.OUTPUT_TYPE, self.params), self.dtype)
 
-def plan(loss: Loss, forms: dict[str, Form | None], options: dict[str, Any], default_device: str) -> Plan:
+
+def plan(loss: Loss, types: dict[str, TensorType | None], options: dict[str, Any], default_device: str) -> CallPlan:
     """`options` is the request without its inputs. Callers repeat themselves, so recent plans are remembered."""
     try:
         text = orjson.dumps(options, option=_PLAIN_JSON).decode()
     except orjson.JSONEncodeError:
         text = None
     if text is None or len(text) > _MOST_REMEMBERED_BYTES or "null" in text:  # orjson writes null for infinity too
-        return _plan(loss, {"inputs": forms} | options, default_device)
-    return remembered_plan(loss, tuple(forms.items()), text, default_device)
+        return _plan(loss, {"inputs": types} | options, default_device)
+    return remembered_plan(loss, tuple(types.items()), text, default_device)
 
 
 @lru_cache(maxsize=1024)
-def remembered_plan(loss: Loss, forms: tuple[tuple[str, Form | None], ...], options: str, device: str) -> Plan:
-    return _plan(loss, {"inputs": dict(forms)} | orjson.loads(options), device)
+def remembered_plan(
+    loss: Loss, types: tuple[tuple[str, TensorType | None], ...], options: str, device: str
+) -> CallPlan:
+    return _plan(loss, {"inputs": dict(types)} | orjson.loads(options), device)
 
 
-def _plan(loss: Loss, document: dict[str, Any], default_device: str) -> Plan:
+def _plan(loss: Loss, document: dict[str, Any], default_device: str) -> CallPlan:
     request = parse(request_model(loss), document)
     params = vars(request.params)
     given = _given(loss, vars(request.inputs))
-    shapes = {name: form.shape for name, form in given.items()}
+    shapes = {name: tensor.shape for name, tensor in given.items()}
     layout = loss.layout(params, shapes)
     roles = loss.roles(params, layout)
     dtype = DTYPES[request.dtype] if request.dtype else _float_type(loss, given, roles)
     if "params" in request.model_fields_set:
         _check_magnitudes(params, DTYPES["float64"] if loss.plain else dtype)
-    grad = _differentiated(request.grad, given, roles) if request.grad else ()
+    grad = _differentiated(request.grad, "grad", given, roles)
+    hessian = _differentiated(request.hessian, "hessian", given, roles)
     coupling = _coupling(loss, params, layout, shapes)
     if request.row_totals:
         _check_separable(loss, coupling, layout)
+    if hessian:
+        _check_twice_differentiable(loss, coupling)
 
-    cost = _price(loss, layout, params, dtype, sum(math.prod(shapes[name]) for name in grad))
+    cost = _price(loss, layout, params, dtype, sum(math.prod(shapes[name]) for name in grad + hessian))
+    if hessian:
+        cost += Cost(memory=2 * cost.memory, work=_HESSIAN_PASSES * len(hessian) * cost.work)
     device = devices.choose(request.device or default_device, cost.work, layout.elements * dtype.itemsize + cost.reply)
-    block_rows = None if coupling else _block_rows(loss, layout, grad, device)
+    block_rows = None if coupling else _block_rows(loss, layout, grad + hessian, device)
     if block_rows:
         cost = Cost(cost.memory * block_rows / layout.rows + cost.reply + 8 * layout.elements, cost.work, cost.reply)
-    upstream = request.grad_outputs or {}
-    return Plan(
-        loss, roles, params, layout, dtype, grad, upstream, request.row_totals, coupling, device, block_rows, cost
+    return CallPlan(
+        loss,
+        roles,
+        params,
+        layout,
+        dtype,
+        bool(request.dtype) or not loss.plain,
+        grad,
+        hessian,
+        request.grad_outputs or {},
+        request.row_totals,
+        coupling,
+        device,
+        block_rows,
+        cost,
     )
 
 
-def _given(loss: Loss, inputs: dict[str, Form | None]) -> dict[str, Form]:
-    for name, form in inputs.items():
-        if form is None and loss.inputs[name].required:
+def _given(loss: Loss, inputs: dict[str, TensorType | None]) -> dict[str, TensorType]:
+    for name, tensor in inputs.items():
+        if tensor is None and loss.inputs[name].required:
             raise DTypeError(f"{name} is null; send a number, nested lists or a tensor object", f"inputs.{name}")
-    return {name: form for name, form in inputs.items() if form is not None}
+    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 
 
-def _float_type(loss: Loss, given: dict[str, Form], roles: dict[str, Role]) -> np.dtype[Any]:
+def _float_type(loss: Loss, given: dict[str, TensorType], roles: dict[str, Role]) -> np.dtype[Any]:
     """The widest declared among the float inputs. Labels that happen to be floats have no say."""
     declared = {
-        form.dtype
-        for name, form in given.items()
-        if form.dtype is not None and form.dtype in FLOATS and roles[name].kind in _FLOAT_KINDS
+        tensor.dtype
+        for name, tensor in given.items()
+        if tensor.dtype is not None and tensor.dtype in FLOATS and roles[name].kind in _FLOAT_KINDS
     }
     if len(declared) == 1:
         return declared.pop()
@@ -122,18 +148,22 @@ def _check_magnitudes(params: Params, dtype: np.dtype[Any]) -> None:
             raise InvalidError(f"{name} is {value}, which overflows {NAMES[dtype]}", f"params.{name}", "param")
 
 
-def _differentiated(asked: bool | list[str], given: dict[str, Form], roles: dict[str, Role]) -> tuple[str, ...]:
+def _differentiated(
+    asked: bool | list[str], field: str, given: dict[str, TensorType], roles: dict[str, Role]
+) -> tuple[str, ...]:
+    if not asked:
+        return ()
     able = [
         name
-        for name, form in given.items()
-        if roles[name].differentiable and (form.dtype is None or form.dtype in FLOATS)
+        for name, tensor in given.items()
+        if roles[name].differentiable and (tensor.dtype is None or tensor.dtype in FLOATS)
     ]
     if isinstance(asked, bool):
         return tuple(able)
     for name in asked:
         if name not in able:
             problem = "is not differentiable" if name in given else "is not among the inputs given"
-            raise InvalidError(f"{clip(name)} {problem}; {suggest(name, able)}", "grad", "grad")
+            raise InvalidError(f"{clip(name)} {problem}; {suggest(name, able)}", field, field)
     return tuple(dict.fromkeys(asked))
 
 
@@ -156,6 +186,13 @@ def _coupling(loss: Loss, params: Params, layout: Layout, shapes: dict[str, Shap
     if layout.broadcast and all(0 < math.prod(shapes[name]) < layout.elements for name in shapes):
         return "its inputs broadcast into every pair of rows"
     return loss.coupling(params)
+
+
+def _check_twice_differentiable(loss: Loss, coupling: str | None) -> None:
+    if not loss.plain:
+        raise InvalidError(f"{loss.name} has no hessian; ask {loss.like or 'a plain loss'}", "hessian", "hessian")
+    if coupling:
+        raise InvalidError(f"{loss.name} has no hessian: {coupling}", "hessian", "hessian")
 
 
 def _check_separable(loss: Loss, coupling: str | None, layout: Layout) -> None:

@@ -14,6 +14,7 @@ class ComputeRequest(Model):
     inputs: Any
     params: Any
     grad: bool | list[str] = Field(False, description="Inputs to differentiate by, or true for all that can be.")
+    hessian: bool | list[str] = Field(False, description="Inputs whose second derivatives are wanted: the diagonal.")
     grad_outputs: dict[str, TensorField] | None = Field(None, description="Upstream gradients, by output name.")
     dtype: FloatName | None = Field(None, description="The float type of the call.")
     device: str | None = Field(None, min_length=1, description="auto, cpu, cuda or cuda:N.")

@@ -5,7 +5,6 @@ The stable forms add up the misses by themselves, since 1 less a score near 1 wo
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lossd.numerics.elementary import expm1, fraction, ramp, softplus, square
@@ -26,7 +25,11 @@ class Regions(NamedTuple):
         return values[..., None].flatten(2).sum((0, 2) if self.batch else 2)
 
     def intersection(self) -> Tensor:
-        return self.pooled(torch.minimum(self.p, self.target) if self.soft else self.p * self.target)
+        if not self.soft:
+            return self.pooled(self.p * self.target)
+        # The sign of p - target, which still shows where p has rounded to the target. A tie is shared.
+        above = (self.p * (1 - self.target) - self.not_p * self.target).detach().sign()
+        return self.pooled(self.p * (1 - above) / 2 + self.target * (1 + above) / 2)
 
     def false_positives_and_negatives(self) -> tuple[Tensor, Tensor]:
         extra, missed = self.p * (1 - self.target), self.not_p * self.target

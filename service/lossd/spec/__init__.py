@@ -1,6 +1,12 @@
 """All that a loss's author imports. `docs/plugins.md` shows how these fit together."""
 
 from lossd.limits import Cost
+from lossd.numerics.binary import log_loss, logistic_loss
+from lossd.numerics.calculus import closed_form, weigh
+from lossd.numerics.elementary import hinge, huber, sigmoid, softplus
+from lossd.numerics.indexing import label_weights, pick
+from lossd.numerics.primitives import primitive
+from lossd.numerics.softmax import log_softmax, logsumexp, softmax
 from lossd.spec.costs import elementwise_cost, pairwise_cost
 from lossd.spec.declaration import loss
 from lossd.spec.input_warnings import InputWarning
@@ -99,8 +105,22 @@ __all__ = [
     "Terms",
     "Weight",
     "When",
+    "closed_form",
     "elementwise_cost",
+    "hinge",
+    "huber",
+    "label_weights",
+    "log_loss",
+    "log_softmax",
+    "logistic_loss",
+    "logsumexp",
     "loss",
     "pairwise_cost",
+    "pick",
+    "primitive",
     "refuse_where",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "weigh",
 ]

@@ -83,6 +83,14 @@ class Loss:
     def params(self) -> dict[str, inspect.Parameter]:
         return {name: each for name, each in self._arguments.items() if each.kind is each.KEYWORD_ONLY}
 
+    @property
+    def example_inputs(self) -> dict[str, Any]:
+        return {name: value for name, value in self.example.items() if name in self.inputs}
+
+    @property
+    def example_params(self) -> dict[str, Any]:
+        return {name: value for name, value in self.example.items() if name not in self.inputs}
+
     @cached_property
     def prediction(self) -> str:
         """The first input that a model produces."""
@@ -177,8 +185,10 @@ def loss(
 
     def declare(function: LossFunction) -> LossFunction:
         declared = Loss(name or function.__name__, function, formula, shapes, example, **traits)
-        if LOSSES.setdefault(declared.name, declared) is not declared:
-            raise ValueError(f"the name {declared.name} is already in use")
+        owner = LOSSES.get(declared.name, declared).function
+        if (owner.__module__, owner.__qualname__) != (function.__module__, function.__qualname__):  # not a reload
+            raise ValueError(f"the name {declared.name} is taken by both {owner.__module__} and {function.__module__}")
+        LOSSES[declared.name] = declared
         return function
 
     return declare
