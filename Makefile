@@ -5,18 +5,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# One worker a core, with one thread each. A file's tests stay together, so that its servers start only once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: run test test-all lint bench
+.PHONY: run test test-all lint bench install-checks
 .PRECIOUS: .venv/.has-%
 
 run: .venv/.has-project
 	$(BIN)/lossd serve $(ARGS)
 
 test: .venv/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-test-all: test .venv/.has-test-all
-	$(BIN)/pytest -m extended $(ARGS)
+test-all: .venv/.has-test .venv/.has-test-all
+	$(PYTEST) -m "" $(ARGS)
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check
@@ -26,6 +28,8 @@ lint: .venv/.has-lint
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+install-checks: .venv/.has-lint .venv/.has-test .venv/.has-test-all
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lossd needs Python 3.11 or later: set PYTHON")'

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sys
+from collections import Counter
 from dataclasses import dataclass
 
 import httpx
@@ -19,6 +20,20 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("LOSSD_")]:
     del os.environ[variable]
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """With `--durations=N`, also the N slowest files, whose time may be spread over many quick tests."""
+    if config.option.durations is None:
+        return
+    seconds = Counter()
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if isinstance(report, pytest.TestReport):
+                seconds[report.fspath] += report.duration
+    terminalreporter.section(f"slowest files, of {seconds.total():.0f}s in all")
+    for file, spent in seconds.most_common(config.option.durations or None):
+        terminalreporter.line(f"{spent:7.1f}s {file}")
 
 
 @pytest.fixture(scope="session")
