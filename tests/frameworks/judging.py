@@ -1,16 +1,37 @@
-"""Holding lossd's answer to a drawn call against the framework's."""
+"""Comparing lossd's answer to a call with the framework's."""
 
 import numpy as np
 
-from tests.frameworks.draws import draw
+from lossd import LossdError
+from tests.frameworks.departures import ANSWERED, REFUSED, listed
 from tests.frameworks.record import upstream
 from tests.losses.calls import compute, main_output
 
 
-def disagreement(answer):
+def refusal(name, inputs, params):
+    try:
+        compute(name, inputs, params, grad=True)
+    except LossdError as error:
+        return error
+    return None
+
+
+def assert_same_answers(name, calls):
+    """lossd refuses what the framework refused and gives its numbers otherwise, but for the listed departures."""
+    compared = 0
+    for inputs, params, answer in calls:
+        call = f"{ {key: array.shape for key, array in inputs.items()} } {params} of seed {answer.get('seed')}"
+        if "refused" in answer:
+            assert refusal(name, inputs, params) or listed(ANSWERED, name, inputs | params), f"{call} is answered"
+        elif not (listed(REFUSED, name, inputs | params) and refusal(name, inputs, params)):
+            assert not (found := disagreement(name, inputs, params, answer)), f"{call}: {found}"
+            compared += 1
+    assert compared > len(calls) / 3
+
+
+def disagreement(name, inputs, params, answer):
     """The first tensor that differs, if any. A gradient is held to the framework's only where that is finite."""
-    name, want = answer["name"], np.array(answer["value"])
-    inputs, params = draw(name, answer["seed"])
+    want = np.asarray(answer["value"])
     fields = {"grad": list(answer["grads"])}
     if answer["grads"]:
         fields["grad_outputs"] = {"output" if "softmax" in name[-7:] else "loss": upstream(want.shape, "float64")}

@@ -104,20 +104,25 @@ def ask_megengine(function, inputs, params, names):
 
 
 def record(name, seed):
+    return {"name": name, "seed": seed} | answer_to(name, *draw(name, seed))
+
+
+def answer_to(name, inputs, params):
     framework, _, function = name.partition(".")
-    inputs, params = draw(name, seed)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             value, grads = globals()[f"ask_{framework}"](function, inputs, params, differentiated(name, inputs))
     except Exception as error:
-        return {"name": name, "seed": seed, "refused": type(error).__name__}
-    return {"name": name, "seed": seed, "value": listed(value), "grads": {key: listed(grads[key]) for key in grads}}
+        return {"refused": type(error).__name__}
+    return {"value": listed(value), "grads": {key: listed(grads[key]) for key in grads}}
 
 
 def listed(array):
     """With no more digits than the tests look at."""
-    digits = 7 if array.dtype == np.float32 else 12
+    if not array.size:
+        return array  # nested lists would lose its shape
+    digits = 12 if array.dtype == np.float64 else 7
     return np.array([float(f"{each:.{digits}g}") for each in np.ravel(array)]).reshape(np.shape(array)).tolist()
 
 

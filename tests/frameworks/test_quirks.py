@@ -1,11 +1,14 @@
 """What no recording can show: SINGA, calls that crash a framework, and totals."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
 
 from lossd import LossdError
+from tests.frameworks.judging import assert_same_answers
+from tests.frameworks.record import answer_to
 from tests.losses.calls import assert_close, call, compute, main_output
 
 LN2 = math.log(2)
@@ -97,3 +100,16 @@ def test_torch_s_linear_head_ignores_minus_100_unless_told_otherwise(params):
 
 def test_torch_s_unbatched_nll_loss_has_a_gradient_with_a_boxed_target():
     assert_close(call("torch.nll_loss", input=[-LN2, -LN2], target=[1])["grads"]["input"], [0, -1])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("torch.multi_margin_loss", [{}, {"weight": np.ones(1)}]), ("torch.multilabel_margin_loss", [{}])],
+)
+def test_torch_s_margin_losses_take_a_single_score_in_the_shapes_that_torch_does(name, weights):
+    shapes = [(), (1,), (1, 1)]
+    calls = [
+        ({"input": np.full(scores, 0.5), "target": np.zeros(ids, np.int64), **weight}, {"reduction": reduction})
+        for scores, ids, weight, reduction in product(shapes, shapes, weights, ["none", "mean"])
+    ]
+    assert_same_answers(name, [(*call, answer_to(name, *call)) for call in calls])

@@ -3,46 +3,31 @@
 import fnmatch
 import json
 import lzma
+import pickle
+import subprocess
+import sys
 from collections import defaultdict
 from itertools import chain
 from pathlib import Path
 
 import pytest
 
-from lossd import LossdError
 from tests.frameworks.departures import ANSWERED, REFUSED, listed
 from tests.frameworks.draws import DRAWS, draw
-from tests.frameworks.judging import disagreement
+from tests.frameworks.judging import assert_same_answers, refusal
 from tests.frameworks.record import record
-from tests.losses.calls import NAMES, PLAIN, compute
+from tests.losses.calls import NAMES, PLAIN
 
 LIVE_SEEDS = range(100, 400)
+TORCH = [name for name in sorted(DRAWS) if name.startswith("torch.")]
 RECORDED = defaultdict(list)
 for file in sorted((Path(__file__).parent / "recorded").glob("*.jsonl.xz")):
     for answer in map(json.loads, lzma.decompress(file.read_bytes()).splitlines()):
         RECORDED[answer["name"]].append(answer)
 
 
-def refusal(name, inputs, params):
-    try:
-        compute(name, inputs, params, grad=True)
-    except LossdError as error:
-        return error
-    return None
-
-
-def hold_to(answers):
-    """lossd refuses what the framework refused and gives its numbers otherwise, but for the listed departures."""
-    compared = 0
-    for answer in answers:
-        name, seed = answer["name"], answer["seed"]
-        inputs, params = draw(name, seed)
-        if "refused" in answer:
-            assert refusal(name, inputs, params) or listed(ANSWERED, name, inputs | params), f"seed {seed} is answered"
-        elif not (listed(REFUSED, name, inputs | params) and refusal(name, inputs, params)):
-            assert not (found := disagreement(answer)), f"seed {seed}: {found}"
-            compared += 1
-    assert compared >= len(answers) / 3
+def hold_to(name, answers):
+    assert_same_answers(name, [(*draw(name, answer["seed"]), answer) for answer in answers])
 
 
 def test_every_framework_function_that_installs_is_drawn():
@@ -66,10 +51,23 @@ def test_each_listed_departure_is_still_one(departure):
 
 @pytest.mark.parametrize("name", sorted(DRAWS))
 def test_gives_the_recorded_answers(name):
-    hold_to(RECORDED[name])
+    hold_to(name, RECORDED[name])
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", [name for name in sorted(DRAWS) if name.startswith("torch.")])
+@pytest.mark.parametrize("name", TORCH)
 def test_gives_the_installed_torch_s_answers(name):
-    hold_to([record(name, seed) for seed in LIVE_SEEDS])
+    hold_to(name, [record(name, seed) for seed in LIVE_SEEDS])
+
+
+@pytest.fixture(scope="module")
+def opinfo_calls(tmp_path_factory):
+    file = tmp_path_factory.mktemp("opinfo") / "calls.pickle"
+    subprocess.run([sys.executable, "-m", "tests.frameworks.opinfo", file], cwd=Path(__file__).parents[2], check=True)
+    return pickle.loads(file.read_bytes())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", TORCH)
+def test_answers_the_samples_of_torch_s_own_tests_as_torch_does(name, opinfo_calls):
+    assert_same_answers(name, opinfo_calls[name])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
@@ -38,7 +39,20 @@ from lossd.spec import (
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-_MULTI_MARGIN_SHAPES = ["input: N C, target: N", "input: C, target: ", "input: C, target: 1", "input: 1 C, target: "]
+_MULTI_MARGIN_SHAPES = [
+    "input: N C, target: N, weight: C",
+    "input: C, target: , weight: C",
+    "input: C, target: 1, weight: C",
+    "input: 1 C, target: , weight: C",
+    "input: , target: , weight: ~1",
+    "input: , target: 1, weight: ~1",
+]
+_MULTILABEL_MARGIN_SHAPES = [
+    "input: N C, target: N C",
+    "input: C, target: C",
+    "input: 1, target: ",
+    "input: , target: ~1",
+]
 _PAIR_WORK = 100  # one pair of classes in multilabel_margin_loss, forward and backward
 
 _MASKED = Quirk(
@@ -143,8 +157,8 @@ def nll_loss(
 
 @torch_loss(
     margins.multi_margin_loss,
-    shapes=[f"{pair}, weight: C" for pair in _MULTI_MARGIN_SHAPES],
-    check=lambda inputs, _: check_has_classes("input", inputs["input"].shape[-1]),
+    shapes=_MULTI_MARGIN_SHAPES,
+    check=lambda inputs, _: check_has_classes("input", np.atleast_1d(inputs["input"]).shape[-1]),
 )
 def multi_margin_loss(
     input: Scores,
@@ -162,13 +176,14 @@ def multi_margin_loss(
 
 
 def _check_label_lists(inputs: Mapping[str, Array], params: Params) -> None:
-    ids, classes = inputs["target"], inputs["target"].shape[-1]
+    ids, classes = inputs["target"], np.atleast_1d(inputs["target"]).shape[-1]
     check_has_classes("input", classes)
     refuse_where((ids < -1) | (ids >= classes), ids, "target", f"a class id below {classes}, or -1 to end the row")
 
 
 @torch_loss(
     margins.multilabel_margin_loss,
+    shapes=_MULTILABEL_MARGIN_SHAPES,
     check=_check_label_lists,
     cost=lambda layout: elementwise_cost(layout.elements) + Cost(work=_PAIR_WORK * layout.elements * layout["C"]),
 )
