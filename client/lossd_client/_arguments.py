@@ -8,11 +8,9 @@ from typing import Any
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.dtypes import name_of
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import read_tensor, short
+from lossd_client.wire.tensors import REPLY_SECTIONS, REQUEST_SECTIONS, read_tensor, short
 
-_TENSOR_SECTIONS = ("inputs", "targets", "grad_outputs", "weights")
 _OFF_BY_DEFAULT = ("params", "grad", "hessian", "row_totals", "shuffle")
-_CANDIDATE_SECTIONS = ("outputs", "grads", "hessians")
 
 
 def request_of(**arguments: Any) -> Document:
@@ -24,7 +22,7 @@ def request_of(**arguments: Any) -> Document:
             continue
         if name == "targets" and isinstance(value, list | tuple):  # one dict for each loss in a list
             request[name] = [_section(f"{name}.{place}", each, tensors) for place, each in enumerate(value)]
-        elif name in _TENSOR_SECTIONS:
+        elif name in REQUEST_SECTIONS:
             request[name] = _section(name, value, tensors)
         elif name == "candidate":
             request[name] = _candidate(value, tensors)
@@ -67,7 +65,7 @@ def _section(section: str, given: Any, tensors: dict[str, Any]) -> Document | No
 
 
 def _candidate(candidate: object, tensors: dict[str, Any]) -> Document:
-    if not isinstance(candidate, Mapping) or not candidate.keys() <= set(_CANDIDATE_SECTIONS):
+    if not isinstance(candidate, Mapping) or not candidate.keys() <= set(REPLY_SECTIONS):
         message = 'candidate must be a dict of outputs, grads and hessians, such as {"outputs": {"loss": 1.5}}'
         raise InvalidError(message, "candidate", "candidate")
     return {section: _section(f"candidate.{section}", given, tensors) for section, given in candidate.items()}

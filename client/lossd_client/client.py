@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import aclosing, closing
+from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
 import httpx
@@ -15,6 +16,7 @@ from lossd_client._pools import AsyncPool, Pool
 from lossd_client._retries import Retries
 from lossd_client._socket_reads import read_rest, read_rest_async
 from lossd_client.errors import InvalidError, UnavailableError, warn
+from lossd_client.functional import Functional
 from lossd_client.losses import AsyncLossMethods, LossMethods
 from lossd_client.networks import AsyncNetworkMethods, NetworkMethods
 from lossd_client.verify import AsyncVerifyMethods, VerifyMethods
@@ -25,6 +27,13 @@ Transport = TypeVar("Transport", httpx.BaseTransport, httpx.AsyncBaseTransport)
 
 class Methods(LossMethods, NetworkMethods, VerifyMethods):
     """Every call, for a class that has a way to `_send` one."""
+
+    functional: Functional
+
+    @property
+    def _blocking(self) -> Self:
+        """The client for a call that cannot be awaited, such as one in a backward pass."""
+        return self
 
 
 class _HttpClient(Generic[Transport]):
@@ -52,7 +61,7 @@ class _HttpClient(Generic[Transport]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings, and connections of its own."""
-        return {name: value for name, value in vars(self).items() if name not in ("_pool", "functional")}
+        return {name: value for name, value in vars(self).items() if name not in ("_pool", "_blocking", "functional")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -96,6 +105,7 @@ class Client(_HttpClient[httpx.BaseTransport], Methods):
 
     def _open(self) -> None:
         self._pool = Pool(self._endpoint, self._transport)
+        self.functional = Functional(self)
 
     def _send(self, call: Call[T]) -> T:
         upload, retries = self._prepare(call)
@@ -119,6 +129,8 @@ class AsyncClient(_HttpClient[httpx.AsyncBaseTransport], AsyncLossMethods, Async
 
     async def aclose(self) -> None:
         await self._pool.aclose()
+        if "_blocking" in vars(self):
+            self._blocking.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -128,6 +140,15 @@ class AsyncClient(_HttpClient[httpx.AsyncBaseTransport], AsyncLossMethods, Async
 
     def _open(self) -> None:
         self._pool = AsyncPool(self._endpoint, self._transport)
+        self.functional = Functional(self)
+
+    @cached_property
+    def _blocking(self) -> Client:
+        if self._transport is not None:
+            raise InvalidError("this step cannot be awaited, so it cannot use the transport; use a Client", "transport")
+        twin = object.__new__(Client)
+        twin.__setstate__(self.__getstate__())
+        return twin
 
     async def _send(self, call: Call[T]) -> T:
         upload, retries = self._prepare(call)

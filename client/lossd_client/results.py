@@ -10,7 +10,7 @@ import numpy as np
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import read_tensor, values
+from lossd_client.wire.tensors import REPLY_SECTIONS, read_tensor, values
 
 _MOST_ELEMENTS_SHOWN = 6
 
@@ -59,7 +59,7 @@ class Result(_ShortRepr):
     def _of(cls, reply: Document, **more: Any) -> Self:
         outputs, grads, hessians = (
             {name: np.asarray(values(read_tensor(tensor, name))) for name, tensor in reply.get(section, {}).items()}
-            for section in ("outputs", "grads", "hessians")
+            for section in REPLY_SECTIONS
         )
         return cls(
             outputs, grads, _totals(reply), reply.get("warnings", []), reply["device"], hessians=hessians, **more

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lossd import functional
 from lossd.local import LocalClient
 from lossd_client import LossdError, LossdWarning, Result, __version__, merge
 from lossd_client._calls import Timeout
 
-__all__ = ["LossdError", "LossdWarning", "Result", "__version__", "compute", "merge"]
+__all__ = ["LossdError", "LossdWarning", "Result", "__version__", "compute", "functional", "merge"]
 
 _client = LocalClient()
 

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -109,3 +110,25 @@ def test_a_conversion_to_whole_numbers_is_exact_or_refused(array, dtype):
 def test_every_float_type_converts_to_every_other(source, target):
     numbers = [1.5, -np.inf, 0.0]
     assert convert(np.array(numbers, source), target, "x").tolist() == numbers
+
+
+@pytest.mark.parametrize("entry", ["[" * 100 + "]" * 100, "[" * 10 + "1" + "]" * 10, "[]", "{}"], ids=len)
+def test_nesting_is_refused_before_its_lists_are_built(entry):
+    text = f'{{"input": [{",".join([entry] * (4_000_000 // len(entry)))}]}}'.encode()
+    tracemalloc.start()
+    with pytest.raises(InvalidError, match="nested too deeply"):
+        json_form.decode(text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * len(text)
+
+
+def test_many_non_finite_numbers_cost_little_more_than_their_text():
+    array = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -np.inf, 0.5]), (500, 1000)).T
+    tracemalloc.start()
+    fragment = json_form.numbers(array)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    text = json_form.encode([fragment])
+    np.testing.assert_array_equal(np.array(json.loads(text)[0], object).astype(np.float32), array)
+    assert peak < 3 * len(text)

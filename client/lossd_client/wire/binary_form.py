@@ -9,10 +9,9 @@ import numpy as np
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
+from lossd_client.wire.tensors import REPLY_SECTIONS, REQUEST_SECTIONS, UntypedTensor, WireTensor, values
 
-# The objects of a document whose values are tensors. Where `targets` is a list, its entries are too.
-_SECTION = re.compile(r"inputs|targets(\.\d+)?|grad_outputs|(candidate\.)?(outputs|grads|hessians)")
+_SECTION = re.compile("|".join([r"targets\.\d+", *REQUEST_SECTIONS, *(rf"(candidate\.)?{s}" for s in REPLY_SECTIONS)]))
 _SECTION_PREFIX = re.compile(rf"({_SECTION.pattern})\.")
 _METADATA_KEY = "lossd"
 # An object whose keys are the tensors that stand for bare lists, and so have no declared type.

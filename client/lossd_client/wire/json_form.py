@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,11 +17,19 @@ Document: TypeAlias = dict[str, Any]
 
 MEDIA_TYPE = "application/json"
 
+# A list takes two characters to write and about 100 bytes to hold, so beyond this many each must have some content.
+_FREE_CONTAINERS = 1 << 19
+_CHARACTERS_PER_CONTAINER = 10
+_SPELLINGS = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
+_SPELT_AT_ONCE_BYTES = 1 << 18
 
-def decode(text: bytes | memoryview | str, what: str = "the body") -> Document:
+
+def decode(text: bytes | memoryview | str, what: str = "the body", *, limit_nesting: bool = True) -> Document:
     """Parse an object, refusing duplicate keys. Tensors stay as they were written, for `read_tensor`."""
     try:
         source = text if isinstance(text, str) else str(text, "utf-8-sig")
+        if limit_nesting:
+            _check_nesting(source, what)
         document = json.loads(source, object_pairs_hook=_without_duplicates, parse_float=_read_float)
     except InvalidError:
         raise
@@ -48,10 +56,29 @@ def numbers(array: Array) -> orjson.Fragment:
     if array.itemsize == 2 and array.dtype in FLOATS:
         array = array.astype(np.float32)
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"n" in text:  # orjson wrote null
-        spelt = tuple(_spell(value).encode() for value in array[~np.isfinite(array)].tolist())
-        text = text.replace(b"null", b'"%b"') % spelt
-    return orjson.Fragment(text)
+    if b"n" not in text:
+        return orjson.Fragment(text)
+    pieces = list(_spell_nulls(text, array))
+    del text
+    return orjson.Fragment(b"".join(pieces))
+
+
+def _spell_nulls(text: bytes, array: Array) -> Iterator[bytes]:
+    """orjson writes null for every non-finite number. A piece at a time, so that they need no memory of their own."""
+    kinds = ((array == np.inf) + np.uint8(2) * (array == -np.inf))[~np.isfinite(array)]
+    start = 0
+    while start < len(text):
+        end = text.find(b",", start + _SPELT_AT_ONCE_BYTES) + 1 or len(text)
+        count = text.count(b"n", start, end)
+        yield text[start:end].replace(b"null", b"%b") % tuple(_SPELLINGS[kinds[:count]].tolist())
+        start, kinds = end, kinds[count:]
+
+
+def _check_nesting(source: str, what: str) -> None:
+    containers = source.count("[") + source.count("{")
+    if containers > _FREE_CONTAINERS + len(source) // _CHARACTERS_PER_CONTAINER:
+        problem = f"{what} is nested too deeply for its size, with {containers:,} lists and objects"
+        raise InvalidError(f"{problem}; send tensors with a shape and flat data, or as safetensors", code="shape")
 
 
 def _prepare(value: Any) -> Any:

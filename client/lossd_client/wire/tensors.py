@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from array import array as Packed
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +12,10 @@ import numpy as np
 
 from lossd_client.errors import DTypeError, InvalidError, LimitError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
+
+# The objects whose values are tensors. A candidate has a reply's, and `targets` may be a list of such objects.
+REQUEST_SECTIONS = ("inputs", "targets", "grad_outputs", "weights")
+REPLY_SECTIONS = ("outputs", "grads", "hessians")
 
 MAX_RANK = 32
 # An empty tensor costs no bytes to send, yet a result can have an element for each of its rows.
@@ -117,8 +122,12 @@ def _read_array_like(value: Any, field: str) -> Array:
     if type(value) is not np.ndarray:
         if np.ma.is_masked(value):
             raise DTypeError(f"{short(field)} has masked elements; fill them first", field)
-        if hasattr(value, "detach"):
+        if hasattr(type(value), "detach"):
             value = _from_torch(value, field)
+        elif hasattr(type(value), "isna") and hasattr(value, "to_numpy"):
+            value = _from_pandas(value, field)
+        elif isinstance(nulls := getattr(value, "null_count", 0), int) and nulls:  # Arrow would make them NaN
+            raise DTypeError(f"{short(field)} has {nulls} missing values; fill or drop them first", field)
     array = np.asarray(value)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
@@ -133,10 +142,24 @@ def _read_array_like(value: Any, field: str) -> Array:
 def _from_torch(tensor: Any, field: str) -> Any:
     try:
         if str(tensor.dtype) == "torch.bfloat16":  # torch will not hand this type to numpy
-            return tensor.float().numpy(force=True).astype(DTYPES["bfloat16"])
+            bits = tensor.detach().resolve_neg().view(sys.modules["torch"].int16)
+            return bits.numpy(force=True).view(DTYPES["bfloat16"])
         return tensor.numpy(force=True) if "torch" in str(tensor.dtype) else tensor.detach().cpu()
     except (TypeError, RuntimeError) as error:
         raise DTypeError(f"{short(field)} cannot be read as an array: {clip(error, 150)}", field) from None
+
+
+def _from_pandas(labelled: Any, field: str) -> Any:
+    """A frame of nullable columns, or of booleans beside numbers, would otherwise become Python objects."""
+    columns = list(labelled.dtypes) if labelled.ndim == 2 else [labelled.dtype]
+    stored = [getattr(each, "numpy_dtype", each) for each in columns]
+    if not stored or not all(isinstance(each, np.dtype) and each.kind in "biuf" for each in stored):
+        return labelled
+    nullable = np.array([not isinstance(each, np.dtype) for each in columns])  # in other columns NaN is a number
+    if nullable.any() and (missing := np.asarray(labelled.isna()) & nullable).any():
+        place = position(field, int(np.argmax(missing)), missing.shape)
+        raise DTypeError(f"{place} is missing (NA); fill or drop it first", field)
+    return labelled.to_numpy(np.result_type(*stored))
 
 
 def _read_object(value: dict[Any, Any], field: str) -> Array:

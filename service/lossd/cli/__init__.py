@@ -4,7 +4,6 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
 from typer.core import TyperCommand
 
 from lossd.cli import losses, network, score, serve, verify
@@ -69,9 +68,6 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        _fail(f"the setting LOSSD_{str(problem['loc'][0]).upper()}: {problem['msg']}")
 
 
 def _fail(message: str) -> None:

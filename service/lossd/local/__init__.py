@@ -8,6 +8,7 @@ from lossd_client import Client, InvalidError
 from lossd_client._calls import Call, WarningHandler
 from lossd_client.client import Methods
 from lossd_client.errors import warn
+from lossd_client.functional import Functional
 
 if TYPE_CHECKING:
     from lossd.local.routes import Routes
@@ -20,6 +21,13 @@ class LocalClient(Methods):
 
     def __init__(self, *, on_warning: WarningHandler = warn, **settings: Any) -> None:
         self._on_warning, self._settings = on_warning, settings
+        self.functional = Functional(self)
+
+    def __repr__(self) -> str:
+        return "lossd"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_routes"}
 
     @cached_property
     def _routes(self) -> "Routes":
