@@ -2,51 +2,16 @@
 
 import inspect
 import zlib
-from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from lossd import LossdError
 from lossd.engine.catalogue import describe, losses
 from tests.losses.calls import PLAIN, compute, main_output, split, tensors
-from tests.losses.draws import Draw
 from tests.losses.oracles import ORACLES
+from tests.losses.precisions import PRECISIONS, assert_within_roundings, draw_call
 from tests.losses.truth import truth
-
-
-class Precision(NamedTuple):
-    dtype: type
-    roundings: int
-    smallest: float  # errors below this pass
-    gaps: list[float]
-    powers: list[float]
-
-
-POWERS = [-30, -17, -8, -3, 0, 1, 1.6, 4, 9, 18, 30]
-PRECISIONS = {
-    # An exponential multiplies the rounding of its argument by that argument, which is up to 230 here.
-    "float64": Precision(np.float64, 500, 1e-100, [1, 1e-4, 1e-9, 1e-12], POWERS),
-    "float32": Precision(np.float32, 1, 2e-45, [1, 1e-2, 1e-4], POWERS),
-    "bfloat16": Precision(ml_dtypes.bfloat16, 1, 1e-40, [1, 0.1], POWERS),
-    "float16": Precision(np.float16, 1, 6e-8, [1, 0.1], [-3, -2, -1, 0, 1, 1.6, 2.5, 3.3]),
-}
-
-
-def assert_within_roundings(got, want, precision, what, *, of_row=False):
-    got = got.astype(float)
-    size = abs(want).max(-1, keepdims=True) if of_row else abs(want)
-    with np.errstate(over="ignore", invalid="ignore"):
-        allowed = precision.roundings * float(ml_dtypes.finfo(precision.dtype).eps) * size + precision.smallest
-        right = (abs(got - want) <= allowed) | (got == want.astype(precision.dtype))
-    assert right.all(), f"{what}: got {got[~right].tolist()}, want {want[~right].tolist()}"
-
-
-def draw(name, precision, power, random):
-    gap, resolution = float(random.choice(precision.gaps)), float(ml_dtypes.finfo(precision.dtype).eps)
-    inputs, params = split(name, ORACLES[name].draw(Draw(random, 10.0**power, gap, resolution)))
-    return {key: it.astype(precision.dtype) if it.dtype.kind == "f" else it for key, it in inputs.items()}, params
 
 
 def check(name, inputs, params, precision, random, where=""):
@@ -71,7 +36,7 @@ def sweep(name, dtype, seed, stride=1):
     random, precision = np.random.default_rng([zlib.crc32(f"{name} {dtype}".encode()), seed]), PRECISIONS[dtype]
     unreduced = {"reduction": "none"} if "reduction" in losses()[name].params else {}
     for power in precision.powers[::stride]:
-        inputs, params = draw(name, precision, power, random)
+        inputs, params = draw_call(name, precision, power, random)
         check(name, inputs, params | unreduced, precision, random, f"at 1e{power:.1f} ")
 
 
@@ -124,7 +89,7 @@ def test_is_right_with_every_option(name):
     for turn in range(300):
         if not unseen:
             break
-        inputs, params = draw(name, precision, 0, random)
+        inputs, params = draw_call(name, precision, 0, random)
         params |= {"reduction": reductions[turn % len(reductions)]} if reductions else {}
         arguments = inputs | params
         drawn = {

@@ -22,14 +22,16 @@ class Oracle(NamedTuple):
     # The gradient adds terms of both signs. float64 has no wider type to add them in, so there each element is held
     # to the largest of its row.
     cancels: bool
+    # Elements interact other than through one softmax over a row, so lossd may refuse its second derivatives.
+    interacts: bool
 
 
 ORACLES: dict[str, Oracle] = {}
 
 
-def oracle(draw, *, cancels=False):
+def oracle(draw, *, cancels=False, interacts=False):
     def register(formula):
-        ORACLES[formula.__name__] = Oracle(formula, draw, cancels)
+        ORACLES[formula.__name__] = Oracle(formula, draw, cancels, interacts)
         return formula
 
     return register

@@ -20,26 +20,26 @@ def _intersection_union_hull(a, b):
     return inner, _sides(a).prod(1) + _sides(b).prod(1) - inner, hull
 
 
-@oracle(_draw)
+@oracle(_draw, interacts=True)
 def box_iou_loss(boxes1, boxes2, eps=1e-7, reduction="none"):
     inner, union, _ = _intersection_union_hull(boxes1, boxes2)
     return reduce(1 - inner / (union + eps), reduction)
 
 
-@oracle(_draw)
+@oracle(_draw, interacts=True)
 def generalized_box_iou_loss(boxes1, boxes2, eps=1e-7, reduction="none"):
     _, union, hull = _intersection_union_hull(boxes1, boxes2)
     return reduce(box_iou_loss(boxes1, boxes2, eps) + (hull.prod(1) - union) / (hull.prod(1) + eps), reduction)
 
 
-@oracle(_draw)
+@oracle(_draw, interacts=True)
 def distance_box_iou_loss(boxes1, boxes2, eps=1e-7, reduction="none"):
     apart = (boxes1[:, :2] + boxes1[:, 2:]) / 2 - (boxes2[:, :2] + boxes2[:, 2:]) / 2
     hull = _intersection_union_hull(boxes1, boxes2)[2]
     return reduce(box_iou_loss(boxes1, boxes2, eps) + (apart**2).sum(1) / ((hull**2).sum(1) + eps), reduction)
 
 
-@oracle(lambda d: _draw(d) | d.maybe(constant_alpha=True))
+@oracle(lambda d: _draw(d) | d.maybe(constant_alpha=True), interacts=True)
 def complete_box_iou_loss(boxes1, boxes2, eps=1e-7, constant_alpha=False, reduction="none"):
     first, second = (np.array([mp.atan(w / h) for w, h in _sides(boxes)]) for boxes in (boxes1, boxes2))
     v = (second - first) ** 2 * 4 / mp.pi**2

@@ -32,7 +32,7 @@ def _draw_linear(d):
     return targets | layer | d.maybe(linear_bias=d.real(3))
 
 
-@oracle(_draw_linear)
+@oracle(_draw_linear, interacts=True)
 def linear_cross_entropy(
     input, linear_weight, target, linear_bias=0, weight=1, ignore_index=-100, label_smoothing=0, reduction="mean"
 ):

@@ -10,7 +10,7 @@ def _draw_npair(d):
     return {"anchor": d.real((3, 2)), "positive": d.real((3, 2)), "labels": np.array([0, 1, 0])} | d.maybe(l2_reg=0.1)
 
 
-@oracle(_draw_npair, cancels=True)
+@oracle(_draw_npair, cancels=True, interacts=True)
 def npair_loss(anchor, positive, labels, l2_reg=0.002):
     same = (labels[:, None] == labels) * mp.one
     penalty = ((anchor**2).sum(1).mean() + (positive**2).sum(1).mean()) * l2_reg / 4
@@ -23,7 +23,7 @@ def _draw_info_nce(d):
     return {"query": d.real(), "positive_key": d.real()} | negatives | d.maybe(temperature=0.02)
 
 
-@oracle(_draw_info_nce, cancels=True)
+@oracle(_draw_info_nce, cancels=True, interacts=True)
 def info_nce_loss(query, positive_key, negative_keys=None, temperature=0.1, negative_mode="unpaired", reduction="mean"):
     queries, positives = normalize(query), normalize(positive_key)
     if negative_keys is None:
@@ -41,7 +41,7 @@ def _draw_supervised(d):
     return {"embeddings": d.real((4, 3)), "labels": np.array(labels)} | d.maybe(temperature=0.5)
 
 
-@oracle(_draw_supervised, cancels=True)
+@oracle(_draw_supervised, cancels=True, interacts=True)
 def supervised_contrastive_loss(embeddings, labels, temperature=0.1, reduction="mean"):
     directions, losses, counted = normalize(embeddings), [], []
     for i, row in enumerate(directions @ directions.T / temperature):

@@ -17,7 +17,7 @@ def _draw(d):
     }
 
 
-@oracle(_draw)
+@oracle(_draw, interacts=True)
 def ctc_loss(log_probs, targets, input_lengths, target_lengths, blank=0, zero_infinity=False, reduction="mean"):
     """Every path, one by one."""
     losses = []

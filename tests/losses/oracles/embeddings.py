@@ -4,7 +4,9 @@ from mpmath import mp
 from tests.losses.oracles import normalize, oracle, reduce
 
 
-@oracle(lambda d: d.pair("input1", "input2") | {"target": np.array([1, -1])} | d.maybe(margin=[0.5, -0.5]))
+@oracle(
+    lambda d: d.pair("input1", "input2") | {"target": np.array([1, -1])} | d.maybe(margin=[0.5, -0.5]), interacts=True
+)
 def cosine_embedding_loss(input1, input2, target, margin=0, reduction="mean"):
     cos = (normalize(input1) * normalize(input2)).sum(1)
     return reduce(np.where(target == 1, 1 - cos, np.maximum(0, cos - margin)), reduction)
@@ -16,7 +18,7 @@ def _draw_triplets(d):
     return {moved: d.real() * factor} | d.pair(*pair) | d.maybe(margin=0.0, swap=True)
 
 
-@oracle(lambda d: _draw_triplets(d) | d.maybe(eps=0.0, p=[1, 3]), cancels=True)
+@oracle(lambda d: _draw_triplets(d) | d.maybe(eps=0.0, p=[1, 3]), cancels=True, interacts=True)
 def triplet_margin_loss(anchor, positive, negative, margin=1, p=2, eps=1e-6, swap=False, reduction="mean"):
     def distance(a, b):
         return (abs(a - b + eps) ** p).sum(1) ** (mp.one / p)
@@ -25,6 +27,6 @@ def triplet_margin_loss(anchor, positive, negative, margin=1, p=2, eps=1e-6, swa
     return reduce(np.maximum(0, distance(anchor, positive) - away + margin), reduction)
 
 
-@oracle(_draw_triplets, cancels=True)
+@oracle(_draw_triplets, cancels=True, interacts=True)
 def triplet_margin_with_distance_loss(anchor, positive, negative, margin=1, swap=False, reduction="mean"):
     return triplet_margin_loss(anchor, positive, negative, margin, swap=swap, reduction=reduction)

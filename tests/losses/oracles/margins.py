@@ -19,7 +19,8 @@ def hinge_embedding_loss(input, target, margin=1, reduction="mean"):
 
 
 @oracle(
-    lambda d: {"input": _close_scores(d, 3), "target": d.ids()} | d.maybe(weight=d.uniform(3), p=2, margin=[0.0, 0.3])
+    lambda d: {"input": _close_scores(d, 3), "target": d.ids()} | d.maybe(weight=d.uniform(3), p=2, margin=[0.0, 0.3]),
+    interacts=True,
 )
 def multi_margin_loss(input, target, weight=None, p=1, margin=1, reduction="mean"):
     rows = zip(input, target, strict=True)
@@ -29,7 +30,9 @@ def multi_margin_loss(input, target, weight=None, p=1, margin=1, reduction="mean
     return reduce(losses if weight is None else losses * weight[target], reduction)
 
 
-@oracle(lambda d: {"input": _close_scores(d, 5), "target": np.array([[3, 0, 4, -1, 1], [2, 2, -1, 0, 0]])})
+@oracle(
+    lambda d: {"input": _close_scores(d, 5), "target": np.array([[3, 0, 4, -1, 1], [2, 2, -1, 0, 0]])}, interacts=True
+)
 def multilabel_margin_loss(input, target, reduction="mean"):
     losses = []
     for x, ids in zip(input, target, strict=True):

@@ -35,7 +35,7 @@ def _regions(input, target, include_background, to_onehot_y, sigmoid, softmax):
     return (p, y) if include_background else (p[:, 1:], y[:, 1:])
 
 
-@oracle(_draw_dice)
+@oracle(_draw_dice, interacts=True)
 def dice_loss(
     input,
     target,
@@ -61,7 +61,7 @@ def dice_loss(
     return reduce((losses * weight if p.shape[1] > 1 else losses)[..., None], reduction)
 
 
-@oracle(lambda d: _draw(d) | d.maybe(alpha=0.3, beta=0.7))
+@oracle(lambda d: _draw(d) | d.maybe(alpha=0.3, beta=0.7), interacts=True)
 def tversky_loss(
     input,
     target,
