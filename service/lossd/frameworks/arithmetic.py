@@ -65,10 +65,6 @@ def weight_by_label(labels: Tensor, positive: Tensor | float) -> Tensor:
     return labels * positive + (1 - labels) * (1 - positive)
 
 
-def pick(values: Tensor, ids: Tensor, axis: int) -> Tensor:
-    return values.gather(axis, ids.unsqueeze(axis)).squeeze(axis)
-
-
 def one_hot(ids: Tensor, classes: int, like: Tensor) -> Tensor:
     """Along a new last axis. An id that is out of range gives zeros."""
     return (ids.unsqueeze(-1) == torch.arange(classes, device=ids.device)).to(like.dtype)
@@ -79,7 +75,7 @@ def cast(values: Tensor, dtype: FloatName | None) -> Tensor:
 
 
 def in_float32_or_wider(function: Callable[..., Tensor], first: Tensor, *rest: Any, **options: Any) -> Tensor:
-    """Call one of torch's functions that has no 16-bit kernel."""
+    """Call a torch function that has no 16-bit kernel, and round its result to the type of `first`."""
     wide = torch.promote_types(first.dtype, torch.float32)
     arguments = (each.to(wide) if getattr(each, "dtype", None) == first.dtype else each for each in (first, *rest))
     return function(*arguments, **options).to(first.dtype)
@@ -98,5 +94,5 @@ def pair_masks(labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def masked_logsumexp(scores: Tensor, kept: Tensor) -> Tensor:
-    """Over each row. With nothing kept it is hugely negative but finite, so that its gradient is not NaN."""
+    """Over each row. With nothing kept it is the lowest finite number, since -inf would have a NaN gradient."""
     return scores.masked_fill(~kept, torch.finfo(scores.dtype).min).logsumexp(1, keepdim=True)

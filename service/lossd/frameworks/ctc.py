@@ -30,10 +30,10 @@ def batched(log_probs: Tensor) -> Tensor:
 def negative_log_likelihoods(
     log_probs: Tensor, labels: Tensor, frames: Tensor, lengths: Tensor, blank: int, zero_infinity: bool
 ) -> Tensor:
-    """torch's kernel. Its table grows with the longest label sequence, so one that cannot fit is cut short."""
-    followed = lengths.clamp_max(len(log_probs) + 1)
-    labels = padded(labels, lengths, int(followed.max()))
-    return in_float32_or_wider(functional.ctc_loss, log_probs, labels, frames, followed, blank, "none", zero_infinity)
+    """torch's kernel. Its memory grows with the labels, so those beyond any possible alignment are dropped."""
+    capped = lengths.clamp_max(len(log_probs) + 1)
+    labels = padded(labels, lengths, int(capped.max()))
+    return in_float32_or_wider(functional.ctc_loss, log_probs, labels, frames, capped, blank, "none", zero_infinity)
 
 
 def lacks_alignment(labels: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The changes of layout and scale that several frameworks ask of a plain call's tensors."""
+"""Argument mappings, and parts of them, that several frameworks share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ SPARSE = Precondition("targets that are class ids", lambda call: not is_dense(ca
 
 
 def classes_last(source: str, name: str, convert: Callable[[Tensor], Tensor] | None = None, how: str = "") -> Derived:
-    """Plain losses have their classes on axis 1. `convert` makes probabilities, so the way back takes a logarithm."""
+    """Plain losses have their classes on axis 1. `convert` gives probabilities, and a logarithm undoes it."""
 
     def to_framework(call: Arguments) -> Tensor:
         return _move(convert(vars(call)[source]) if convert else vars(call)[source], 1, -1)
@@ -77,9 +77,9 @@ def softmax_axis(name: str, default: Callable[[Arguments], int] = lambda _: -1) 
 
 
 def hinge_mapping(scores: str, signs: str, **sources: Any) -> ArgumentMapping:
-    """The hinge loss ranks each score against 0, with a margin of 1."""
+    """A hinge loss is margin_ranking_loss against 0, with a margin of 1."""
 
-    def lead(call: Arguments) -> Tensor:
+    def gap(call: Arguments) -> Tensor:
         difference: Tensor = call.input1 - call.input2
         return difference
 
@@ -88,12 +88,12 @@ def hinge_mapping(scores: str, signs: str, **sources: Any) -> ArgumentMapping:
         precondition=Precondition("a margin of 1", lambda call: call.margin == 1),
         adds=lambda call: {"input2": torch.zeros_like(vars(call)[scores]), "margin": 1.0},
         accounts_for=["input2", "margin"],
-        **{scores: Derived("input1", "less input2", lead, lambda call: vars(call)[scores]), signs: "target", **sources},
+        **{scores: Derived("input1", "minus input2", gap, lambda call: vars(call)[scores]), signs: "target", **sources},
     )
 
 
 def cosine_mapping(prediction: str, truth: str, **sources: Any) -> ArgumentMapping:
-    """A cosine loss is the embedding loss of pairs that all belong together."""
+    """A cosine loss is cosine_embedding_loss with every target 1."""
 
     def along_last(source: str, name: str) -> Derived:
         return Derived(source, "", lambda call: vars(call)[source], lambda call: _move(vars(call)[name], call.axis, -1))

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lossd.frameworks import examples
 from lossd.frameworks.arguments import SignTargets, logits_or_probabilities
-from lossd.frameworks.arithmetic import abs_with_unit_slope, pick, sigmoid_cross_entropy
+from lossd.frameworks.arithmetic import abs_with_unit_slope, sigmoid_cross_entropy
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Fixed, Framework, Quirk
 from lossd.frameworks.mappings import SPARSE, exponentiated, hinge_mapping, softmax_axis
 from lossd.frameworks.quirks import zero_times_infinity
 from lossd.frameworks.shapes import check_has_classes, exact_signature, reduced_axes
+from lossd.numerics.indexing import pick
 from lossd.spec import (
     Axis,
     ClassIds,

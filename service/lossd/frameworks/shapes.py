@@ -24,7 +24,7 @@ def reduced_axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
 def couples_rows(params: Params) -> str | None:
     axis = params["axis"]
     pooled = axis is None or 0 in (axis if isinstance(axis, list) else [axis])
-    return "axis takes in the first, so the whole batch has one score" if pooled else None
+    return "axis includes the batch axis, so the rows are reduced together" if pooled else None
 
 
 def check_reducible(axis: int | Sequence[int] | None, *ranks: int) -> None:

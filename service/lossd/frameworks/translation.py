@@ -35,7 +35,7 @@ def to_framework(
     reduction = None if reduction_name in used else plain.option(Option.REDUCTION, vars(call))
     for name, default in _defaults(plain).items():
         if name not in used and name != reduction_name and not _is_default(vars(call)[name], default):
-            raise InvalidError(f"it has nothing like {name}")
+            raise InvalidError(f"it has no argument that corresponds to {name}")
     if reduction not in (None, "mean") and _always_averages(loss):
         raise InvalidError("it gives one number for the batch, and has no reduction")
 
@@ -69,7 +69,7 @@ def to_plain(theirs: FrameworkLoss, call: Arguments) -> tuple[Loss, dict[str, An
             elif not (
                 isinstance(source, Fixed) or name in mapping.accounts_for or _is_default(vars(call)[name], default)
             ):
-                obstacle = f"{name} has no counterpart in {plain.name}; start from that name"
+                obstacle = f"{name} has no counterpart in {plain.name}; compare {plain.name} itself instead"
                 break
         else:
             arguments |= mapping.adds(call)

@@ -1,7 +1,5 @@
 """What Keras does around every loss: it aligns ranks, reduces an axis, weighs the samples and reduces those."""
 
-import math
-from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
@@ -11,11 +9,8 @@ from torch import Tensor
 from lossd.frameworks.arguments import logits_or_probabilities
 from lossd.frameworks.arithmetic import at_least, at_most
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
-from lossd.frameworks.shapes import check_reducible, exact_signature, reduced_axes
-from lossd.spec import Params, Terms
-from lossd.spec.shapes import Shape, broadcast_shape
-from lossd_client.errors import InvalidError
-from lossd_client.wire.dtypes import Array
+from lossd.frameworks.keras.shapes import aligned_shapes
+from lossd.spec import Terms
 
 EPSILON = 1e-7
 DEFAULT_REDUCTION: Literal["sum_over_batch_size"] = "sum_over_batch_size"
@@ -26,7 +21,6 @@ Reduction: TypeAlias = Annotated[
 ]
 ClassScores = Annotated[Tensor, logits_or_probabilities("from_logits", default=False)]
 BinaryScores = Annotated[Tensor, logits_or_probabilities("from_logits", default=False, binary=True)]
-Signature: TypeAlias = Callable[[Params, Mapping[str, Shape]], str]
 
 _PLAIN_REDUCTIONS = {None: "none", "none": "none", "sum": "sum"}
 
@@ -49,7 +43,7 @@ REDUCTION = Derived(
 
 
 def mapping(plain: str, **options: Any) -> ArgumentMapping:
-    """`ArgumentMapping`, with what all of Keras's losses rename."""
+    """An `ArgumentMapping` that already covers y_true, y_pred and reduction."""
     renamed: dict[str, Any] = {"y_true": "target", "y_pred": "input", "reduction": REDUCTION}
     return ArgumentMapping(plain, **renamed | options)
 
@@ -59,7 +53,7 @@ def clipped(probabilities: Tensor, highest: float = 1 - EPSILON) -> Tensor:
 
 
 def aligned(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    left_shape, right_shape = _aligned_shapes(tuple(left.shape), tuple(right.shape))
+    left_shape, right_shape = aligned_shapes(tuple(left.shape), tuple(right.shape))
     return left.reshape(left_shape), right.reshape(right_shape)
 
 
@@ -73,7 +67,7 @@ def reduce(values: Tensor, sample_weight: Tensor | None, reduction: Reduction, k
         weights = None if kept is None else kept.expand(values.shape)
         if reduction == "mean_with_sample_weight":
             weights = sample_weight if kept is None else sample_weight * kept
-    # Keras hands back a lone number, or an empty vector, whatever the reduction.
+    # Keras returns a scalar or an empty vector unreduced.
     if reduction is None or reduction == "none" or values.shape in ((), (0,)):
         return Terms(values, "none", weights if values.ndim else None)
     return Terms(values, "sum" if reduction == "sum" else "mean", weights, empty_mean=0)
@@ -85,60 +79,3 @@ def average(elements: Tensor, sample_weight: Tensor | None, reduction: Reduction
         # Keras sees one sample, but the totals have to add up over its elements.
         return Terms(elements.mean(), "none", torch.ones_like(elements), summands=elements)
     return reduce(elements.mean(axis), sample_weight, reduction)
-
-
-def signature(*, broadcasts: bool = True, averages: bool = True) -> Signature:
-    """For a loss whose y_true and y_pred are alike, and which reduces `axis`, or else the last."""
-
-    def shapes(params: Params, given: Mapping[str, Shape]) -> str:
-        truth, prediction = _aligned_shapes(given["y_true"], given["y_pred"])
-        as_given = (truth, prediction) == (given["y_true"], given["y_pred"])
-        if truth != prediction and not (broadcasts and as_given):
-            message = f"y_true has shape {list(given['y_true'])}, but y_pred has shape {list(given['y_pred'])}"
-            raise InvalidError(message, "inputs.y_true", "shape")
-        common = broadcast_shape({"y_pred": prediction, "y_true": truth})
-        if not common:
-            raise InvalidError("y_pred is a single number, but needs at least one axis", "inputs.y_pred", "shape")
-        axes = reduced_axes(params.get("axis", -1), len(common))
-        if averages and len(common) == 1 and "sample_weight" not in given:
-            axes = []
-        samples = tuple(size for axis, size in enumerate(common) if axis not in axes)
-        weight, rows = weight_signature(samples, 0 not in axes, params, given)
-        if truth != prediction:
-            result = exact_signature(common, axes, rows=rows)
-            return f"y_pred: & {result}, y_true: & {result}, {weight}"
-        return ", ".join(
-            [*(f"{name}: {exact_signature(given[name], axes, rows=rows)}" for name in ("y_pred", "y_true")), weight]
-        )
-
-    return shapes
-
-
-def weight_signature(samples: Shape, rows: bool, params: Params, given: Mapping[str, Shape]) -> tuple[str, bool]:
-    """sample_weight's part of a signature, and whether the rows can still be told apart once it is broadcast."""
-    if "sample_weight" not in given:
-        return "sample_weight: ", rows
-    samples, weights = _aligned_shapes(samples, given["sample_weight"])
-    weighted = broadcast_shape({"y_pred": samples, "sample_weight": weights})
-    if math.prod(weighted) > max(math.prod(samples), math.prod(weights)):
-        message = f"sample_weight has shape {list(weights)}, which would pair every weight with every sample"
-        raise InvalidError(message, "inputs.sample_weight", "shape")
-    rows = rows and 0 < len(weighted) == len(samples) and weighted[0] == samples[0]
-    by_row = rows and len(weights) == len(samples) and weights[0] == samples[0]
-    separable = by_row or (rows and params["reduction"] != "mean_with_sample_weight")
-    return f"sample_weight: {exact_signature(given['sample_weight'], rows=by_row)}", separable
-
-
-def _aligned_shapes(left: Shape, right: Shape) -> tuple[Shape, Shape]:
-    """Where one shape has just a trailing 1 more, a vector gains that axis, and otherwise the longer loses it."""
-    if len(left) == len(right) + 1 and left[-1] == 1:
-        return (left, (*right, 1)) if len(right) == 1 else (left[:-1], right)
-    if len(right) == len(left) + 1 and right[-1] == 1:
-        return ((*left, 1), right) if len(left) == 1 else (left, right[:-1])
-    return left, right
-
-
-def check_reducible_axis(inputs: Mapping[str, Array], params: Params) -> None:
-    """For losses that reduce each input on its own, where an axis would otherwise mean two things."""
-    truth, prediction = _aligned_shapes(inputs["y_true"].shape, inputs["y_pred"].shape)
-    check_reducible(params["axis"], len(truth), len(prediction))

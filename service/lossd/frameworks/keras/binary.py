@@ -14,9 +14,9 @@ from lossd.frameworks.keras.base import (
     average,
     clipped,
     mapping,
-    signature,
 )
 from lossd.frameworks.keras.probabilities import ARGUMENT_ORDER, CLIPPED, DENSE_EXAMPLE, SATURATES, smoothed
+from lossd.frameworks.keras.shapes import signature
 from lossd.frameworks.quirks import zero_times_infinity
 from lossd.spec import SampleWeight, Smoothing, TargetProbabilities, Terms
 

@@ -14,7 +14,6 @@ from lossd.frameworks.keras.base import (
     clipped,
     mapping,
     reduce,
-    signature,
 )
 from lossd.frameworks.keras.probabilities import (
     ARGUMENT_ORDER,
@@ -31,6 +30,7 @@ from lossd.frameworks.keras.probabilities import (
     is_extreme,
     smoothed,
 )
+from lossd.frameworks.keras.shapes import signature
 from lossd.frameworks.mappings import DENSE, classes_last, exponentiated, kl_target, softmax
 from lossd.spec import Axis, Params, SampleWeight, Smoothing, Terms
 from lossd.spec.shapes import check_axis

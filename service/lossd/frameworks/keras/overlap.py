@@ -6,16 +6,8 @@ from lossd.frameworks import examples
 from lossd.frameworks.arguments import Axes
 from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Precondition, Quirk
 from lossd.frameworks.keras import keras
-from lossd.frameworks.keras.base import (
-    DEFAULT_REDUCTION,
-    EPSILON,
-    Reduction,
-    aligned,
-    check_reducible_axis,
-    mapping,
-    reduce,
-    signature,
-)
+from lossd.frameworks.keras.base import DEFAULT_REDUCTION, EPSILON, Reduction, aligned, mapping, reduce
+from lossd.frameworks.keras.shapes import check_reducible_axis, signature
 from lossd.frameworks.shapes import couples_rows, reduced_axes
 from lossd.spec import Probabilities, SampleWeight, TargetProbabilities, Terms
 

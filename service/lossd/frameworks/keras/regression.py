@@ -21,11 +21,10 @@ from lossd.frameworks.keras.base import (
     Reduction,
     aligned,
     average,
-    check_reducible_axis,
     mapping,
     reduce,
-    signature,
 )
+from lossd.frameworks.keras.shapes import check_reducible_axis, signature
 from lossd.frameworks.mappings import cosine_mapping, hinge_mapping
 from lossd.frameworks.quirks import half_slope_at_margin, normalised_before_broadcast
 from lossd.frameworks.shapes import check_not_empty, couples_rows
@@ -223,7 +222,7 @@ _SIGNS = Derived("target", "", lambda call: call.target, lambda call: _signs(cal
 def _hinge(y_true: Tensor, y_pred: Tensor, power: int, sample_weight: Tensor | None, reduction: Reduction) -> Terms:
     signs, y_pred = aligned(_signs(y_true), y_pred)
     terms = average(at_least(1 - signs * y_pred, 0) ** power, sample_weight, reduction)
-    # A 0 that stays 0 here would be mapped in a batch of its own.
+    # Whether a label of 0 becomes -1 depends on the other labels in the batch.
     terms.coupled = bool((signs == 0).any())
     return terms
 

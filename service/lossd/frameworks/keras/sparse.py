@@ -9,18 +9,10 @@ from torch import Tensor
 
 from lossd.frameworks import examples
 from lossd.frameworks.arguments import UncheckedClassIds
-from lossd.frameworks.arithmetic import one_hot, pick
+from lossd.frameworks.arithmetic import one_hot
 from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Fixed, Quirk
 from lossd.frameworks.keras import keras
-from lossd.frameworks.keras.base import (
-    DEFAULT_REDUCTION,
-    WEIGHTED_MEAN,
-    ClassScores,
-    Reduction,
-    mapping,
-    reduce,
-    weight_signature,
-)
+from lossd.frameworks.keras.base import DEFAULT_REDUCTION, WEIGHTED_MEAN, ClassScores, Reduction, mapping, reduce
 from lossd.frameworks.keras.probabilities import (
     ARGUMENT_ORDER,
     CLIPPED,
@@ -33,8 +25,10 @@ from lossd.frameworks.keras.probabilities import (
     class_log_probabilities,
     class_probabilities,
 )
+from lossd.frameworks.keras.shapes import weight_signature
 from lossd.frameworks.mappings import SPARSE, class_target, classes_last, softmax
 from lossd.frameworks.shapes import check_has_classes, exact_signature
+from lossd.numerics.indexing import pick
 from lossd.spec import Axis, Option, Params, SampleWeight, Smoothing, Terms
 from lossd.spec.shapes import Shape, check_axis
 from lossd_client.errors import InvalidError
@@ -51,7 +45,7 @@ _CLASS_WEIGHT = Derived(
 
 
 def _class_alphas(call: Arguments) -> object:
-    """kornia gives class 0 the complement of alpha."""
+    """The plain focal loss weighs class 0 by 1 - alpha, and the others by alpha."""
     weights = call.pred.new_ones(call.pred.shape[1]) if call.weight is None else call.weight
     if call.alpha is not None:
         weights = torch.cat([weights[:1] * (1 - call.alpha), weights[1:] * call.alpha])

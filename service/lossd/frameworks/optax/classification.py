@@ -11,18 +11,19 @@ from torch.nn.functional import logsigmoid
 
 from lossd.frameworks import examples
 from lossd.frameworks.arguments import Axes, SignTargets, TargetDistribution, UncheckedClassIds
-from lossd.frameworks.arithmetic import at_least, pick, sigmoid_cross_entropy, softplus, weight_by_label
+from lossd.frameworks.arithmetic import at_least, sigmoid_cross_entropy, softplus, weight_by_label
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
 from lossd.frameworks.mappings import DENSE, SPARSE, classes_last, hinge_mapping, kl_target
 from lossd.frameworks.optax import optax
 from lossd.frameworks.quirks import half_slope_at_margin, zero_times_infinity
 from lossd.frameworks.shapes import check_has_classes, couples_rows, exact_signature, reduced_axes, reduction_signature
+from lossd.numerics.indexing import pick
 from lossd.spec import BinaryLogits, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
 from lossd.spec.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
 
 _ClassAxes = Annotated[
-    int | list[int], Field(description="The class axis, or several, whose classes count on in order.")
+    int | list[int], Field(description="The class axis, or several axes, which are flattened into one.")
 ]
 _ELEMENTWISE = "logits: & *S, labels: & *S"
 
@@ -121,7 +122,7 @@ def _integer_shapes(params: Params, given: Mapping[str, Shape]) -> str:
         "No label is ignored: a negative one counts from the end, and one that is out of range gives NaN.",
         lambda call: ((call.labels < 0) | (call.labels >= call.logits.shape[call.axis])).any(),
     ),
-    "A row that where masks whole costs 0.",
+    "A row that is entirely masked by where costs 0.",
     coupled=couples_rows,
 )
 def softmax_cross_entropy_with_integer_labels(
@@ -177,7 +178,7 @@ def sigmoid_focal_loss(
     logits: BinaryLogits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
 ) -> Tensor:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
-    # log(1 - p_t), as seen from the likelier label.
+    # log(1 - p_t), factored around the likelier label so that no logarithm of 0 is added.
     share, against = torch.where(labels >= 0.5, labels, 1 - labels), torch.where(labels >= 0.5, -logits, logits)
     log_miss = logsigmoid(against) + share.log() + softplus((-share).log1p() - share.log() - against)
     values = sigmoid_cross_entropy(logits, labels) * (gamma * log_miss).exp()

@@ -68,7 +68,7 @@ def _cross_entropy(scores: Tensor, label: Tensor, axis: int, *, use_softmax: boo
     values = -(label * logs).sum(axis, keepdim=True)
     if not use_softmax:
         return values
-    # The kernel's gradient is softmax - label, which takes for granted that the labels sum to 1.
+    # The kernel's gradient is softmax - label, which assumes that the labels sum to 1.
     surrogate = scores * (logs.exp() - label).detach() - label * logs.detach()
     return straight_through(values, surrogate=surrogate.sum(axis, keepdim=True))
 

@@ -1,4 +1,4 @@
-"""`torch.nn.functional`. The numbers come from torch's own kernels, once nothing is left that could crash them."""
+"""`torch.nn.functional`. The numbers come from torch's own kernels, after checks for what would crash them."""
 
 from collections.abc import Callable, Mapping
 from typing import Unpack
@@ -16,7 +16,7 @@ def torch_loss(
     sources: Mapping[str, Derived] | None = None,
     **options: Unpack[LossTraits],
 ) -> Callable[[LossFunction], LossFunction]:
-    """Declare the function whose name, arguments, formula and example a plain loss shares."""
+    """Declare torch's function of the same name as a plain loss, whose formula, shapes and example it takes."""
     declared = LOSSES[plain.__name__]
     mapping = ArgumentMapping(declared.name)
     mapping.sources.update(sources or {})
