@@ -36,7 +36,10 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logits, labels = torch.randn(options.rows, options.classes), torch.randint(options.classes, (options.rows,))
-    losses = {"lossd": lossd.functional.cross_entropy, "torch": torch.nn.functional.cross_entropy}
+    losses: dict[str, Callable[..., Tensor]] = {
+        "lossd": lossd.functional.cross_entropy,
+        "torch": torch.nn.functional.cross_entropy,
+    }
     steps = {name: partial(step, loss, logits, labels) for name, loss in losses.items()}
     torch.testing.assert_close(steps["lossd"](), steps["torch"](), rtol=1e-4, atol=1e-10)
     figures = interleaved({name: partial(milliseconds, run) for name, run in steps.items()}, options.rounds)

@@ -24,7 +24,7 @@ def train(cross_entropy: Callable[..., Tensor]) -> float:
         loss = cross_entropy(logits, quadrants, label_smoothing=0.05) + 1e-3 * logits.square().mean()
         loss.backward()
         optimizer.step()
-    return loss.item()
+    return float(loss.item())
 
 
 def main() -> None:

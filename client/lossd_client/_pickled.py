@@ -1,7 +1,7 @@
 """Reading a pickled dict of numpy arrays, and nothing else.
 
-A pickle names the functions that rebuild its objects. Here each name that numpy writes leads to a stand-in that only
-looks at bytes, so nothing that the file names is ever imported or called, numpy included.
+A pickle names the functions that rebuild its objects. Here each of numpy's names maps to a substitute that only
+reads bytes, so nothing that the file names is ever imported or called, numpy included.
 """
 
 import io
@@ -75,7 +75,7 @@ _ONLY_NAMED = {"numpy.ndarray": "ndarray", "ml_dtypes.bfloat16": "bfloat16"}
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one written in Python, since a few bytes can make the other reserve gigabytes. So can a bytearray here."""
+    """Python's unpickler, with bytearrays read as bytes: C's, or a bytearray, allocates whatever size a file claims."""
 
     dispatch = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]}
 
@@ -85,7 +85,7 @@ class _Unpickler(pickle._Unpickler):
             return _ONLY_NAMED[path]
         if path not in _STAND_INS:
             raise UnreadableError(f"the pickle asks for {clip(path)}, which is refused; {_EXPECTED}")
-        # A pickle can set attributes on whatever it is handed, so it gets a throwaway.
+        # A pickle can set attributes on whatever it is handed, so it gets a new function each time.
         return lambda *arguments: _STAND_INS[path](*arguments)
 
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import httpx
 
@@ -13,100 +12,119 @@ from lossd_client._endpoint import Endpoint
 from lossd_client.errors import InvalidError
 
 H = TypeVar("H", httpx.Client, httpx.AsyncClient)
+_Owner = tuple[int, asyncio.AbstractEventLoop]  # a process id, and a loop in that process
 
-# Further calls wait here: httpx looks at every waiting request whenever one ends, which takes quadratic time.
 _MOST_CONNECTIONS = 32
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=_MOST_CONNECTIONS)
 
 
-class _ProcessPool(NamedTuple):
-    http: httpx.Client
-    slots: threading.Semaphore
+class _Connections(Generic[H]):
+    """An httpx client for each call in progress. One pool's work for a call grows with the calls that share it."""
+
+    def __init__(self, kind: type[H], direct: type[Any], endpoint: Endpoint, transport: Any) -> None:
+        self._kind: type[H] = kind
+        self._direct, self._endpoint, self._transport = direct, endpoint, transport
+        self._tls = httpx.create_ssl_context()  # slow to make, so shared
+        self._idle: list[H] = []
+        self.opened: list[H] = []
+
+    @contextmanager
+    def lease(self) -> Iterator[H]:
+        try:
+            http = self._idle.pop()
+        except IndexError:
+            self.opened.append(http := self._open())
+        try:
+            yield http
+        finally:
+            self._idle.append(http)
+
+    def _open(self) -> H:
+        endpoint, transport = self._endpoint, self._transport
+        if transport is None and endpoint.on_loopback:
+            transport = self._direct(verify=self._tls)  # given a transport, httpx takes no proxy from the environment
+        try:
+            return self._kind(base_url=endpoint.url, headers=endpoint.headers, transport=transport, verify=self._tls)
+        except (ImportError, ValueError, httpx.InvalidURL):  # whose text may hold the proxy's password
+            problem = "the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY cannot be used"
+            raise InvalidError(f"{problem}; correct it, or for SOCKS install httpx[socks]", "url") from None
 
 
 class Pool:
     def __init__(self, endpoint: Endpoint, transport: httpx.BaseTransport | None) -> None:
         self._endpoint, self._transport = endpoint, transport
-        self._by_process: dict[int, _ProcessPool] = {}
+        self._by_process: dict[int, _Connections[httpx.Client]] = {}
         self._closed = False
 
-    @contextmanager
-    def lease(self) -> Iterator[httpx.Client]:
+    def lease(self) -> AbstractContextManager[httpx.Client]:
         _check_open(self._closed)
-        pool = self._by_process.get(os.getpid()) or self._open()
-        with pool.slots:
-            yield pool.http
+        if (process := os.getpid()) not in self._by_process:
+            if self._transport:
+                _drop_inherited_connections(self._transport)
+            fresh = _Connections(httpx.Client, httpx.HTTPTransport, self._endpoint, self._transport)
+            self._by_process.setdefault(process, fresh)
+        return self._by_process[process].lease()
 
     def close(self) -> None:
         self._closed = True
-        if pool := self._by_process.pop(os.getpid(), None):
-            pool.http.close()
-
-    def _open(self) -> _ProcessPool:
-        if self._transport:
-            _claim(self._transport)
-        http = _new_httpx(httpx.Client, httpx.HTTPTransport, self._endpoint, self._transport)
-        pool = self._by_process.setdefault(os.getpid(), _ProcessPool(http, threading.Semaphore(_MOST_CONNECTIONS)))
-        self._by_process = {os.getpid(): pool}
-        return pool
+        if connections := self._by_process.get(os.getpid()):
+            for http in connections.opened:
+                http.close()
 
 
-def _claim(transport: Any) -> None:
-    """Make a caller's transport drop the connections that it inherited. The parent's ends of them stay open."""
+def _drop_inherited_connections(transport: httpx.BaseTransport) -> None:
+    """Closing a socket in a forked process leaves it open in the parent, and httpx's transport then opens another."""
     if vars(transport).setdefault("_lossd_process", os.getpid()) != os.getpid():
         transport.close()
-        transport._lossd_process = os.getpid()
+        vars(transport)["_lossd_process"] = os.getpid()
 
 
-class _LoopPool(NamedTuple):
-    http: httpx.AsyncClient
-    slots: asyncio.Semaphore
+class _LoopConnections(NamedTuple):
+    connections: _Connections[httpx.AsyncClient]
+    slots: asyncio.Semaphore  # a thousand gathered calls must not open a thousand sockets
     lifetime: AsyncGenerator[None, None]
 
 
 class AsyncPool:
     def __init__(self, endpoint: Endpoint, transport: httpx.AsyncBaseTransport | None) -> None:
         self._endpoint, self._transport = endpoint, transport
-        self._by_loop: dict[tuple[int, asyncio.AbstractEventLoop], _LoopPool] = {}
+        self._by_loop: dict[_Owner, _LoopConnections] = {}
         self._closed = False
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[httpx.AsyncClient]:
         _check_open(self._closed)
         owner = os.getpid(), asyncio.get_running_loop()
-        if owner not in self._by_loop:
-            if self._by_loop and isinstance(self._transport, httpx.AsyncHTTPTransport):
-                raise InvalidError("the transport is in use by another event loop; give each its own", "transport")
-            http = _new_httpx(httpx.AsyncClient, httpx.AsyncHTTPTransport, self._endpoint, self._transport)
-            self._by_loop[owner] = _LoopPool(http, asyncio.Semaphore(_MOST_CONNECTIONS), self._lifetime(owner))
-            await anext(self._by_loop[owner].lifetime)
-        pool = self._by_loop[owner]
-        async with pool.slots:
-            yield pool.http
+        connections, slots, _ = self._by_loop.get(owner) or await self._open(owner)
+        async with slots:
+            _check_open(self._closed)
+            with connections.lease() as http:
+                yield http
 
     async def aclose(self) -> None:
         self._closed = True
-        if pool := self._by_loop.get((os.getpid(), asyncio.get_running_loop())):
-            await pool.lifetime.aclose()
+        if found := self._by_loop.get((os.getpid(), asyncio.get_running_loop())):
+            await found.lifetime.aclose()
 
-    async def _lifetime(self, owner: tuple[int, asyncio.AbstractEventLoop]) -> AsyncGenerator[None, None]:
+    async def _open(self, owner: _Owner) -> _LoopConnections:
+        for ended in [each for each in list(self._by_loop) if each[1].is_closed()]:
+            self._by_loop.pop(ended, None)
+        if self._by_loop and isinstance(self._transport, httpx.AsyncHTTPTransport):
+            raise InvalidError("the transport is in use by another event loop; give each its own", "transport")
+        connections = _Connections(httpx.AsyncClient, httpx.AsyncHTTPTransport, self._endpoint, self._transport)
+        slots = asyncio.Semaphore(_MOST_CONNECTIONS)
+        found = self._by_loop[owner] = _LoopConnections(connections, slots, self._lifetime(owner))
+        await anext(found.lifetime)
+        return found
+
+    async def _lifetime(self, owner: _Owner) -> AsyncGenerator[None, None]:
         """A generator, since `asyncio.run` closes those that are left while its loop can still close sockets."""
         try:
             yield
         finally:
-            await self._by_loop.pop(owner).http.aclose()
+            for http in self._by_loop.pop(owner).connections.opened:
+                await http.aclose()
 
 
 def _check_open(closed: bool) -> None:
     if closed:
         raise RuntimeError("the client has been closed")
-
-
-def _new_httpx(kind: type[H], direct: type[Any], endpoint: Endpoint, transport: Any) -> H:
-    if transport is None and endpoint.on_loopback:
-        transport = direct(limits=_LIMITS)  # given a transport, httpx takes no proxy from the environment
-    try:
-        return kind(base_url=endpoint.url, headers=endpoint.headers, transport=transport, limits=_LIMITS)
-    except (ImportError, ValueError, httpx.InvalidURL):  # whose text may hold the proxy's password
-        fix = "correct it, install httpx[socks] for a SOCKS proxy, or list the server in NO_PROXY"
-        raise InvalidError(f"the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY cannot be used; {fix}", "url") from None

@@ -7,20 +7,19 @@ and on its dropping the connection afterwards, since it never sees the reply end
 import asyncio
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 import httpx
+
+_FOR_EVER = 1e6  # seconds
 
 
 def read_rest(response: httpx.Response, rest: memoryview) -> bool:
     connection = (stream := _stream(response)) and stream.get_extra_info("socket")
     if type(connection) is not socket.socket:  # under TLS it is a subclass
         return False
-    with _as_httpx_errors(response):
-        while rest:
-            rest = _after(connection.recv_into(rest), rest)
+    _fill(rest, connection, response)
     return True
 
 
@@ -34,15 +33,21 @@ async def read_rest_async(response: httpx.Response, rest: memoryview) -> bool:
     for chunk in queue:
         rest[: len(chunk)] = chunk[: len(rest)]
         rest = rest[len(chunk) :]
-    loop, seconds = asyncio.get_running_loop(), response.request.extensions["timeout"]["read"]
-    # A duplicate, since the loop will not read from a descriptor that a transport owns.
-    descriptor = os.dup(transport.get_extra_info("socket").fileno())
-    with _as_httpx_errors(response), socket.socket(fileno=descriptor) as connection:
-        connection.setblocking(False)
-        while rest:
-            async with asyncio.timeout(seconds):
-                rest = _after(await loop.sock_recv_into(connection, rest), rest)
-            await asyncio.sleep(0)  # a read that need not wait gives other tasks no turn
+    # On a thread, since the loop's own reads cost more than the copying does. It owns a duplicate of the socket.
+    connection = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
+    # With no timeout at all, the descriptor that both share would become a blocking one.
+    connection.settimeout(response.request.extensions["timeout"]["read"] or _FOR_EVER)
+
+    def fill() -> None:
+        with connection:
+            _fill(rest, connection, response)
+
+    try:
+        await asyncio.to_thread(fill)
+    except asyncio.CancelledError:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)  # which ends the thread's read
+        raise
     return True
 
 
@@ -51,16 +56,12 @@ def _stream(response: httpx.Response) -> Any:
     return response.extensions.get("network_stream") if unframed else None
 
 
-def _after(count: int, rest: memoryview) -> memoryview:
-    if not count:
-        raise ConnectionError("the reply was cut short")
-    return rest[count:]
-
-
-@contextmanager
-def _as_httpx_errors(response: httpx.Response) -> Iterator[None]:
+def _fill(rest: memoryview, connection: socket.socket, response: httpx.Response) -> None:
     try:
-        yield
+        while rest:
+            if not (count := connection.recv_into(rest)):
+                raise ConnectionError("the reply was cut short")
+            rest = rest[count:]
     except OSError as error:
         kind = httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError
         raise kind(str(error), request=response.request) from error

@@ -62,7 +62,7 @@ def from_singa(weights: Mapping[str, Array], network: Mapping[str, Any]) -> dict
     """Give SINGA's parameters torch's names and layouts, for the network that `network` describes."""
     wanted = {name: tuple(each["shape"]) for name, each in (network["parameters"] | network["buffers"]).items()}
     layer_types = {layer["name"]: layer["type"] for layer in network["layers"]}
-    # SINGA does not count batches.
+    # SINGA's batch norm has no such buffer.
     converted: dict[str, Array] = {
         name: np.array(0, np.int64) for name in wanted if name.endswith(".num_batches_tracked")
     }

@@ -5,6 +5,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import safetensors.numpy
 from typer.main import get_command
 
 from lossd.cli import app
+from tests.conftest import Ran
 
 HUBER = ["compute", "huber_loss", "input=pred.npy", "target=y.csv"]
 
@@ -155,3 +157,87 @@ def test_a_server_that_cannot_start_says_why(flags, cause):
         command = [sys.executable, "-m", "lossd", "serve", "--port", str(taken.getsockname()[1]), *flags]
         ran = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ran.returncode == 2 and cause in ran.stderr and "Traceback" not in ran.stderr
+
+
+def options_with_values():
+    for path in command_paths(root := get_command(app)):
+        command = reduce(lambda group, name: group.commands[name], path, root)
+        yield from ((path, each) for each in command.params if each.opts[0][0] == "-" and not each.is_flag)
+
+
+def test_every_option_refuses_an_empty_value_and_a_dropped_one(cli):
+    tried = list(options_with_values())
+    assert len(tried) > 40
+    for path, option in tried:
+        flag = option.opts[0]
+        assert cli(*path, flag, "") == Ran(2, "", f"lossd: {flag} is empty\n")
+        if not option.multiple:
+            assert cli(*path, flag, "1", flag, "2") == Ran(2, "", f"lossd: {flag} is given twice\n")
+
+
+COMPLETE = {
+    "compute": HUBER,
+    "vectors": ["vectors", "l1_loss"],
+    "score": ["score", "l1_loss", "input=pred.npy", "target=y.csv"],
+    "network put": ["network", "put", "net", "net.json"],
+    "network list": ["network", "list"],
+    "network prune": ["network", "prune", "net", "--keep", "1"],
+    **{f"network {name}": ["network", name, "net"] for name in ("show", "delete")},
+    **{f"network {name}": ["network", name, "net", "w.safetensors"] for name in ("save", "load")},
+}
+
+
+def test_no_command_takes_a_store_beside_a_url(cli, server):
+    Path("net.json").write_text("{}")
+    for path in [path for path, option in options_with_values() if option.name == "store" and path != ("serve",)]:
+        ran = cli(*COMPLETE[" ".join(path)], "--store", "here", "--url", server.url)
+        assert ran.status == 2 and "not both" in ran.err, path
+
+
+@pytest.mark.parametrize("command", ["compute", "vectors", "score"])
+def test_force_needs_a_file(cli, command):
+    ran = cli(*COMPLETE[command], "--force")
+    assert ran.status == 2 and "--force" in ran.err
+
+
+@pytest.fixture
+def network(cli):
+    definition = {"inputs": {"x": {"shape": [1]}}, "layers": [{"name": "dense", "type": "dense", "units": 1}]}
+    Path("net.json").write_text(json.dumps(definition))
+    assert cli(*COMPLETE["network put"]).status == 0
+
+
+@pytest.mark.usefixtures("network")
+def test_a_command_replaces_only_its_own_output(cli):
+    out = Path("out.safetensors")
+    commands = [[*HUBER, "--out"], ["vectors", "l1_loss", "--out"], ["network", "save", "net"]]
+    safetensors.numpy.save_file({"input": np.ones(1)}, out)
+    out.chmod(0o600)
+    for command in commands:  # each finds the output of the one before
+        before = out.read_bytes()
+        assert "--force" in cli(*command, out).err and out.read_bytes() == before
+        assert cli(*command, out, "--force").status == cli(*command, out).status == 0
+        assert out.read_bytes() != before and out.stat().st_mode & 0o777 == 0o600
+
+
+def test_compute_never_writes_over_its_input(cli):
+    assert cli(*HUBER, "--grad", "input", "--out", "a.safetensors").status == 0
+    Path("b.safetensors").symlink_to("a.safetensors")
+    ran = cli(
+        "compute", "l1_loss", "input=a.safetensors:grads.input", "target=y.csv", "--out", "b.safetensors", "--force"
+    )
+    assert ran.status == 2 and "already an input" in ran.err
+
+
+@pytest.mark.usefixtures("network")
+def test_loading_weights_passes_on_a_warning(cli):
+    safetensors.numpy.save_file(
+        {"dense.weight": np.float32([[np.nan]]), "dense.bias": np.float32([0])}, "w.safetensors"
+    )
+    ran = cli(*COMPLETE["network load"], "--json")
+    assert ran.err.startswith("warning: ") and json.loads(ran.out)["warnings"][0]["code"] == "not_finite"
+
+
+def test_second_derivatives_are_printed(cli):
+    ran = cli("compute", "mse_loss", "input=[1, 2]", "target=[0, 0]", "--hessian", "input")
+    assert ran.out == "loss: 2.5\nsecond derivative by input: float64 [2]\n[1. 1.]\n"

@@ -2,16 +2,19 @@
 
 import asyncio
 import json
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import httpx
 import numpy as np
 import pytest
 
 from lossd_client import AccessError, AsyncClient, Client, InvalidError, LossdError, UnavailableError
+from lossd_client._endpoint import Endpoint
 from tests.conftest import Awaited
 
 PAIR = {"input": [3], "target": [1]}
@@ -186,3 +189,115 @@ def test_one_client_serves_many_threads_or_tasks(server, client):
     with ThreadPoolExecutor(8) as pool:
         assert [result.loss for result in pool.map(call, [client] * 16, range(16))] == list(range(16))
     assert [result.loss for result in asyncio.run(together())] == list(range(16))
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """A second scripted server, named as the proxy for everything."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.seen, server.script = [], [FINE]
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "LOCALHOST", "127.1"])
+def test_loopback_is_never_reached_through_a_proxy(stage, proxy, connect, monkeypatch, host):
+    stage.script += [FINE, FINE]
+    connect(f"http://{host}:{stage.server_port}").compute("mse_loss", PAIR)
+    monkeypatch.setenv("ALL_PROXY", os.environ["ALL_PROXY"].replace("http", "socks5"))
+    connect(f"http://{host}:{stage.server_port}").compute("mse_loss", PAIR)
+    assert (len(stage.seen), proxy.seen) == (2, [])
+
+
+def test_which_hosts_are_loopback():
+    for host in ("127.8.9.1", "[::1]", "[::ffff:127.0.0.1]", "0.0.0.0", "localhost.", "lossd.localhost"):
+        assert Endpoint(f"http://{host}", "", None).on_loopback, host
+    for host in ("lossd.test", "localhost.test", "127.0.0.1.test", "192.0.2.1"):
+        assert not Endpoint(f"http://{host}", "", None).on_loopback, host
+
+
+def test_another_host_is_reached_through_the_proxy(proxy, connect, monkeypatch):
+    connect("http://lossd.test").compute("mse_loss", PAIR)
+    assert proxy.seen[0].path == "http://lossd.test/v1/losses/mse_loss"
+    monkeypatch.setenv("ALL_PROXY", "ftp://me:hunter2@127.0.0.1")
+    with pytest.raises(InvalidError, match="ALL_PROXY") as caught:
+        connect("http://lossd.test").compute("mse_loss", PAIR)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["", "htp://me:hunter2@a", "me:hunter2@a", "http://me:hunter2", "http://me:1/hunter2@a", "http://a?t=hunter2"],
+)
+def test_a_mistyped_address_is_not_quoted(url):
+    with pytest.raises(InvalidError) as caught:
+        Client(url)
+    assert "hunter2" not in str(caught.value) and caught.value.__context__ is None
+
+
+def test_a_password_is_sent_but_never_shown(stage, connect, caplog):
+    stage.script += [FINE]
+    url = stage.url.replace("//", "//me:hunter2@")
+    with caplog.at_level("DEBUG"):
+        connect(url, headers={"X-Team": "vision"}).compute("mse_loss", PAIR)
+    assert (stage.seen[0].headers["Authorization"], stage.seen[0].headers["X-Team"]) == (
+        "Basic bWU6aHVudGVyMg==",
+        "vision",
+    )
+    assert stage.url in caplog.text and "hunter2" not in caplog.text
+    assert repr(Client(url, token="secret")) == f"Client('{stage.url}')"
+
+
+def test_a_call_may_have_a_timeout_of_its_own(stage, connect):
+    stage.script += [keep_silent]
+    with pytest.raises(UnavailableError, match="did not answer in time"):
+        connect(stage.url).compute("mse_loss", PAIR, timeout=0.1)
+
+
+@pytest.fixture
+def restarting(pauses):
+    """A server that answers once, and is then down for `seconds` of the client's pauses."""
+
+    def transport(seconds):
+        answered = []
+
+        def answer(request):
+            if answered and sum(pauses) < seconds:
+                raise httpx.ConnectError("refused", request=request)
+            answered.append(request)
+            return httpx.Response(200, json=ANSWER)
+
+        return httpx.MockTransport(answer)
+
+    return transport
+
+
+def test_default_retries_outlast_a_restart(connect, restarting, pauses):
+    client = connect(transport=restarting(40))
+    client.compute("mse_loss", PAIR)
+    assert client.set_weights("net", {"weight": [1]}) == 2
+    assert 40 <= sum(pauses) < 42
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"), [({}, 59, 61), ({"timeout": 5}, 4, 6), ({"retries": 1}, 0.1, 0.2)]
+)
+def test_a_server_that_stays_down_is_given_up(connect, restarting, pauses, options, least, most):
+    client = connect(transport=restarting(1000), **options)
+    client.compute("mse_loss", PAIR)
+    with pytest.raises(UnavailableError, match="no answer"):
+        client.compute("mse_loss", PAIR)
+    assert least <= sum(pauses) <= most
+
+
+def test_waiting_until_the_server_is_ready(connect, restarting, pauses):
+    client = connect(transport=restarting(20), retries=0)
+    client.wait_until_ready()
+    with pytest.raises(UnavailableError):
+        client.wait_until_ready(5)
+    client.wait_until_ready()
+    assert 20 <= sum(pauses) < 22

@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("program", "last_words"),
     [
         ("language_model_loss.py", "largest difference from torch"),
+        ("train_through_server.py", "last loss: lossd"),
         ("digits_from_torch.py", "gradient of dense.bias"),
         ("digits_from_scratch.py", "pruned 8 older ones"),
     ],

@@ -54,7 +54,7 @@ def _numbered(value: Any) -> Any:
 
 
 def _without_tensors(parent: Mapping[str, Any], path: str, tensors: dict[str, WireTensor]) -> Document:
-    """Moves them to `tensors`. A recursive closure would keep their memory until the next garbage collection."""
+    """The tensors move to `tensors`. This is no closure, whose reference cycle would delay freeing them."""
     rest = {}
     for key, value in parent.items():
         if isinstance(value, np.ndarray | UntypedTensor) and _SECTION.fullmatch(path[:-1]):

@@ -1,6 +1,7 @@
 """Memory for large tensors."""
 
 import math
+import os
 import threading
 import time
 import weakref
@@ -16,7 +17,7 @@ from lossd_client.wire.dtypes import Array
 
 _REUSED_FROM_BYTES = 1 << 25  # malloc reuses smaller ones itself
 KEPT_SECONDS = 3
-_spare: deque[tuple[Array, float]] = deque(maxlen=2)  # each with the time at which it fell free
+_spare: deque[tuple[Array, float]] = deque(maxlen=2)  # each with the time at which it was released
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -28,7 +29,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if size < _REUSED_FROM_BYTES:
         return np.empty(shape, dtype)
     block = _take(size)
-    lease = np.frombuffer(block.data, np.uint8, size)  # every view keeps this alive, as it is not a view itself
+    lease = np.frombuffer(block.data, np.uint8, size)  # numpy makes this, not `block`, the base of every view
     weakref.finalize(lease, lambda: _spare.append((block, time.monotonic())))
     _start_sweeper()
     return lease.view(dtype).reshape(shape)
@@ -57,3 +58,7 @@ def _start_sweeper() -> None:
                     _spare.popleft()
 
     threading.Thread(target=sweep, name="lossd-buffers", daemon=True).start()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_sweeper.cache_clear)  # threads do not survive a fork

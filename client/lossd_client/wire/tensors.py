@@ -167,7 +167,7 @@ def _read_object(value: dict[Any, Any], field: str) -> Array:
         hint = _INDEXED_HINT if _has_indices(value) else ""
         raise DTypeError(f"{short(field)} must have exactly the keys dtype, shape and data{hint}", field)
     name, data = value["dtype"], value["data"]
-    if isinstance(name, list) and len(name) == 1:  # R boxes every scalar
+    if isinstance(name, list) and len(name) == 1:  # R writes a scalar as a list of one
         name = name[0]
     if not isinstance(name, str) or name not in DTYPES:
         raise DTypeError(f"{short(field)} has the unknown dtype {clip(name)}; {suggest(name, DTYPES)}", field)
@@ -207,7 +207,7 @@ def _read_nested(value: object, field: str, *, exact: bool = False) -> Array:
 
 
 def _flatten(value: object, field: str) -> tuple[tuple[int, ...], list[Any]]:
-    """Peel nested lists a level at a time, so that depth costs no recursion."""
+    """The shape and the elements of nested lists, read a level at a time so that depth costs no recursion."""
     shape: tuple[int, ...] = ()
     level: list[Any] = [value]
     while level:
