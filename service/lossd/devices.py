@@ -21,6 +21,7 @@ _BFLOAT16 = DTYPES["bfloat16"]
 _LAUNCH_WORK = 2e7
 _COPY_WORK_PER_BYTE = 5
 _PINNED_FROM_BYTES = 1 << 20
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out.of.memory|ALLOC(ATION)?_FAILED|bad_alloc", re.IGNORECASE)
 
 
 @cache
@@ -73,7 +74,13 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.numpy()
 
 
-def spoiled() -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator raises a type of its own. The driver, cuBLAS and the rest say so in words."""
+    named = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(named)
+
+
+def context_lost() -> bool:
     """After a device-side assertion every CUDA call fails, until the process restarts."""
     if not torch.cuda.is_initialized():
         return False

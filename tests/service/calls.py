@@ -53,7 +53,7 @@ def refused(response, status, *words, code=None, field=None):
     assert response.status_code == status, response.text[:500]
     assert response.headers["content-type"] == "application/json"
     error = response.json()
-    assert error.keys() == {"error", "code", "field"}
+    assert error.keys() - {"index"} == {"error", "code", "field"}
     assert len(error["error"]) < 300
     assert "Traceback" not in error["error"] and ".py" not in error["error"]
     assert all(word in error["error"] for word in words), error

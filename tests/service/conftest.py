@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import wraps
 
 import httpx
 import pytest
@@ -29,9 +29,8 @@ def start(tmp_path):
 
         def started(**given):
             settings = Settings(store=str(tmp_path / "store"), workers=1, threads=1, **given)
-            protocol = partial(Protocol, settings)
             options = {"ws": "none", "lifespan": "off", "proxy_headers": False, "log_config": None}
-            config = uvicorn.Config(create_app(settings), http=protocol, **options)
+            config = uvicorn.Config(create_app(settings), http=Protocol, **options)
             server = uvicorn.Server(config)
             listener = socket.create_server(("127.0.0.1", 0))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -67,6 +66,5 @@ def rigged(monkeypatch):
         return function(*inputs, **arguments)
 
     monkeypatch.setattr(loss, "function", run)
-    monkeypatch.setattr(loss, "kernel", None)
     yield rig
     rig.free.set()

@@ -81,12 +81,18 @@ def test_listening_beyond_loopback_needs_a_token_or_leave_to_do_without(read):
 
 
 def test_all_bad_settings_are_told_at_once_and_without_their_values(cli, monkeypatch):
-    bad = {"TOKNE": "hunter2", "MAX_BODY": "hunter2", "DEVICE": "hunter2", "ALLOWED_ORIGINS": "http://a:hunter2@b"}
+    bad = {
+        "TOKNE": "hunter2",
+        "STORE": "",
+        "MAX_BODY": "hunter2",
+        "DEVICE": "hunter2",
+        "ALLOWED_ORIGINS": "http://a:hunter2@b",
+    }
     for name, value in bad.items():
         monkeypatch.setenv(f"LOSSD_{name}", value)
-    ran = cli("serve", "--workers", 0, "--store", "", "--log-level", "loud")
+    ran = cli("serve", "--workers", 0, "--log-level", "loud")
     assert ran.status == 2 and ran.err.count("\n") == 1 and "hunter2" not in ran.err
-    assert all(f"LOSSD_{name} " in ran.err for name in (*bad, "WORKERS", "STORE", "LOG_LEVEL"))
+    assert all(f"LOSSD_{name} " in ran.err for name in (*bad, "WORKERS", "LOG_LEVEL"))
 
 
 def test_sizes_are_read_as_people_and_kubernetes_write_them():

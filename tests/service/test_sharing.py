@@ -1,5 +1,6 @@
 """What calls share or leave behind: buffers, plans and cores."""
 
+import asyncio
 import gc
 import math
 import socket
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 import lossd
-from lossd.server import job
-from lossd.server.admission import cores
+from lossd.server.admission import scheduler
+from lossd.server.scoreboard import Scoreboard, Slot
+from lossd.server.transport import bodies as reading
 from lossd.settings import Settings
 from lossd_client import Client, LossdError
 from lossd_client.wire.buffers import allocate
@@ -67,7 +69,7 @@ def test_a_request_lets_go_of_its_body_without_the_garbage_collector(start, grad
         bodies.append(weakref.ref(buffer := np.empty(shape, dtype)))
         return buffer
 
-    monkeypatch.setattr(job, "allocate", watched)
+    monkeypatch.setattr(reading, "allocate", watched)
     inputs = {"input": np.ones(2_000_000, np.float32), "target": np.zeros(2_000_000, np.float32)}
     with Client(str(start().base_url)) as client:
         gc.disable()
@@ -78,12 +80,16 @@ def test_a_request_lets_go_of_its_body_without_the_garbage_collector(start, grad
             gc.enable()
 
 
-def test_only_a_call_that_runs_alone_gets_every_core(tmp_path, monkeypatch):
-    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
-    monkeypatch.setattr(cores, "cpu_quota", lambda: 8)
+def test_only_a_call_that_runs_alone_gets_every_core(monkeypatch):
+    monkeypatch.setattr(scheduler, "cpu_quota", lambda: 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 0)
     monkeypatch.setattr(torch, "set_num_threads", (counts := []).append)
-    first, second = (cores.Cores(Settings(workers=4)) for _ in range(2))
-    with first.taken(), second.taken():
-        pass
-    with second.taken():
-        assert counts == [8, 2, 8]
+    slots = [Slot() for _ in range(4)]
+    first, second = (scheduler.Scheduler(Settings(), Scoreboard(slots, index)) for index in range(2))
+
+    def on(worker, work):
+        return asyncio.run(worker.run(work, asyncio.Event().wait))
+
+    on(first, lambda: on(second, int))
+    on(second, int)
+    assert counts == [8, 2, 8]

@@ -2,28 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from lossd.engine.task import Task
-from lossd.limits import Cost
+from lossd.limits import Cost, Limits
+from lossd.server.admission.reservations import Reservation
+from lossd.server.admission.unused import unused_options
 from lossd.server.service import Service
-from lossd.server.transport.messages import JSON_FACTOR, Incoming, Outgoing, as_asked
-from lossd_client.errors import UnavailableError
-from lossd_client.wire.buffers import allocate
-from lossd_client.wire.dtypes import DTYPES
+from lossd.server.transport.bodies import inflate, is_small, read_body
+from lossd.server.transport.messages import SMALL_BYTES, Incoming, Outgoing, as_asked
 from lossd_client.wire.json_form import Document
 
 Handler: TypeAlias = Callable[[Service, Incoming], Task | Document]
 Encoder: TypeAlias = Callable[[Document, Incoming], Outgoing]
 
-# Below both of these a call takes about a millisecond at most, and a thread would cost more than it saves.
-_SMALL_BYTES = 1 << 15
-_SMALL_WORK = 1e7
-# JSON takes up to this many times its own size to decode.
-_DECODING_FACTOR = 16
+_SMALL_WORK = 1e7  # about a millisecond at most, where a thread would cost more than it saves
+_DECODING_FACTOR = 16  # JSON takes up to this many times its own size to decode
+_TEXT_FACTOR = 5  # how many times larger a tensor is as JSON
 
 
 @dataclass
@@ -31,122 +30,82 @@ class Job(Response):
     """What a route returns. `handler` gets the request on a compute thread, and gives a task or the reply itself.
 
     `inline` promises that the handler never blocks, which lets a tiny request stay on the event loop.
+    `json_length` says how much of a body of a given length the handler will read as JSON.
     """
 
     handler: Handler
     encode: Encoder = as_asked
     inline: bool = False
+    json_length: Callable[[Incoming, int], int] = Incoming.json_length
 
     background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service: Service = scope["lossd.service"]
-        incoming = Incoming(scope["lossd.headers"])
-        if not is_small(incoming.headers):
-            return await self._serve_large(service, incoming, scope, receive, send)
-        message = await receive()
-        incoming.body = message.get("body", b"")
-        while message.get("more_body"):
-            message = await receive()
-            incoming.body = bytes(incoming.body) + message.get("body", b"")
-        _check_connected(message["type"])
-        result = self.at_once(service, incoming)
-        if isinstance(result, Outgoing):
-            return await result.send(send)
-        return await self._serve_on_thread(
-            service, incoming, lambda: result or self._prepare(service, incoming), receive, send
-        )
+        incoming, held = Incoming(scope["lossd.headers"]), Reservation()
+        admit = partial(self._admit, service, incoming, held)
+        result: Outgoing | Task | None = scope.pop("lossd.task", None)  # the transport may have prepared it
+        try:
+            if not (small := is_small(incoming.headers)):
+                self._check_size(service.settings, incoming, incoming.announced_length)
+                service.scheduler.check_queue()
+            if result is None:
+                incoming.body = await read_body(incoming, scope, receive, None if small else admit)
+                result = self.start(service, incoming) if small else None
+            if not isinstance(result, Outgoing):
+                result = await service.scheduler.run(partial(self._finish, service, incoming, held, result), receive)
+                # A reply may be a view of the body, and so keep all of it.
+                service.in_flight.hold(held, min(held.body, len(incoming.body)), result.length)
+            await result.send(send)
+        finally:
+            incoming.body = b""  # a compute thread may hold the request a while longer
+            if held.body or held.reply:
+                service.in_flight.hold(held, 0, 0)
+                service.release_memory_soon()
 
-    def at_once(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
-        """For a small body: the reply if the work is tiny too, or else the task if it has been prepared."""
-        if len(incoming.body) > service.smallest_size_limit:
-            service.settings.check(incoming.size_limit, len(incoming.body), "the body")
+    def start(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
+        """On the event loop, for a small body: the reply if the work is tiny too, else the task if it is prepared."""
+        self._check_size(service.settings, incoming, len(incoming.body))
         if not self.inline:
             return None
         task = self._prepare(service, incoming)
         return self.encode(task.run(), incoming) if task.cost.work <= _SMALL_WORK else task
 
-    async def _serve_large(
-        self, service: Service, incoming: Incoming, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        limit, length = incoming.size_limit, int(incoming.headers.get(b"content-length", 0))
-        service.settings.check(limit, length, "the body")
-        service.scheduler.check_queue()
-        factor = _DECODING_FACTOR if limit == "max_json" else 1
-        held = 0
-
-        def admit(count: int) -> None:
-            nonlocal held
-            service.scheduler.admit(count * factor, held)
-            held = count * factor
-
-        def prepare() -> Task:
-            incoming.inflate(service.settings, admit)
-            return self._prepare(service, incoming)
-
-        try:
-            if length:
-                admit(length)
-                incoming.body = await _read_announced(length, scope, receive)
-            else:
-                body, more = bytearray(), True
-                while more:
-                    message = await receive()
-                    _check_connected(message["type"])
-                    service.settings.check(limit, len(body) + len(message["body"]), "the body")
-                    admit(len(body) + len(message["body"]))
-                    body += message["body"]
-                    more = message.get("more_body", False)
-                incoming.body = memoryview(body)
-            await self._serve_on_thread(service, incoming, prepare, receive, send)
-        finally:
-            incoming.body = b""  # a compute thread or a traceback may hold the request a while longer
-            service.scheduler.hold(-held)
-
-    async def _serve_on_thread(
-        self, service: Service, incoming: Incoming, prepare: Callable[[], Task], receive: Receive, send: Send
-    ) -> None:
-        def work() -> Outgoing:
-            task = prepare()
-            if task.cost.reply > _SMALL_BYTES:
-                service.scheduler.check_unsent(task.cost.reply)
-            with service.scheduler.memory(task.cost.memory):
-                return self.encode(task.run(), incoming)
-
-        outgoing = await service.scheduler.run(work, receive)
-        with service.scheduler.sending(outgoing.length):
-            await outgoing.send(send)
+    def _finish(self, service: Service, incoming: Incoming, held: Reservation, task: Task | None) -> Outgoing:
+        if task is None:
+            if not is_small(incoming.headers):
+                inflate(incoming, partial(self._admit, service, incoming, held))
+                self._admit(service, incoming, held, len(incoming.body))  # its first bytes may tell of more JSON
+            task = self._prepare(service, incoming)
+        if task.cost.reply > SMALL_BYTES:
+            service.in_flight.admit_reply(held, int(task.cost.reply))
+        with service.scheduler.memory(task.cost.memory):
+            return self.encode(task.run(), incoming)
 
     def _prepare(self, service: Service, incoming: Incoming) -> Task:
         task = self.handler(service, incoming)
+        if incoming.has_unread_options:
+            raise unused_options()
         if not isinstance(task, Task):
             reply = task
             return Task(Cost(), lambda: reply)
-        text_bytes = task.cost.reply * JSON_FACTOR
-        if text_bytes > service.settings.max_reply and self.encode is as_asked and not incoming.wants_binary():
-            service.settings.check("max_reply", text_bytes, "the reply as JSON, not safetensors,")
-        return task
+        as_text = self.encode is as_asked and not incoming.wants_binary()
+        return priced_as_json(task, service.settings) if as_text else task
+
+    def _check_size(self, limits: Limits, incoming: Incoming, length: int) -> None:
+        if length > limits.max_json or length > limits.max_body:
+            limits.check("max_json" if self.json_length(incoming, length) == length else "max_body", length, "the body")
+
+    def _admit(self, service: Service, incoming: Incoming, held: Reservation, length: int) -> None:
+        self._check_size(service.settings, incoming, length)
+        text = self.json_length(incoming, length)
+        decoding = (_DECODING_FACTOR - 1) * text if text > SMALL_BYTES else 0
+        service.in_flight.admit_body(held, max(length + decoding, held.body))
 
 
-def is_small(headers: dict[bytes, bytes]) -> bool:
-    """Whether the body needs no admission."""
-    plain = b"transfer-encoding" not in headers and b"content-encoding" not in headers
-    return plain and int(headers.get(b"content-length", 0)) <= _SMALL_BYTES
-
-
-async def _read_announced(length: int, scope: Scope, receive: Receive) -> memoryview:
-    buffer, filled, more = allocate((length,), DTYPES["uint8"]).data, 0, True
-    while more:
-        message = await receive()
-        _check_connected(message["type"])
-        buffer[filled : (filled := filled + len(message["body"]))] = message["body"]
-        more = message.get("more_body", False)
-        if more and filled < length and "lossd.receive_into" in scope:
-            scope["lossd.receive_into"](buffer[filled:])
-            filled = length
-    return buffer[:filled]
-
-
-def _check_connected(message_type: str) -> None:
-    if message_type == "http.disconnect":
-        raise UnavailableError("the client has left", code="abandoned")
+def priced_as_json(task: Task, limits: Limits) -> Task:
+    """The text is the reply, and a second copy of it exists while it is made."""
+    memory, work, text = task.cost.memory, task.cost.work, task.cost.reply * _TEXT_FACTOR
+    if text > limits.max_reply:
+        limits.check("max_reply", text, "the reply as JSON, not binary,")
+    return Task(Cost(memory + text, work, text), task.run) if text > SMALL_BYTES else task

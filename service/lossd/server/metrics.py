@@ -1,41 +1,56 @@
-"""Prometheus metrics. With several workers, each writes to a shared folder that any of them can sum."""
+"""The scoreboard in Prometheus's format."""
 
-import os
-from functools import cache
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
 
-import prometheus_client as prometheus
-from prometheus_client import multiprocess
+import numpy as np
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
-
-_REQUESTS = prometheus.Counter("lossd_requests", "Requests answered.", ["route", "loss", "status"])
-_SECONDS = prometheus.Histogram("lossd_request_seconds", "From headers to last byte.", ["route"], buckets=_BUCKETS)
-BYTES_IN_FLIGHT = prometheus.Gauge("lossd_in_flight_bytes", "Bytes that admission counts.", multiprocess_mode="livesum")
-CALLS_IN_FLIGHT = prometheus.Gauge("lossd_in_flight_calls", "Calls queued or computing.", multiprocess_mode="livesum")
+from lossd.server.scoreboard import BUCKETS, Labels, Slot
 
 
-def record(route: str, loss: str, status: int, seconds: float) -> None:
-    """`route` is a template and `loss` a name from the catalogue, so a caller cannot invent labels."""
-    requests, durations = _series(route, loss, status)
-    requests.inc()
-    durations.observe(seconds)
+def exposition(slots: list[Slot]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Workers(slots))
+    return generate_latest(registry)
 
 
-@cache
-def _series(route: str, loss: str, status: int) -> tuple[prometheus.Counter, prometheus.Histogram]:
-    return _REQUESTS.labels(route, loss, status), _SECONDS.labels(route)
+class _Workers(Collector):
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = slots
 
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        held, calls = np.sum([(slot.in_flight_bytes, slot.in_flight_calls) for slot in self._slots], axis=0)
+        yield GaugeMetricFamily("lossd_in_flight_bytes", "Bytes that admission counts.", held)
+        yield GaugeMetricFamily("lossd_in_flight_calls", "Calls queued or computing.", calls)
+        yield from self._processes()
 
-def exposition() -> bytes:
-    folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR")
-    if not folder:
-        return prometheus.generate_latest()
-    for gauges in Path(folder).glob("gauge_livesum_*.db"):
-        try:
-            os.kill(pid := int(gauges.stem.rpartition("_")[2]), 0)
-        except ProcessLookupError:
-            multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
-    registry = prometheus.CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return prometheus.generate_latest(registry)
+    def _requests(self) -> Iterator[Metric]:
+        totals = Counter[Labels]()
+        timings = defaultdict[tuple[str, str], np.ndarray](lambda: np.zeros(len(BUCKETS) + 2))
+        for slot in self._slots:
+            for labels, series in slot.recorded().items():
+                totals[labels] += sum(series.counts)
+                timings[labels.method, labels.route] += [*series.counts, series.seconds]
+        requests = CounterMetricFamily("lossd_requests", "Requests answered.", labels=Labels._fields)
+        for labels, count in totals.items():
+            requests.add_metric(list(map(str, labels)), count)
+        durations = HistogramMetricFamily(
+            "lossd_request_seconds", "From headers to last byte.", labels=Labels._fields[:2]
+        )
+        bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
+        for route, (*counts, seconds) in timings.items():
+            durations.add_metric(route, list(zip(bounds, accumulate(counts), strict=True)), seconds)
+        yield from (requests, durations)
+
+    def _processes(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for worker, slot in enumerate(self._slots):
+            for read in ProcessCollector(pid=slot.pid.__int__, registry=None).collect():
+                family = families.setdefault(read.name, Metric(read.name, read.documentation, read.type))
+                family.samples += [sample._replace(labels={"worker": str(worker)}) for sample in read.samples]
+        yield from families.values()

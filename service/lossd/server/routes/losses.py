@@ -1,18 +1,32 @@
 """The routes of the catalogue, and of compute."""
 
 from functools import partial
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Path, Response
+from pydantic import Field
 
 from lossd.engine import catalogue, compute
+from lossd.engine.requests import ComputeRequest
 from lossd.engine.task import Task
 from lossd.server.job import Job
+from lossd.server.routes.openapi import ComputeReply, schemas
 from lossd.server.service import Service
 from lossd.server.transport.messages import Incoming, as_json
+from lossd.validation import TensorField
 
 COMPUTE_ROUTE = "/v1/losses/{name}"
 
+_EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "grad": ["input"]}
+
+Name = Annotated[str, Path(examples=["cross_entropy"])]
+
 router = APIRouter(tags=["losses"])
+
+
+class LossRequest(ComputeRequest):
+    inputs: dict[str, TensorField] = Field(description="As in the loss's own request.")
+    params: dict[str, Any] = Field({}, description="As in the loss's own request.")
 
 
 @router.get("/v1/losses", summary="List the losses")
@@ -21,13 +35,17 @@ async def list_losses() -> Response:
 
 
 @router.get("/v1/losses/{name}", summary="Describe a loss: formula, inputs, parameters and an example")
-async def describe_loss(name: str) -> Response:
+async def describe_loss(name: Name) -> Response:
     return Job(lambda *_: catalogue.describe(catalogue.find(name)), as_json, inline=True)
 
 
-@router.post(COMPUTE_ROUTE, include_in_schema=False)
-async def compute_loss(name: str) -> Response:
-    """Reached only to refuse a name: the gate answers for the known ones, and `openapi` lists each."""
+@router.post(
+    COMPUTE_ROUTE,
+    summary="Compute a loss and its gradients; each loss also has a typed entry of its own",
+    openapi_extra=schemas(LossRequest, ComputeReply, example=_EXAMPLE),
+)
+async def compute_loss(name: Name) -> Response:
+    # Reached only to refuse a name or a query: the gate answers the rest itself.
     return _compute_job(catalogue.find(name).name)
 
 

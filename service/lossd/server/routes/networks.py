@@ -3,42 +3,42 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from lossd.engine.task import Task
+from lossd.limits import Cost
 from lossd.networks import requests
 from lossd.networks.layers import Definition
-from lossd.server.job import Job
+from lossd.server.job import Job, priced_as_json
 from lossd.server.routes import network_replies as replies
 from lossd.server.routes.openapi import BINARY, schemas
 from lossd.server.service import Service
+from lossd.server.transport import bulk_json
 from lossd.server.transport.messages import ONNX_MEDIA_TYPE, Incoming, Outgoing, as_json
-from lossd_client.errors import UnreadableError
+from lossd.validation import Model, parse
+from lossd_client.errors import InvalidError, UnreadableError
 from lossd_client.wire import json_form, safetensors
 from lossd_client.wire.json_form import Document
 
 router = APIRouter(prefix="/v1/networks", tags=["networks"])
 
-_JSON_FACTOR = 5  # a tensor's size as text
 _ONNX_START = b"\x08"  # the tag of a model's first field
+_BaseVersion = Annotated[int | None, Field(description="Refuse with 409 unless this is the newest; 0 for a new name.")]
 
 
-class _NoQuery(BaseModel):
-    """A misspelt or misplaced `version` must not pass for the newest, so unknown parameters are refused."""
-
-    model_config = ConfigDict(extra="forbid")
-
-
-class _ReadQuery(_NoQuery):
+class _ReadQuery(BaseModel):
     version: int | None = Field(None, description="By default the newest.")
 
 
-class _WriteQuery(_NoQuery):
-    base_version: int | None = Field(None, description="Refuse with 409 unless this is the newest; 0 for a new name.")
+class _WriteQuery(BaseModel):
+    base_version: _BaseVersion = None
+
+
+class _WriteOptions(Model):
+    base_version: _BaseVersion = None
 
 
 Name = Annotated[str, Path(examples=["digits"])]
-NoQuery = Annotated[_NoQuery, Query()]
 ReadQuery = Annotated[_ReadQuery, Query()]
 WriteQuery = Annotated[_WriteQuery, Query()]
 
@@ -62,15 +62,16 @@ async def list_networks() -> Response:
 @router.put("/{name}", summary="Store layers, or an ONNX model, as a new version", openapi_extra=_PUT_SCHEMAS)
 async def put_network(name: Name, query: WriteQuery) -> Response:
     def prepare(service: Service, incoming: Incoming) -> Task:
+        base_version = _base_version(query, incoming.options())
         if incoming.media_type == ONNX_MEDIA_TYPE:
-            return service.networks.put_onnx(name, bytes(incoming.body), query.base_version)
+            return service.networks.put_onnx(name, bytes(incoming.body), base_version)
         if incoming.binary:
             raise UnreadableError("a network is defined by JSON layers or an ONNX model; weights go to its /weights")
         if incoming.body[:1] == _ONNX_START:
             raise UnreadableError(f"the body looks like an ONNX model; send it with Content-Type: {ONNX_MEDIA_TYPE}")
-        return service.networks.put(name, json_form.decode(incoming.body), query.base_version)
+        return service.networks.put(name, json_form.decode(incoming.body), base_version)
 
-    return Job(prepare, as_json)
+    return Job(prepare, as_json, json_length=lambda sent, length: 0 if sent.media_type == ONNX_MEDIA_TYPE else length)
 
 
 @router.get(
@@ -85,7 +86,7 @@ async def describe_network(name: Name, query: ReadQuery) -> Response:
 
 
 @router.delete("/{name}", summary="Remove every version", openapi_extra=schemas(reply=replies.Deleted, binary=False))
-async def delete_network(name: Name, _: NoQuery) -> Response:
+async def delete_network(name: Name) -> Response:
     return Job(lambda service, _: service.networks.delete(name), as_json)
 
 
@@ -114,7 +115,7 @@ async def evaluate(name: Name, query: ReadQuery) -> Response:
         requests.TrainRequest, replies.TrainReply, example=_BATCH | {"optimizer": {"name": "adam", "lr": 0.01}}
     ),
 )
-async def train(name: Name, _: NoQuery) -> Response:
+async def train(name: Name) -> Response:
     return Job(lambda service, incoming: service.networks.train(name, incoming.document()))
 
 
@@ -124,12 +125,10 @@ async def train(name: Name, _: NoQuery) -> Response:
     openapi_extra=schemas(reply=replies.WeightsReply),
 )
 async def get_weights(name: Name, query: ReadQuery) -> Response:
-    def read(service: Service, incoming: Incoming) -> Document:
+    def read(service: Service, incoming: Incoming) -> Task:
         reply = service.networks.weights(name, query.version)
-        if not incoming.wants_binary(default=True):
-            size = sum(array.nbytes for array in reply["weights"].values())
-            service.settings.check("max_reply", _JSON_FACTOR * size, "the reply as JSON, not safetensors,")
-        return reply
+        task = Task(Cost(reply=sum(array.nbytes for array in reply["weights"].values())), lambda: reply)
+        return task if incoming.wants_binary(default=True) else priced_as_json(task, service.settings)
 
     return Job(read, _encode_weights)
 
@@ -141,8 +140,16 @@ async def get_weights(name: Name, query: ReadQuery) -> Response:
 )
 async def put_weights(name: Name, query: WriteQuery) -> Response:
     def prepare(service: Service, incoming: Incoming) -> Task:
-        document = {"weights": safetensors.decode(incoming.body)[0]} if incoming.binary else incoming.document()
-        return service.networks.put_weights(name, document, query.base_version)
+        if incoming.binary:
+            weights, metadata = safetensors.decode(incoming.body)
+            document, options = (
+                {"weights": weights},
+                json_form.decode(metadata.get("lossd", "{}"), "the lossd metadata"),
+            )
+            options.pop("version", None)  # a file that was fetched says which version it was
+        else:
+            document, options = bulk_json.decode(incoming.body), {}
+        return service.networks.put_weights(name, document, _base_version(query, options | incoming.options()))
 
     return Job(prepare, as_json)
 
@@ -152,8 +159,15 @@ async def put_weights(name: Name, query: WriteQuery) -> Response:
     summary="Remove all but the newest versions",
     openapi_extra=schemas(requests.PruneRequest, replies.Pruned, binary=False, example={"keep": 1}),
 )
-async def prune(name: Name, _: NoQuery) -> Response:
+async def prune(name: Name) -> Response:
     return Job(lambda service, incoming: service.networks.prune(name, incoming.document()), as_json)
+
+
+def _base_version(query: _WriteQuery, options: Document) -> int | None:
+    given = {query.base_version, parse(_WriteOptions, options).base_version} - {None}
+    if len(given) > 1:
+        raise InvalidError("the query and the options name different values of base_version", "base_version", "param")
+    return next(iter(given), None)
 
 
 def _encode_weights(reply: Document, incoming: Incoming) -> Outgoing:

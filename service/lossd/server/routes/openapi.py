@@ -1,8 +1,10 @@
 """The OpenAPI document. Routes read their own bodies, so their schemas are declared here rather than inferred."""
 
+import json
+from functools import lru_cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -16,6 +18,8 @@ _REF = "#/components/schemas/{model}"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 _models: dict[str, type[BaseModel]] = {}
+
+router = APIRouter(include_in_schema=False)
 
 
 class Error(BaseModel):
@@ -62,7 +66,18 @@ def schemas(
     return extra
 
 
-def document(app: FastAPI) -> dict[str, Any]:
+@router.api_route("/openapi.json", methods=["GET", "HEAD"])
+def openapi_json(request: Request) -> Response:
+    """Not async, since the first call takes a second or two."""
+    return Response(_text(request.app), media_type=json_form.MEDIA_TYPE)
+
+
+@lru_cache(maxsize=1)
+def _text(app: FastAPI) -> bytes:
+    return json.dumps(_document(app)).encode()
+
+
+def _document(app: FastAPI) -> dict[str, Any]:
     spec = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
     for name, loss in catalogue.losses().items():
         spec["paths"][f"/v1/losses/{name}"] = {
@@ -87,6 +102,7 @@ def document(app: FastAPI) -> dict[str, Any]:
         "schemas": {**inferred, **_share_tensor(definitions["$defs"]), "Tensor": TENSOR_SCHEMA},
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
     }
+    spec["servers"] = [{"url": "."}]  # beside this document, wherever a proxy has put it
     spec["security"] = [{}, {"token": []}]
     return spec
 

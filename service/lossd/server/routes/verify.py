@@ -1,21 +1,20 @@
 """The routes of verify, compare and vectors."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Path, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from lossd.engine import catalogue
-from lossd.engine.requests import ComputeRequest
 from lossd.engine.task import Task
 from lossd.limits import Limits
 from lossd.server.job import Job
+from lossd.server.routes.losses import LossRequest, Name
 from lossd.server.routes.openapi import CallWarning, schemas
 from lossd.server.service import Service
 from lossd.server.transport.messages import Incoming, Outgoing
-from lossd.validation import TensorField
 from lossd.verify import compare, diagnosis, vectors
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FloatName
@@ -24,13 +23,6 @@ from lossd_client.wire.json_form import Document
 router = APIRouter(prefix="/v1/losses/{name}", tags=["verify"])
 
 _LINES_MEDIA_TYPE = "application/jsonl"
-
-Name = Annotated[str, Path(examples=["cross_entropy"])]
-
-
-class LossRequest(ComputeRequest):
-    inputs: dict[str, TensorField] = Field(description="As in the loss's own request.")
-    params: dict[str, Any] = Field({}, description="As in the loss's own request.")
 
 
 class CompareRequest(LossRequest):
@@ -74,8 +66,6 @@ class VerifyReply(BaseModel):
 
 
 class _VectorsQuery(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
     dtype: FloatName = "float32"
     seed: int = Field(0, ge=0, lt=1 << 63)
     strict: bool = Field(False, description="Add kinks, empty means, and inputs on which torch is wrong.")

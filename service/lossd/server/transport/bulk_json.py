@@ -13,9 +13,9 @@ import simdjson
 
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import MAX_RANK, UntypedTensor
+from lossd_client.wire.tensors import MAX_RANK, REPLY_SECTIONS, REQUEST_SECTIONS, UntypedTensor
 
-_TENSOR_SECTIONS = frozenset({"inputs", "targets", "grad_outputs", "weights", "outputs", "grads"})
+_TENSOR_SECTIONS = frozenset({*REQUEST_SECTIONS, *REPLY_SECTIONS})
 _MOST_KEYS = 1024  # simdjson finds a key by linear search
 _NUMPY_COUNTS_FASTER_FROM = 1 << 14
 

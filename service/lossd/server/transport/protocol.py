@@ -1,27 +1,85 @@
-"""Two short cuts past ASGI: a tiny request is answered as it is parsed, and a large body is read without copies."""
+"""uvicorn's HTTP protocol, extended. This is the only file that depends on uvicorn's private parts.
+
+It adds timeouts, a bound on pipelining and errors in our own shape, and two short cuts past ASGI: a tiny request is
+answered as it is parsed, and a large body is read without copies.
+"""
 
 import asyncio
+import select
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
+from lossd.server.errors import as_error
 from lossd.server.gate import Gate
-from lossd.server.job import is_small
-from lossd.server.transport.guarded_protocol import GuardedProtocol
+from lossd.server.transport.messages import Outgoing
+from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
+
+_MOST_HEADER_BYTES = 1 << 16
+_PARSED_AT_ONCE = 1 << 14  # a parsed request takes up to 30 times its bytes, so few are parsed ahead of their turn
+# An upload earns a second for each of these, so that a trickle cannot hold its memory for ever.
+_SLOWEST_BYTES_A_SECOND = 1 << 15
 
 
-class Protocol(GuardedProtocol):
-    """A request that may be tiny is held back from uvicorn until the bytes at hand have been parsed."""
+class _Flow(FlowControl):
+    """uvicorn resumes reading whenever a request asks for its body, however many others wait behind it."""
 
-    _held: bytes | None = None  # its body so far
-    _may_hold = False
+    backlogged = False
+
+    def resume_reading(self) -> None:
+        if not self.backlogged:
+            super().resume_reading()
+
+
+class Protocol(HttpToolsProtocol):
+    flow: _Flow
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._gate = cast(Gate, self.app)
+        self._timeout = self._gate.service.settings.upload_timeout
+        self._request_due: float | None = monotonic() + self._timeout
+        self._reply_due: float | None = None
+        self._idle_due: float | None = None  # stands in for uvicorn's timer after a reply that it did not send
+        self._unparsed = bytearray()
+        self._in_body = False
+        self._header_bytes = 0  # or, within a body, the bytes since its last piece: trailers are headers too
+        self._held: bytes | None = None  # the body so far of a request that uvicorn has not been told of
+        self._may_hold = False
+        self._running: RequestResponseCycle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport)
+        transport.set_write_buffer_limits(0)  # so that a reply counts as unsent until its last byte has gone
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self.pipeline.clear()
+        self.cycle = self._running or self.cycle  # uvicorn would tell the newest request, not the one being served
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._may_hold = True  # for one request only, or a pipeline of them could keep the event loop
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._idle_due, self._may_hold = None, True  # for one request only, or a pipeline could keep the event loop
+        self._unparsed += data
+        self._parse()
+
+    def pause_writing(self) -> None:
+        self._reply_due = monotonic() + self._timeout
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._reply_due = None
+        super().resume_writing()
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         free = self._may_hold and not self.flow.write_paused and (self.cycle is None or self.cycle.response_complete)
         self._may_hold = False
         if free and self.parser.get_method() == b"POST":
@@ -30,52 +88,129 @@ class Protocol(GuardedProtocol):
             self._hand_over()
 
     def on_body(self, body: bytes) -> None:
-        if self._held is None:
-            super().on_body(body)
-        else:
+        self._header_bytes = 0
+        if self._held is not None:
             self._held += body
+        elif not self.cycle.response_complete:
+            self._credit(len(body))
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._held is not None:
-            if self._answer(self._held):
-                return
-            self._hand_over()
-        super().on_message_complete()
+        if self.parser.should_upgrade():
+            return
+        if self._held is None or not self._answer_at_once(self._held):
+            super().on_message_complete()
+            if self.cycle.response_complete:  # refused early; its arriving body has cancelled uvicorn's idle timer
+                self._idle_due = monotonic() + self.timeout_keep_alive
+        self._request_due, self._in_body, self._header_bytes = None, False, 0
 
-    def _feed(self, data: bytes) -> bytes:
-        rest = super()._feed(data)
-        if self._held is not None and not self.transport.is_closing():
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._unparsed:
+            self._parse()
+            self.flow.resume_reading()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _parse(self) -> None:
+        while self._unparsed and not self.pipeline and not self.transport.is_closing():
+            piece = self._unparsed[:_PARSED_AT_ONCE]
+            del self._unparsed[:_PARSED_AT_ONCE]
+            self._header_bytes += len(piece)
+            self._request_due = self._request_due or monotonic() + self._timeout
             try:
-                self._hand_over()
-            except httptools.HttpParserError:  # uvicorn reads the URL only now
-                self._refuse_unreadable()
-        return rest
+                self.parser.feed_data(piece)
+                if self._held is not None and not self._unparsed:
+                    self._hand_over()
+            except httptools.HttpParserError:
+                self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
+            except httptools.HttpParserUpgrade as upgrade:
+                self._decline_upgrade(piece[upgrade.args[0] :])
+            if self._header_bytes > _MOST_HEADER_BYTES:
+                self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
+        self.flow.backlogged = len(self._unparsed) > _MOST_HEADER_BYTES
+        if self.flow.backlogged:
+            self.flow.pause_reading()
 
-    def _answer(self, body: bytes) -> bool:
-        parser, headers = self.parser, dict(self.headers)
-        ordinary = parser.should_keep_alive() and parser.get_http_version() == "1.1" and not parser.should_upgrade()
-        path = self.url.decode("latin-1")
-        reply = ordinary and is_small(headers) and cast(Gate, self.app).answer_at_once(path, headers, body)
-        if reply:
-            self._write(reply)
-            self._held = self._request_due = None
-            self._header_bytes, self._idle_due = 0, monotonic() + self.timeout_keep_alive
-        return bool(reply)
+    def _decline_upgrade(self, rest: bytearray) -> None:
+        """Java's client and `curl --http2` offer HTTP/2 with every request, and the parser then skips the body."""
+        headers = [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+        if len(headers) == len(self.headers):
+            return self._refuse(UnreadableError("lossd is not a proxy"))
+        line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        self._unparsed[:0], self._header_bytes = b"\r\n".join([line, *headers, b"", rest]), 0
+        return self._restart_parser()
+
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn has it
+
+    def _answer_at_once(self, body: bytes) -> bool:
+        ordinary = self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1"
+        result = self._gate.answer_at_once(self.url.decode("latin-1"), self.headers, body) if ordinary else None
+        if isinstance(result, Outgoing):
+            self._write(result)
+            self._held, self._idle_due = None, monotonic() + self.timeout_keep_alive
+            return True
+        self._note("lossd.task", result)
+        self._hand_over()
+        return False
 
     def _hand_over(self) -> None:
         body, self._held, self._idle_due = self._held, None, None
-        self.scope["lossd.receive_into"] = self._receive_into  # type: ignore[typeddict-unknown-key]
-        super().on_headers_complete()
+        self._note("lossd.receive_into", lambda rest: self.transport.set_protocol(_DirectUpload(self, rest)))
+        super().on_headers_complete()  # raises if the URL is unreadable
+        self._in_body, self._header_bytes = True, 0
         if body:
             super().on_body(body)
 
-    def _receive_into(self, rest: memoryview) -> None:
-        """Read the rest of the body from the socket straight into `rest`. The next ASGI message marks its end."""
-        self.transport.set_protocol(_DirectUpload(self, rest))
+    def _note(self, key: str, value: object) -> None:
+        cast(dict[str, object], self.scope)[key] = value
+
+    def _credit(self, count: int) -> None:
+        latest = monotonic() + self._timeout
+        self._request_due = min((self._request_due or latest) + count / _SLOWEST_BYTES_A_SECOND, latest)
+
+    def _watch(self) -> None:
+        """One timer for each connection looks at the clock now and then, which costs a request nothing."""
+        self._timer = self.loop.call_later(min(self._timeout / 4, 1), self._watch)
+        now = monotonic()
+        if (self._reply_due and now > self._reply_due) or (self.flow.read_paused and _has_hung_up(self.transport)):
+            self.transport.abort()
+        elif self._idle_due and now > self._idle_due:
+            self.transport.close()
+        elif self._request_due and (self.flow.read_paused or self.pipeline):  # the wait is ours
+            self._request_due = now + self._timeout
+        elif self._request_due and now > self._request_due:
+            message = f"the request stalled for {self._timeout:g} s (LOSSD_UPLOAD_TIMEOUT)"
+            self._refuse(UnavailableError(message, code="stalled"))
+
+    def _write(self, reply: Outgoing) -> None:
+        head = b"content-type: %b\r\ncontent-length: %d\r\n" % (reply.media_type.encode(), reply.length)
+        others = [b"%b: %b\r\n" % header for header in reply.headers]
+        self.transport.write(b"".join([STATUS_LINE[reply.status], head, *others, b"\r\n", *reply.parts]))
+
+    def _refuse(self, error: LossdError) -> None:
+        """Closes the connection, after answering the request that is arriving if it is its turn."""
+        if self._in_body:
+            its_turn = not self.pipeline and not self.cycle.response_started
+        else:
+            begun = self._header_bytes > 0 or self._held is not None
+            its_turn = begun and (self.cycle is None or self.cycle.response_complete)
+        if its_turn and not self.transport.is_closing():
+            reply = as_error(error)
+            headers = self.scope.get("lossd.reply_headers") if self._in_body else None
+            headers = headers or self._gate.reply_headers(dict(self.headers or ()))
+            self._write(reply._replace(headers=[(b"connection", b"close"), *cast(list[tuple[bytes, bytes]], headers)]))
+            if self._in_body:
+                self._note("lossd.refusal", reply)
+        self.transport.close()
 
 
 class _DirectUpload(asyncio.BufferedProtocol):
-    """Stands in for a `Protocol` until a buffer is full, which saves the four copies of the usual way."""
+    """Stands in for a `Protocol` until `rest` is full, which saves the four copies of the usual way."""
 
     def __init__(self, owner: Protocol, rest: memoryview) -> None:
         self._owner, self._rest = owner, rest
@@ -89,10 +224,11 @@ class _DirectUpload(asyncio.BufferedProtocol):
         if not self._rest:
             self._rest = memoryview(b"")  # uvloop keeps this object, and even an empty view keeps its buffer
             self._owner.transport.set_protocol(self._owner)
-            self._owner._restart_parser()
             self._owner.on_message_complete()
+            self._owner._restart_parser()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._rest = memoryview(b"")
         self._owner.connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -100,3 +236,12 @@ class _DirectUpload(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._owner.resume_writing()
+
+
+def _has_hung_up(transport: asyncio.Transport) -> bool:
+    """A transport that is not reading does not see the end of the stream. Only Linux can tell without reading."""
+    if transport.is_closing() or not hasattr(select, "POLLRDHUP"):
+        return False
+    poll = select.poll()
+    poll.register(transport.get_extra_info("socket").fileno(), select.POLLRDHUP)
+    return bool(poll.poll(0))

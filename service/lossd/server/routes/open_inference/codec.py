@@ -23,11 +23,12 @@ DATATYPES = {name: name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") f
 _DTYPES = {datatype: DTYPES[name] for name, datatype in DATATYPES.items()}
 _WIDENED = {f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)}  # read as int64
 _HEADER_LENGTH = b"inference-header-content-length"
+_BAD_LENGTH = "Inference-Header-Content-Length is not a length within the body"
 
 
 class InputParameters(Model):
     binary_data_size: int | None = Field(None, ge=0)
-    content_type: str | None = Field(None, description="MLServer's clients send this; it has no effect.")
+    content_type: str | None = Field(None, description="How MLServer's clients hold the tensor on their side.")
 
 
 class InferInput(Model):
@@ -49,6 +50,7 @@ class InferOutput(Model):
 
 class InferRequest(Model):
     id: str | None = Field(None, max_length=1024)
+    model_name: str | None = Field(None, description="KServe's client repeats the model that the path names.")
     parameters: dict[str, Any] = Field(default_factory=dict)
     inputs: list[InferInput]
     outputs: list[InferOutput] = Field(default_factory=list)
@@ -58,13 +60,18 @@ class InferRequest(Model):
         return self.parameters.get("binary_data_output") is True if own is None else bool(own)
 
 
+def json_length(incoming: Incoming, length: int) -> int:
+    return min(_announced_json(incoming, length), length)
+
+
 def decode(incoming: Incoming, limits: Limits) -> tuple[InferRequest, dict[str, Array]]:
     body = memoryview(incoming.body)
-    announced = incoming.headers.get(_HEADER_LENGTH, b"%d" % len(body)).strip()
-    if not announced.isdigit() or len(announced) > 18 or (position := int(announced)) > len(body):
-        raise UnreadableError("Inference-Header-Content-Length is not a length within the body")
+    if (position := _announced_json(incoming, len(body))) > len(body):
+        raise UnreadableError(_BAD_LENGTH)
     limits.check("max_json", position, "the request's JSON")
     request = parse(InferRequest, _with_data_hidden(bulk_json.decode(body[:position])))
+    if type(request.parameters.get("binary_data_output", False)) is not bool:
+        raise InvalidError("binary_data_output should be true or false", "parameters.binary_data_output", "param")
     tensors: dict[str, Array] = {}
     for given in request.inputs:
         if given.name in tensors:
@@ -96,6 +103,13 @@ def encode(reply: Document, incoming: Incoming) -> Outgoing:
         parts = [*map(packer.compress, parts), packer.flush()]
         headers.append((b"content-encoding", coding))
     return Outgoing(parts, "application/octet-stream" if tail else json_form.MEDIA_TYPE, headers=headers)
+
+
+def _announced_json(incoming: Incoming, length: int) -> int:
+    announced = incoming.headers.get(_HEADER_LENGTH, b"%d" % length).strip()
+    if not announced.isdigit() or len(announced) > 18:
+        raise UnreadableError(_BAD_LENGTH)
+    return int(announced)
 
 
 def _with_data_hidden(document: Document) -> Document:

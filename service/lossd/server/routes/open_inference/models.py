@@ -6,16 +6,19 @@ import numpy as np
 
 from lossd.engine import catalogue, compute
 from lossd.engine.task import Task
+from lossd.server.job import priced_as_json
 from lossd.server.routes.open_inference.codec import DATATYPES, InferOutput, InferRequest
 from lossd.server.service import Service
-from lossd.server.transport.messages import JSON_FACTOR
 from lossd_client.errors import InvalidError, NotFoundError, clip, suggest
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
 
 NETWORK_PREFIX = "network."
-_TRANSPORT_PARAMETERS = ("binary_data_output", "priority", "timeout", "content_type")
+# Triton's clients may send these with any request, so they get a warning and not a refusal.
+_SCHEDULING_PARAMETERS = ("priority", "timeout")
+_TRANSPORT_PARAMETERS = ("binary_data_output", "content_type", *_SCHEDULING_PARAMETERS)
+_DERIVATIVES = {"grads": "grad", "hessians": "hessian"}  # a reply's section, and the field that asks for it
 
 
 def metadata(service: Service, model: str, version: str | None) -> Document:
@@ -40,8 +43,13 @@ def metadata(service: Service, model: str, version: str | None) -> Document:
 def infer(service: Service, model: str, version: str | None, request: InferRequest, tensors: dict[str, Array]) -> Task:
     number = _version_number(model, version)
     params = {name: value for name, value in request.parameters.items() if name not in _TRANSPORT_PARAMETERS}
-    grad = [output.name.removeprefix("grads.") for output in request.outputs if output.name.startswith("grads.")]
-    document: Document = {"inputs": {}, "grad": grad}
+    if request.model_name not in (None, "", model):
+        raise InvalidError(f"model_name is {clip(request.model_name)}, but the path names {clip(model)}", "model_name")
+    document: Document = {"inputs": {}}
+    for output in request.outputs:
+        section, dot, name = output.name.partition(".")
+        if dot and section in _DERIVATIVES:
+            document.setdefault(_DERIVATIVES[section], []).append(name)
     for key, tensor in tensors.items():
         section, dot, name = key.partition(".")
         section, name = (section, name) if dot and section in ("targets", "grad_outputs") else ("inputs", key)
@@ -55,7 +63,7 @@ def infer(service: Service, model: str, version: str | None, request: InferReque
         settings = service.settings
         task = compute.prepare(model, document | {"params": params}, settings, settings.device, overwrite=True)
     if not (all(map(request.is_binary, request.outputs)) if request.outputs else request.is_binary()):
-        service.settings.check("max_reply", JSON_FACTOR * task.cost.reply, "the reply as JSON, not binary,")
+        task = priced_as_json(task, service.settings)
     return Task(task.cost, lambda: _reply(model, request, task.run()))
 
 
@@ -63,6 +71,10 @@ def _run_network(service: Service, name: str, version: int | None, document: Doc
     """Targets, or the name of a loss, ask for an evaluation; the parameters left over are then the loss's."""
     document |= {key: params.pop(key) for key in ("dtype", "device", "training", "seed") if key in params}
     if "targets" not in document and "loss" not in params:
+        if unused := next((key for key in params if key in ("inputs", "grad", "grad_outputs")), None):
+            raise InvalidError(
+                f"{unused} cannot be a parameter; see the inputs and outputs", f"parameters.{unused}", "param"
+            )
         return service.networks.forward(name, params | document, version)
     if params:
         document["loss"] = {"name": params.pop("loss", None), "params": params}
@@ -70,7 +82,9 @@ def _run_network(service: Service, name: str, version: int | None, document: Doc
 
 
 def _reply(model: str, request: InferRequest, answer: Document) -> Document:
-    available = answer["outputs"] | {f"grads.{name}": grad for name, grad in answer["grads"].items()}
+    available = dict(answer["outputs"])
+    for section in _DERIVATIVES:
+        available |= {f"{section}.{name}": array for name, array in answer.get(section, {}).items()}
     for section in ("totals", "metrics"):
         available |= {f"{section}.{name}": np.float64(value) for name, value in answer.get(section, {}).items()}
     outputs = {}
@@ -82,8 +96,10 @@ def _reply(model: str, request: InferRequest, answer: Document) -> Document:
     reply = {"model_name": model, "model_version": str(answer.get("version", 1))}
     if request.id is not None:
         reply["id"] = request.id
+    ignored = [name for name in _SCHEDULING_PARAMETERS if request.parameters.get(name)]
+    warnings = answer["warnings"] + [{"code": "ignored", "message": f"{name} has no effect here"} for name in ignored]
     # The protocol's parameters are scalars, so the warnings go as JSON text.
-    parameters = {"device": answer["device"], "warnings": json_form.encode(answer["warnings"]).decode()}
+    parameters = {"device": answer["device"], "warnings": json_form.encode(warnings).decode()}
     return {**reply, "parameters": parameters, "outputs": outputs}
 
 

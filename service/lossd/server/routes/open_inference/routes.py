@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as installed
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from lossd.engine.task import Task
 from lossd.server.job import Job
@@ -21,13 +21,13 @@ async def server_metadata() -> dict[str, str | list[str]]:
 
 
 @router.get("/health/live", summary="Liveness")
-async def live() -> dict[str, bool]:
-    return {"live": bool(await operations.health())}
+async def live(request: Request) -> dict[str, bool]:
+    return {"live": bool(await operations.health(request))}
 
 
 @router.get("/health/ready", summary="Readiness")
-async def ready() -> dict[str, bool]:
-    return {"ready": bool(await operations.health())}
+async def ready(request: Request) -> dict[str, bool]:
+    return {"ready": bool(await operations.health(request))}
 
 
 @router.get("/models/{model}", summary="A loss's or network's inputs and outputs")
@@ -52,7 +52,7 @@ async def infer(model: str, version: str | None = None) -> Response:
     def prepare(service: Service, incoming: Incoming) -> Task:
         return models.infer(service, model, version, *codec.decode(incoming, service.settings))
 
-    return Job(prepare, codec.encode, inline=_is_loss(model))
+    return Job(prepare, codec.encode, inline=_is_loss(model), json_length=codec.json_length)
 
 
 def _is_loss(model: str) -> bool:
