@@ -58,7 +58,11 @@ def _finding(check: Document) -> str:
     digits = {"float64": 17, "float32": 9}.get(check["dtype"], 5)
     where = f"worst at {check['index']} " if check["index"] else ""
     got, want, allowed = (check[name] for name in _NUMBERS)
-    return f"{state}; {where}got {got:.{digits}g}, want {want:.{digits}g}, allowed {allowed:.2g}"
+    text = f"{state}; {where}got {got:.{digits}g}, want {want:.{digits}g}, allowed {allowed:.2g}"
+    if "sum" not in check:
+        return text
+    got, want, allowed = (float(check["sum"][name]) for name in _NUMBERS)
+    return f"{text}; its sum along axis {check['sum']['axis']} is {got:.5g}, want {want:.5g}, allowed {allowed:.2g}"
 
 
 def verify(

@@ -91,7 +91,7 @@ def test_forward_and_backward_are_judged_separately(batch):
 
 def test_the_worst_element_is_shown():
     request = {"inputs": {"input": [[1, 2], [3, 4]], "target": [[0, 0], [0, 0]]}, "params": {"reduction": "none"}}
-    reply = verify("mse_loss", request, {"outputs": {"loss": [[1, 4.001], [9.5, 16]]}})
+    reply = verify("mse_loss", request, {"outputs": {"loss": np.array([[1, 4.001], [9.5, 16]])}})
     check = reply["checks"]["outputs.loss"]
     assert (check["index"], check["got"], check["want"], check["wrong"]) == ([1, 0], 9.5, 9, 2)
     assert 0 < check["allowed"] < 1e-13

@@ -12,8 +12,10 @@ from torch import Tensor
 from lossd.devices import to_torch
 from lossd.engine.call import Call, bind
 from lossd.limits import Limits, checkpoint
-from lossd.spec import Kind, Option, Params, Role, Terms
+from lossd.numerics.hessian import hessian_diagonal
+from lossd.spec import Content, Kind, Option, Params, Role, Terms
 from lossd.spec.declaration import Loss
+from lossd.verify.printing import Printing
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
@@ -80,6 +82,7 @@ class Reference:
         self.loss, self.params, self.main = call.loss, call.params, call.loss.outputs[0]
         self.inputs = {name: self.widened(array) for name, array in call.inputs.items()}
         self.upstream = {name: self.widened(array) for name, array in call.grad_outputs.items()}
+        self.printing = Printing()
         self.passes = 0  # forward and backward, so far
         self._latest: tuple[tuple[object, ...], Tensors, Terms] | None = None
 
@@ -145,7 +148,8 @@ class Reference:
         leaves, terms = self._forward(variant, inputs)
         outputs = self._reduced(terms)
         grads = self._backward(variant, leaves, terms, outputs) if self.call.grad else {}
-        return self._judged("outputs", outputs) | self._judged("grads", grads)
+        hessians = {name: self._hessian(variant, inputs or self.inputs, name) for name in self.call.hessian}
+        return self._judged("outputs", outputs) | self._judged("grads", grads) | self._judged("hessians", hessians)
 
     def upstreams(self, variant: Variant, terms: Terms) -> Tensors:
         given = self.upstream or {self.main: torch.ones((), dtype=torch.float64, device=self.call.device)}
@@ -161,15 +165,29 @@ class Reference:
             else:
                 self.passes += 1
                 given = inputs or self.inputs
-                fed = leaves = given | {name: given[name].detach().requires_grad_() for name in self.call.grad}
-                for feed in variant.feeds:
-                    fed = feed(fed)
-                terms = (variant.formula or self.formula)(fed, {**self.params, **variant.params})
+                leaves = given | {name: given[name].detach().requires_grad_() for name in self.call.grad}
+                terms = self._unedited(variant, leaves)
                 if inputs is None:
                     self._latest = variant.front, leaves, terms
             for edit in variant.edits:
                 terms = edit(terms, leaves)
         return leaves, terms
+
+    def _unedited(self, variant: Variant, inputs: Tensors) -> Terms:
+        for feed in variant.feeds:
+            inputs = feed(inputs)
+        return (variant.formula or self.formula)(inputs, {**self.params, **variant.params})
+
+    def _hessian(self, variant: Variant, inputs: Tensors, name: str) -> Tensor:
+        def outputs(leaf: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+            terms = self._unedited(variant, inputs | {name: leaf})
+            for edit in variant.edits:
+                terms = edit(terms, inputs | {name: leaf})
+            reduced = self._reduced(terms)
+            return [(reduced[output], upstream) for output, upstream in self.upstreams(variant, terms).items()]
+
+        logits = self.call.roles[name].content is Content.LOGITS
+        return hessian_diagonal(outputs, inputs[name], self.call.layout.class_axes.get(name) if logits else None)
 
     def _reduced(self, terms: Terms) -> Tensors:
         with torch.enable_grad():

@@ -42,7 +42,7 @@ class Search:
     def __init__(self, reference: Reference, expected: Expected, got: Numbers, passes: int) -> None:
         """The search for two causes at once stops after `passes` passes."""
         self.reference, self.got, self.passes = reference, got, passes
-        self.want, self.allowed = expected
+        self.want, self.allowed = expected.want, expected.allowed
         self.faults = [fault for fault in FAULTS.values() if fault.applies_to(reference.loss, reference.family)]
         empty = not reference.right.values.numel() or not all(tensor.numel() for tensor in reference.inputs.values())
         self.suspects = [
@@ -112,7 +112,9 @@ class Search:
 
     def _stages(self, variant: Variant) -> Iterator[Numbers | None]:
         """The outputs, and only on demand the gradients too. None if the variant cannot be computed at all."""
-        stages = (self.reference.outputs, self.reference.numbers)[: 1 + bool(self.reference.call.grad)]
+        stages = (self.reference.outputs, self.reference.numbers)[
+            : 1 + bool(self.reference.call.grad or self.reference.call.hessian)
+        ]
         for stage in stages:
             numbers = None
             with _unless_refused():

@@ -16,6 +16,7 @@ from lossd.server.routes.openapi import CallWarning, schemas
 from lossd.server.service import Service
 from lossd.server.transport.messages import Incoming, Outgoing
 from lossd.verify import compare, diagnosis, vectors
+from lossd.verify.candidate import CandidateTensors, PrintedDecimals
 from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import FloatName
 from lossd_client.wire.json_form import Document
@@ -30,12 +31,21 @@ class CompareRequest(LossRequest):
     row_totals: SkipJsonSchema[bool] = False
 
 
-class VerifyRequest(LossRequest):
-    candidate: diagnosis.Candidate
+class VerifyRequest(LossRequest, PrintedDecimals):
+    candidate: CandidateTensors
+
+
+class WrongSum(BaseModel):
+    """The sum along `axis` through the worst element, where that is wrong too."""
+
+    axis: int
+    got: float | str
+    want: float | str
+    allowed: float | str
 
 
 class Check(BaseModel):
-    """The last four fields describe the worst element. They are absent if the shapes differ."""
+    """The fields from `index` on describe the worst element. They are absent if the shapes differ."""
 
     ok: bool
     dtype: FloatName
@@ -47,6 +57,7 @@ class Check(BaseModel):
     got: float | str | None = None
     want: float | str | None = None
     allowed: float | str | None = None
+    sum: WrongSum | None = None
 
 
 class Cause(BaseModel):
