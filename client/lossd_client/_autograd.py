@@ -51,7 +51,7 @@ class TorchCall:
         self._grads = {} if array.ndim else result.grads
         # A scalar is copied, or it would keep the whole reply in memory.
         array = array if array.ndim else array.copy()
-        output = _apply_loss(self, array, *tensors) if self._leaves else _to_torch(array, self.device)
+        output = _apply_loss(self, array, *tensors)  # even with no leaves, so that a forward-mode tangent is refused
         return output.half() if self._back_to_float16 and output.dtype == torch.float32 else output
 
     def backward(self, ctx: Any, upstream: Tensor) -> list[Tensor | None]:

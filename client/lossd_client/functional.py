@@ -118,15 +118,31 @@ class LossFunction:
         for place, (name, value) in enumerate(given.items()):
             parameter = signature.parameters[name]
             if parameter.annotation != _TENSOR:
-                params[name] = value
-            elif isinstance(value, bool) and place < len(args) and parameter.default is None:
-                # torch has `size_average` in this place, which would pass for a weight of 0 or 1.
-                raise DTypeError(f"{name} is {value}, not a tensor; give options by keyword", f"inputs.{name}")
+                params[name] = _checked_option(parameter, value)
             elif value is not None or parameter.default is not None:
-                inputs[name] = value
-            if parameter.annotation != _TENSOR or isinstance(value, list | tuple):
-                _refuse_lost_gradient(name, value)
+                inputs[name] = _checked_input(parameter, value, positional=place < len(args))
         return inputs, params
+
+
+def _checked_input(parameter: Parameter, value: object, *, positional: bool) -> object:
+    name = parameter.name
+    if isinstance(value, bool) and positional and parameter.default is None:
+        # torch has `size_average` in this place, which would pass for a weight of 0 or 1.
+        raise DTypeError(f"{name} is {value}, not a tensor; give options by keyword", f"inputs.{name}")
+    if isinstance(value, list | tuple):
+        _refuse_lost_gradient(name, value, "stack the list's tensors into one")
+    return value
+
+
+def _checked_option(parameter: Parameter, value: object) -> object:
+    name, annotation = parameter.name, parameter.annotation
+    if value is None and annotation.startswith("Literal") and "None" not in annotation:
+        # In a request null means the default, so `reduction=None` would give the mean.
+        raise InvalidError(
+            f"{name} is None; choose from {annotation.removeprefix('Literal')}", f"params.{name}", "param"
+        )
+    _refuse_lost_gradient(name, value, "options are constants, so detach it")
+    return value
 
 
 def declaration_of(description: Document) -> Declaration:
@@ -177,9 +193,8 @@ def _built_in() -> dict[str, Declaration]:
     return dict(declared(Losses, ""))
 
 
-def _refuse_lost_gradient(name: str, value: object) -> None:
+def _refuse_lost_gradient(name: str, value: object, fix: str) -> None:
     if any(each.requires_grad for each in _tensors_in(value)) and sys.modules["torch"].is_grad_enabled():
-        fix = "stack a list's tensors into one, and detach an option"
         raise InvalidError(f"{name} requires grad, but would get none; {fix}", name, "grad")
 
 

@@ -12,6 +12,7 @@ import httpx
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional as torch_losses
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -116,6 +117,11 @@ def test_a_gradient_penalty_is_refused_and_not_taken_for_zero(F, reduction):
         (grad.square().sum() + x.sum()).backward()
 
 
+def test_a_forward_mode_tangent_is_refused_and_not_dropped():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        lossd.functional.mse_loss(forward_ad.make_dual(torch.ones(2), torch.ones(2)), [0, 0])
+
+
 def test_under_autocast_the_loss_is_float32(F):
     x, weight = leaf(6, 8, dtype=torch.float32), leaf(5, 8, dtype=torch.float32, seed=1)
 
@@ -170,6 +176,7 @@ def test_a_compiled_step_runs():
         (lambda F, x: F.mse_loss(x, x, False), "give options by keyword"),
         (lambda F, x: F.smooth_l1_loss(x, x, 2.0), "give options by keyword"),
         (lambda F, x: F.huber_loss(x, x, detla=2), "did you mean delta"),
+        (lambda F, x: F.mse_loss(x, x, reduction=None), "reduction is None"),
         (lambda F, x: F.hubber_loss, "did you mean huber_loss"),
     ],
 )

@@ -55,6 +55,12 @@ def test_nullable_and_mixed_frames_are_read(pd, types):
     assert lossd.functional.nll_loss([[0.0, -np.inf]], pd.Series([0], dtype="UInt32")) == 0
 
 
+def test_numbers_held_as_python_objects_are_read(pd):
+    frame = pd.DataFrame({"a": [0.5, 2], "b": [1, 0]}).convert_dtypes()
+    for value in (frame.to_numpy(), pd.Series([np.array([0.5, 1]), np.array([2, 0])])):
+        assert lossd.functional.l1_loss(value, np.zeros((2, 2)), reduction="none").tolist() == [[0.5, 1], [2, 0]]
+
+
 def test_a_missing_value_is_no_nan(pd):
     series = pd.Series([1, None], dtype="Float64")
     for value, place in [(series, r"input\[1\] "), (series.to_frame(), r"input\[1\]\[0\] "), (series.array, "input")]:

@@ -15,7 +15,8 @@ import pytest
 
 import lossd
 import lossd_client
-from lossd_client import AsyncClient, Client, InvalidError, NotFoundError
+from lossd.local import LocalClient
+from lossd_client import AsyncClient, Client, InvalidError, NetworkBuilder, NotFoundError
 
 
 def echo(client, number):
@@ -124,3 +125,33 @@ def test_both_packages_have_their_projects_version():
     for project, package in [("pyproject.toml", lossd), ("client/pyproject.toml", lossd_client)]:
         declared = tomllib.loads((Path(__file__).parents[2] / project).read_text())["project"]["version"]
         assert package.__version__ == declared
+
+
+def test_every_call_has_a_route_in_process(tmp_path):
+    local = LocalClient(store=str(tmp_path / "store"))
+    pair, batch = {"input": [3.0], "target": [1]}, ({"x": [[1.0]]}, {"target": [[0]]})
+    definition = NetworkBuilder({"x": [1]}, loss="mse_loss").add("dense", "dense", units=1)
+    calls = {
+        "wait_until_ready": lambda call: call() is None,
+        "losses": lambda call: call()[0]["name"],
+        "describe": lambda call: call("l1_loss")["name"] == "l1_loss",
+        "compute": lambda call: call("l1_loss", pair).loss == 2,
+        "verify": lambda call: call("l1_loss", pair, candidate={"outputs": {"loss": 2}}),
+        "compare": lambda call: call("l1_loss", pair)["results"],
+        "vectors": lambda call: call("l1_loss")[0]["id"],
+        "put_network": lambda call: call("net", definition)["version"] == 1,
+        "set_weights": lambda call: call("net", {"dense.weight": [[2]], "dense.bias": [1]}, base_version=1) == 2,
+        "weights": lambda call: call("net")["dense.bias"] == 1,
+        "forward": lambda call: call("net", batch[0]).outputs["dense"] == 3,
+        "evaluate": lambda call: call("net", *batch).loss == 9,
+        "save_weights": lambda call: call("net", tmp_path / "w.pkl") == 2,
+        "train": lambda call: call("net", *batch, optimizer={"name": "sgd", "lr": 0.1}).losses == 9,
+        "load_weights": lambda call: call("net", tmp_path / "w.pkl") == 4,
+        "prune": lambda call: call("net", 3) == [1],
+        "describe_network": lambda call: call("net", version=2)["versions"] == [2, 3, 4],
+        "delete_network": lambda call: call("net") is None,
+        "networks": lambda call: call() == [],
+    }
+    assert calls.keys() == {name for name in dir(Client) if name[0] != "_"} - {"close"}
+    for name, check in calls.items():
+        assert check(getattr(local, name)), name

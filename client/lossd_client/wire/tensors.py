@@ -118,7 +118,7 @@ def _is_size(size: object) -> bool:
     return (type(size) is int or (type(size) is float and size.is_integer())) and 0 <= size < 2**62
 
 
-def _read_array_like(value: Any, field: str) -> Array:
+def _read_array_like(value: Any, field: str) -> WireTensor:
     if type(value) is not np.ndarray:
         if np.ma.is_masked(value):
             raise DTypeError(f"{short(field)} has masked elements; fill them first", field)
@@ -129,6 +129,8 @@ def _read_array_like(value: Any, field: str) -> Array:
         elif isinstance(nulls := getattr(value, "null_count", 0), int) and nulls:  # Arrow would make them NaN
             raise DTypeError(f"{short(field)} has {nulls} missing values; fill or drop them first", field)
     array = np.asarray(value)
+    if array.dtype == object and array.ndim and array.size:  # such as a nullable frame's values, or a column of vectors
+        return UntypedTensor(_read_nested(array.tolist(), field))
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     if array.dtype not in NAMES and array.dtype.kind == "u":
