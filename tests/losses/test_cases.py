@@ -7,7 +7,7 @@ import pytest
 
 from tests.losses.calls import assert_close, compute
 
-FILES = ["hard", "libraries", "torch", "paddle", "megengine", "keras", "optax", "pml"]
+FILES = ["hard", "libraries", "training", "torch", "paddle", "megengine", "keras", "optax", "pml"]
 
 
 def cases():

@@ -35,7 +35,7 @@ def _import_losses() -> None:
     for package in (lossd.losses, lossd.frameworks):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             import_module(module.name)
-    plugins.import_plugins()
+    plugins.import_plugins(plugins.configured())
 
 
 def find(name: str) -> Loss:
@@ -51,6 +51,7 @@ def listing() -> Document:
 def describe(loss: Loss) -> Document:
     schema = params_model(loss).model_json_schema()
     family = loss.like or loss.name
+    plain = losses().get(family, loss)
     return _heading(loss) | {
         "description": loss.description,
         "formula": loss.formula,
@@ -68,6 +69,8 @@ def describe(loss: Loss) -> Document:
         "defaults": {name: param.default for name, param in loss.params.items() if param.default is not param.empty},
         "axes": {"rows": loss.rows, "classes": loss.class_axis, "option": loss.axis},
         "options": {option.value: name for option, name in loss.option_names.items()},
+        "signed": loss.signed or plain.signed,
+        "log_likelihood": loss.log_likelihood or plain.log_likelihood,
         "outputs": list(loss.outputs),
         "example": example(loss),
     }
@@ -90,6 +93,7 @@ def _describe_role(role: Role) -> Document:
         "domain": role.domain and role.domain.description,
         "differentiable": role.differentiable or bool(role.dense),
         "frozen": role.frozen,
+        "shifted": role.shifted,
         "dense": role.dense and role.dense.content.value,
         "when": [
             {"option": case.option, "value": case.value, "content": case.role.content.value} for case in role.when

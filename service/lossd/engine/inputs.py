@@ -66,6 +66,9 @@ def check_values(
             warnings += _check_class_ids(loss, role, name, array, params, layout)
         if role.warning_check and (warning := role.warning_check(name, array, layout.class_axes.get(name))):
             warnings.append(warning)
+    for name in loss.ignores(inputs, params) if loss.ignores else ():
+        if name in inputs or (name in params and params[name] != loss.params[name].default):
+            warnings.append(InputWarning("no_effect", f"{name} has no effect on a call with these inputs and options"))
     if layout.broadcast:
         shapes = " against ".join(f"{name} {list(inputs[name].shape)}" for name in layout.broadcast)
         warnings.append(
@@ -77,7 +80,10 @@ def check_values(
 def _check_class_ids(
     loss: Loss, role: Role, name: str, ids: Array, params: Params, layout: Layout
 ) -> Iterator[InputWarning]:
-    classes, ignored = layout.classes, loss.option(Option.IGNORE_INDEX, params)
+    classes, ignored = (
+        layout.classes if layout.class_axes or not loss.plain else 2,
+        loss.option(Option.IGNORE_INDEX, params),
+    )
     kept = ids if ignored is None else ids[ids != ignored]
     if not kept.size:
         return

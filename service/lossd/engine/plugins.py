@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any, Literal, get_args, get_origin
@@ -28,9 +28,14 @@ class PluginError(LossdError):
     code = "plugin"
 
 
-def import_plugins() -> None:
+def configured() -> list[str]:
+    """The modules that the environment names, or that installed packages offer."""
     named = [name.strip() for name in os.environ.get("LOSSD_PLUGINS", "").split(",") if name.strip()]
-    for module in [point.module for point in entry_points(group=ENTRY_POINT_GROUP)] + named:
+    return [point.module for point in entry_points(group=ENTRY_POINT_GROUP)] + named
+
+
+def import_plugins(modules: Iterable[str]) -> None:
+    for module in modules:
         try:
             import_module(module)
         except (Exception, SystemExit) as error:

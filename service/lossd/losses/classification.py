@@ -1,22 +1,30 @@
 """Losses that choose one class among several."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from lossd.numerics.calculus import weigh
 from lossd.numerics.indexing import along, label_weights, pick
 from lossd.numerics.softmax import log_softmax
 from lossd.spec import (
+    Array,
     ClassIds,
     ClassTarget,
     ClassWeight,
     IgnoreIndex,
     Logits,
     LogProbabilities,
+    Params,
     Reduction,
     Smoothing,
     Terms,
     loss,
 )
+
+
+def ignore_index_beside_probabilities(inputs: Mapping[str, Array], params: Params) -> list[str]:
+    return [] if inputs["target"].dtype.kind == "i" else ["ignore_index"]
 
 
 @loss(
@@ -29,6 +37,8 @@ from lossd.spec import (
         "input: C, target: 1, weight: C",
     ],
     example={"input": [[2.0, 0.5, -1.0], [0.1, 0.2, 3.0]], "target": [0, 2]},
+    ignores=ignore_index_beside_probabilities,
+    log_likelihood=True,
     source="torch.nn.functional.cross_entropy",
 )
 def cross_entropy(
@@ -67,6 +77,7 @@ def cross_entropy(
         "input: C, target: 1, weight: C",
     ],
     example={"input": [[-0.2231, -2.3026, -2.3026], [-1.6094, -1.2040, -0.6931]], "target": [0, 2]},
+    log_likelihood=True,
     source="torch.nn.functional.nll_loss",
 )
 def nll_loss(

@@ -49,6 +49,7 @@ KlReduction = Annotated[
         "target": [[0.6, 0.3, 0.1], [0.1, 0.1, 0.8]],
         "reduction": "batchmean",
     },
+    signed=True,
     source="torch.nn.functional.kl_div",
 )
 def kl_div(

@@ -1,14 +1,18 @@
 """Losses on the distances within given pairs and triplets of vectors."""
 
 import math
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 from pydantic import AfterValidator, Field
+from torch import Tensor
 
-from lossd.numerics.elementary import hinge
-from lossd.numerics.vectors import cosine, distance_gap
+from lossd.numerics.calculus import weigh
+from lossd.numerics.elementary import hinge, square
+from lossd.numerics.vectors import cosine, distance_gap, length
 from lossd.spec import Embeddings, Epsilon, Margin, Reduction, Signs, Swap, Terms, elementwise_cost, loss
+from lossd.spec.roles import TARGET_PROBABILITIES
 
 
 def _not_nan(number: float) -> float:
@@ -20,6 +24,8 @@ def _not_nan(number: float) -> float:
 NormOrder = Annotated[
     float, Field(allow_inf_nan=True, description="The order of the norm; it may be Infinity."), AfterValidator(_not_nan)
 ]
+
+Similarity = Annotated[Tensor, replace(TARGET_PROBABILITIES, description="1 for a similar pair, 0 for another.")]
 
 _TRIPLETS = "anchor: *S C, positive: *S C, negative: *S C"
 _EXAMPLE = {
@@ -94,3 +100,20 @@ def triplet_margin_with_distance_loss(
 ) -> Terms:
     """The triplet loss with torch's default distance; a request cannot carry a `distance_function`."""
     return triplet_margin_loss(anchor, positive, negative, margin=margin, swap=swap, reduction=reduction)
+
+
+@loss(
+    formula=r"\tfrac12 \left( y \, d^2 + (1 - y) \max(0, m - d)^2 \right), \quad d = \|x_1 - x_2\|",
+    shapes="input1: *S C, input2: *S C, target: *S",
+    example={"input1": [[1.0, 0.5], [-0.5, 1.0]], "input2": [[0.9, 0.1], [-0.1, 1.2]], "target": [1, 0]},
+    cost=lambda layout: elementwise_cost(2 * layout.elements),
+    aliases=["ContrastiveLoss", "siamese loss", "pairwise contrastive loss"],
+    source="Hadsell, Chopra and LeCun (2006), with 1 for similar pairs as in sentence-transformers' ContrastiveLoss",
+)
+def contrastive_loss(
+    input1: Embeddings, input2: Embeddings, target: Similarity, *, margin: Margin = 1.0, reduction: Reduction = "mean"
+) -> Terms:
+    """Similar pairs are pulled together, and others pushed apart to the margin, by the square of the distance."""
+    difference = input1 - input2
+    pull, push = square(difference).sum(-1), hinge(margin - length(difference).squeeze(-1), power=2)
+    return Terms(0.5 * (weigh(pull, target) + weigh(push, 1 - target)), reduction)

@@ -1,14 +1,17 @@
 """Cross-entropy through a linear layer."""
 
-from functools import partial
 from typing import Annotated
 
 from torch import Tensor
 
 from lossd.limits import ELEMENT_WORK, Cost
-from lossd.losses.classification import cross_entropy
+from lossd.losses.classification import cross_entropy, ignore_index_beside_probabilities
+from lossd.losses.language_models import Softcap, ZLoss
+from lossd.numerics.calculus import weigh
+from lossd.numerics.elementary import soft_cap, square
 from lossd.numerics.indexing import label_weights
 from lossd.numerics.linear_head import FLOAT64_LOGITS, SCRATCH_LOGITS, Head, linear_losses
+from lossd.numerics.softmax import logsumexp
 from lossd.spec import (
     ClassTarget,
     ClassWeight,
@@ -55,9 +58,11 @@ def _cost(layout: Layout) -> Cost:
         "linear_bias": [0.1, 0.0, -0.2],
     },
     classes="C",
+    ignores=ignore_index_beside_probabilities,
     cost=_cost,
+    log_likelihood=True,
     widens_itself=True,
-    source="torch.nn.functional.linear_cross_entropy",
+    source="torch.nn.functional.linear_cross_entropy, with softcap and lse_square_scale as in Liger Kernel",
 )
 def linear_cross_entropy(
     input: Embeddings,
@@ -69,21 +74,33 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
     ignore_index: IgnoreIndex = -100,
     label_smoothing: Smoothing = 0.0,
+    softcap: Softcap = None,
+    lse_square_scale: ZLoss = 0.0,
 ) -> Terms:
     """Cross-entropy of a linear layer's output, as at the head of a language model, without holding all the logits.
 
     Small calls compute in float64. Large ones multiply in float32, unless the call is in float64 or float32 overflows.
+    The z-loss has no class weight, and the mean divides it by the same total weight as the cross-entropy.
     """
     batched = input.ndim == 2
     hidden, target = (input, target) if batched else (input[None], target[None])
     weight = None if weight is None else weight.double()
-    of_logits = partial(cross_entropy, weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing)
+
+    def of_logits(logits: Tensor, truth: Tensor) -> Tensor:
+        logits = soft_cap(logits, softcap)
+        values = cross_entropy(logits, truth, weight, ignore_index=ignore_index, label_smoothing=label_smoothing).values
+        if not lse_square_scale:
+            return values
+        kept = None if truth.is_floating_point() else truth != ignore_index
+        return values + lse_square_scale * weigh(square(logsumexp(logits, 1)).squeeze(1), kept)
+
     head = Head(
         linear_weight.shape[:-1],
-        lambda logits, truth: of_logits(logits, truth).values,
+        of_logits,
         weight,
         ignore_index,
         label_smoothing,
+        bare=softcap is None and not lse_square_scale,
         eager=reduction != "none",
     )
     bias = None if linear_bias is None else linear_bias.flatten()

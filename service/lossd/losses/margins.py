@@ -58,6 +58,7 @@ def margin_ranking_loss(
     formula=r"\begin{cases} x & y = 1 \\ \max(0, m - x) & y = -1 \end{cases}",
     shapes="input: *S, target: *S",
     example={"input": [0.3, 0.4, 1.7], "target": [1, -1, -1]},
+    signed=True,
     source="torch.nn.functional.hinge_embedding_loss",
 )
 def hinge_embedding_loss(

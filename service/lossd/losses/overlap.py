@@ -1,14 +1,15 @@
 """Segmentation losses on the overlap of predicted and true regions."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from lossd.numerics.calculus import weigh
 from lossd.numerics.indexing import is_class
-from lossd.numerics.overlap import Regions, dice, probability_and_complement, tversky
+from lossd.numerics.overlap import Regions, dice, generalized_dice, probability_and_complement, tversky
 from lossd.spec import (
     UNIT_INTERVAL,
     Content,
@@ -78,6 +79,12 @@ def _check(inputs: Mapping[str, Array], params: Params) -> None:
         raise InvalidError(f"weight has {len(weight)} classes, but {included} are included", "inputs.weight", "shape")
 
 
+def _ignored(inputs: Mapping[str, Array], params: Params) -> list[str]:
+    channels = inputs["input"].shape[1]
+    for_several = ["softmax", "to_onehot_y", "include_background"] if channels == 1 else []
+    return for_several + (["weight"] if channels - (not params["include_background"]) <= 1 else [])
+
+
 _EXAMPLE = {"input": [[[0.9, 0.7, 0.2, 0.1]], [[0.4, 0.3, 0.8, 0.6]]], "target": [[[1, 1, 0, 0]], [[0, 1, 1, 1]]]}
 _SHAPES = ["input: N C *D, target: N C *D", "input: N C *D, target: N 1 *D"]
 
@@ -91,6 +98,7 @@ def _overlap_loss(
         example={**_EXAMPLE, **options},
         classes="C",
         check=_check,
+        ignores=_ignored,
         cost=lambda layout: elementwise_cost(2 * layout.elements),
         coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
         source=f"monai.losses.{module}, without other_act and ignore_index",
@@ -152,6 +160,43 @@ def tversky_loss(
     """Dice loss with separate weights for false positives and false negatives."""
     regions = _regions(input, target, include_background, sigmoid, softmax, soft_label, batch)
     return Terms(tversky(regions, alpha, beta, smooth_nr, smooth_dr), reduction)
+
+
+@_overlap_loss(
+    formula=r"1 - \frac{2 \sum_c w_c \sum p y + s_{nr}}{\sum_c w_c \sum (p + y) + s_{dr}}, \quad w_c = 1 / (\sum y)^2",
+    shapes=_SHAPES,
+    module="GeneralizedDiceLoss",
+)
+def generalized_dice_loss(
+    input: PredictedRegions,
+    target: TrueRegions,
+    *,
+    include_background: IncludeBackground = True,
+    to_onehot_y: ToOnehot = False,
+    sigmoid: Sigmoid = False,
+    softmax: Softmax = False,
+    w_type: Annotated[
+        Literal["square", "simple", "uniform"], Field(description="A class weighs 1 / volume^2, 1 / volume or 1.")
+    ] = "square",
+    reduction: Reduction = "mean",
+    smooth_nr: SmoothNumerator = 1e-5,
+    smooth_dr: SmoothDenominator = 1e-5,
+    batch: Batch = False,
+    soft_label: SoftLabel = False,
+) -> Terms:
+    """Generalised Dice loss (Sudre et al., 2017): one score for each row, in which small classes weigh more.
+
+    A class that is absent gets the largest weight among the others.
+    """
+    regions = _regions(input, target, include_background, sigmoid, softmax, soft_label, batch)
+    volumes = regions.pooled(regions.target)
+    weights = torch.ones_like(volumes)
+    if w_type != "uniform" and volumes.numel():
+        absent = volumes == 0
+        weights = (1 / volumes.masked_fill(absent, 1) ** (2 if w_type == "square" else 1)).masked_fill(absent, 0)
+        weights = torch.where(absent, weights.amax(-1, keepdim=True), weights)
+    values = generalized_dice(regions, weights, smooth_nr, smooth_dr)
+    return Terms(values.reshape(values.shape + (1,) * (input.ndim - 2)), reduction)
 
 
 def _regions(

@@ -1,5 +1,6 @@
 """Losses on pairs of a preferred and a rejected answer."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -8,25 +9,57 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lossd.numerics.binary import logistic_loss
-from lossd.numerics.elementary import hinge, square
+from lossd.numerics.binary import logistic_loss, noisy_logistic_loss
+from lossd.numerics.calculus import weigh
+from lossd.numerics.elementary import exp, hinge, sigmoid, softplus, square
 from lossd.numerics.exact import second_difference
 from lossd.spec import Array, Content, Kind, Params, Reduction, Role, Terms, input_warnings, loss
 from lossd_client.errors import InvalidError
 
-_LOG_LIKELIHOODS = Role(
+LOG_LIKELIHOODS = Role(
     Kind.PREDICTION,
     "The log-probability of each answer.",
     content=Content.LOG_LIKELIHOODS,
     warning_check=input_warnings.positive_log_probabilities,
 )
-SequenceLogProbabilities = Annotated[Tensor, _LOG_LIKELIHOODS]
-ReferenceLogProbabilities = Annotated[Tensor, replace(_LOG_LIKELIHOODS, frozen=True)]
+SequenceLogProbabilities = Annotated[Tensor, LOG_LIKELIHOODS]
+ReferenceLogProbabilities = Annotated[Tensor, replace(LOG_LIKELIHOODS, frozen=True)]
 
 
-def _check_beta(inputs: Mapping[str, Array], params: Params) -> None:
-    if params["loss_type"] == "ipo" and not params["beta"]:
-        raise InvalidError("beta is 0, but ipo divides by it", "params.beta", "param")
+PreferenceLossType = Annotated[
+    Literal[
+        "sigmoid",
+        "hinge",
+        "ipo",
+        "exo_pair",
+        "nca_pair",
+        "robust",
+        "bco_pair",
+        "sppo_hard",
+        "aot",
+        "aot_unpaired",
+        "apo_zero",
+        "apo_down",
+        "discopop",
+        "udpo",
+    ],
+    Field(description="The loss on the log-ratios, by TRL's name for it."),
+]
+
+_USED_BY = {
+    "label_smoothing": ("sigmoid", "exo_pair", "robust", "aot", "aot_unpaired", "udpo"),
+    "discopop_tau": ("discopop",),
+}
+
+
+def _check_options(inputs: Mapping[str, Array], params: Params) -> None:
+    loss_type, smoothing = params["loss_type"], params["label_smoothing"]
+    if loss_type in ("ipo", "sppo_hard") and not params["beta"]:
+        raise InvalidError(f"beta is 0, but {loss_type} divides by it", "params.beta", "param")
+    undefined = {"exo_pair": smoothing in (0, 1), "robust": smoothing == 0.5, "udpo": smoothing >= 0.5}
+    if undefined.get(loss_type):
+        message = f"{loss_type} is undefined at a label_smoothing of {smoothing}; set it between 0 and 0.5"
+        raise InvalidError(message, "params.label_smoothing", "param")
 
 
 @loss(
@@ -39,8 +72,11 @@ def _check_beta(inputs: Mapping[str, Array], params: Params) -> None:
         "ref_chosen_logps": [-14.0, -29.0],
         "ref_rejected_logps": [-16.5, -28.0],
     },
-    check=_check_beta,
-    source="TRL's DPOTrainer.dpo_loss (0.24)",
+    check=_check_options,
+    ignores=lambda inputs, params: [name for name, types in _USED_BY.items() if params["loss_type"] not in types],
+    coupled=lambda params: "aot sorts the batch" if params["loss_type"] in ("aot", "aot_unpaired") else None,
+    signed=True,  # robust can be
+    source="TRL's DPOTrainer (1.20); sigmoid takes label_smoothing, and ipo sums, as in 0.24",
 )
 def dpo_loss(
     chosen_logps: SequenceLogProbabilities,
@@ -50,16 +86,62 @@ def dpo_loss(
     *,
     beta: Annotated[float, Field(description="How strongly the policy is held to the reference.")] = 0.1,
     label_smoothing: Annotated[float, Field(ge=0, le=1, description="The chance that a preference is wrong.")] = 0.0,
-    loss_type: Annotated[Literal["sigmoid", "hinge", "ipo"], Field(description="The loss on the margin.")] = "sigmoid",
+    loss_type: PreferenceLossType = "sigmoid",
+    discopop_tau: Annotated[float, Field(gt=0, description="The width of discopop's blend of two losses.")] = 0.05,
     reduction: Reduction = "mean",
 ) -> Terms:
     """Direct preference optimisation: the policy should favour the chosen answer more than the reference does.
 
-    `hinge` is max(0, 1 - beta z) and `ipo` is (z - 1 / (2 beta))^2; neither uses `label_smoothing`.
+    The formula is that of `sigmoid`. `hinge` is max(0, 1 - beta z) and `ipo` is (z - 1 / (2 beta))^2. TRL divides ipo's
+    log-probabilities by the answers' lengths; for its number, pass them so divided.
     """
-    lead = second_difference(chosen_logps, ref_chosen_logps, rejected_logps, ref_rejected_logps)
-    if loss_type == "sigmoid":
-        return Terms(logistic_loss(-beta * lead, torch.full_like(lead, label_smoothing)), reduction)
-    if loss_type == "hinge":
-        return Terms(hinge(1 - beta * lead, active_at_zero=False), reduction)
-    return Terms(square(lead - 0.5 / beta), reduction)
+    if loss_type == "aot":
+        chosen_logps, rejected_logps = _sorted_by_difference(chosen_logps, rejected_logps)
+        ref_chosen_logps, ref_rejected_logps = _sorted_by_difference(ref_chosen_logps, ref_rejected_logps)
+    elif loss_type == "aot_unpaired":
+        chosen_logps, ref_chosen_logps = _sorted_by_difference(chosen_logps, ref_chosen_logps)
+        rejected_logps, ref_rejected_logps = _sorted_by_difference(rejected_logps, ref_rejected_logps)
+    chosen_ratio, rejected_ratio = chosen_logps - ref_chosen_logps, rejected_logps - ref_rejected_logps
+    margin = second_difference(chosen_logps, ref_chosen_logps, rejected_logps, ref_rejected_logps)
+    logits = beta * margin
+
+    match loss_type:
+        case "sigmoid" | "aot" | "aot_unpaired":
+            values = logistic_loss(-logits, torch.full_like(logits, label_smoothing))
+        case "hinge":
+            values = hinge(1 - logits, active_at_zero=False)
+        case "ipo":
+            values = square(margin - 0.5 / beta)
+        case "exo_pair":
+            chosen_term = weigh(-softplus(-logits) - math.log1p(-label_smoothing), sigmoid(logits))
+            values = chosen_term + weigh(-softplus(logits) - math.log(label_smoothing), sigmoid(-logits))
+        case "nca_pair":
+            values = (
+                softplus(-beta * chosen_ratio)
+                + 0.5 * softplus(beta * chosen_ratio)
+                + 0.5 * softplus(beta * rejected_ratio)
+            )
+        case "robust":
+            flipped = label_smoothing * softplus(logits) if label_smoothing else 0
+            values = ((1 - label_smoothing) * softplus(-logits) - flipped) / (1 - 2 * label_smoothing)
+        case "bco_pair":
+            values = softplus(-beta * chosen_ratio) + softplus(beta * rejected_ratio)
+        case "sppo_hard":
+            values = square(chosen_ratio - 0.5 / beta) + square(rejected_ratio + 0.5 / beta)
+        case "apo_zero":
+            values = sigmoid(-beta * chosen_ratio) + sigmoid(beta * rejected_ratio)
+        case "apo_down":
+            values = sigmoid(beta * chosen_ratio) + sigmoid(-logits)
+        case "discopop":
+            # exp(-logits) * sigmoid(logits / tau), in one exponential: the first overflows where the second is 0.
+            exponential = exp(-logits - softplus(-logits / discopop_tau))
+            values = weigh(softplus(-logits), sigmoid(-logits / discopop_tau)) + exponential
+        case "udpo":
+            odds = label_smoothing / (1 - label_smoothing)
+            values = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds)) * noisy_logistic_loss(logits, odds)
+    return Terms(values, reduction)
+
+
+def _sorted_by_difference(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    order = (first - second).argsort(dim=0, stable=True)
+    return first.gather(0, order), second.gather(0, order)

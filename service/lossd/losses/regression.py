@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -67,6 +68,27 @@ def smooth_l1_loss(input: Prediction, target: Target, *, beta: Delta = 1.0, redu
     """Absolute error with its corner rounded off: the Huber loss over `beta`."""
     error = input - target
     return Terms(smooth_l1(error, beta) if beta else absolute(error), reduction)
+
+
+@loss(
+    formula=r"\begin{cases} |d| & |d| \le \delta \\ \frac{d^2 + \delta^2}{2 \delta} & \text{otherwise} \end{cases},"
+    r" \quad d = x - y",
+    shapes="input: *S, target: *S",
+    example=_EXAMPLE | {"delta": 2.0},
+    aliases=["berHu"],
+    source="Zwald and Lambert-Lacroix (2012), with the arguments of torch.nn.functional.huber_loss",
+)
+def reverse_huber_loss(
+    input: Prediction,
+    target: Target,
+    *,
+    delta: Annotated[float, Field(gt=0, description="The error at which the line gives way to a square.")] = 1.0,
+    reduction: Reduction = "mean",
+) -> Terms:
+    """Absolute error near the target, squared error beyond `delta`."""
+    error = input - target
+    size = absolute(error)
+    return Terms(torch.where(size <= delta, size, (square(error) + delta * delta) / (2 * delta)), reduction)
 
 
 @loss(

@@ -102,3 +102,21 @@ def _(log_p: Tensor, gamma: float) -> ClosedForm:
     miss = 0 - expm1(log_p)
     ratio, focus = (-log_p / miss).masked_fill(miss == 0, 1), miss**gamma
     return miss ** (gamma + 1) * ratio, lambda: -focus * (1 + gamma * times(log_p.exp(), ratio))
+
+
+@primitive
+def noisy_logistic_loss(logits: Tensor, floor: float) -> Tensor:
+    """The log loss of a positive whose probability runs from `floor` to 1, as under label noise."""
+    return -(logits.sigmoid() + floor * (-logits).sigmoid()).log()
+
+
+@noisy_logistic_loss.stable
+def _(logits: Tensor, floor: float) -> Tensor:
+    return _noisy_logistic_loss(logits, floor) if floor else softplus(-logits)
+
+
+@closed_form
+def _noisy_logistic_loss(logits: Tensor, floor: float) -> ClosedForm:
+    p, not_p = sigmoid(logits), sigmoid(-logits)
+    value = -torch.where(logits > 0, ((floor - 1) * not_p).log1p(), (p + floor * not_p).log())
+    return value, lambda: (floor - 1) * p * not_p / (p + floor * not_p)

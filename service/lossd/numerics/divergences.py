@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
-from lossd.numerics.elementary import exp_excess, log_ratio
+from lossd.numerics.elementary import exp, exp_excess, expm1, log_ratio, sigmoid
 from lossd.numerics.exact import second_difference
 from lossd.numerics.primitives import primitive
 from lossd.numerics.softmax import tempered_log_softmax
@@ -77,13 +77,7 @@ def _(student: Tensor, teacher: Tensor, temperature: float) -> ClosedForm:
     log_q, log_p = tempered_log_softmax(student, temperature), tempered_log_softmax(teacher, temperature)
     q, p = log_q.exp(), log_p.exp()
 
-    # For a student near its teacher, log(q / p) is better known from the logits than from log_q and log_p.
-    log_top, top = log_p.max(-1, keepdim=True)
-    student_top = student.gather(-1, top)
-    shift = second_difference(student, teacher, student_top, teacher.gather(-1, top)) / temperature
-    shifted = ((student - student_top) / temperature + log_top).exp()
-    growth = torch.where(shift < 1, p * shift.expm1(), shifted - p).sum(-1, keepdim=True)
-    gap = torch.where(growth.abs() < 0.5, shift - growth.log1p(), log_q - log_p)
+    gap, top = _log_ratio_from_logits(log_q, log_p, student, teacher, temperature), log_p.argmax(-1, keepdim=True)
 
     # Adding q - p, which sums to 0, leaves no term negative.
     near = gap.abs() < 1
@@ -101,3 +95,85 @@ def _by_teacher(p: Tensor, gap: Tensor, top: Tensor) -> Tensor:
     """`p * (gap - mean gap)`, measured from the likeliest class, whose gap may be nearly all of the mean."""
     terms = times(p, gap - gap.gather(-1, top))
     return terms - times(p, terms.sum(-1, keepdim=True))
+
+
+def _log_ratio_from_logits(
+    log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Tensor, temperature: float
+) -> Tensor:
+    """For a student near its teacher, log(q / p) is better known from the logits than from log_q and log_p."""
+    log_top, top = log_p.max(-1, keepdim=True)
+    student_top = student.gather(-1, top)
+    shift = second_difference(student, teacher, student_top, teacher.gather(-1, top)) / temperature
+    shifted, p = ((student - student_top) / temperature + log_top).exp(), log_p.exp()
+    growth = torch.where(shift < 1, p * shift.expm1(), shifted - p).sum(-1, keepdim=True)
+    return torch.where(growth.abs() < 0.5, shift - growth.log1p(), log_q - log_p)
+
+
+@primitive
+def softmax_log_ratio(log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """`log_q` and `log_p` are the log_softmax of those logits over the temperature."""
+    return log_q - log_p
+
+
+@softmax_log_ratio.stable
+@closed_form
+def _(log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Tensor, temperature: float) -> ClosedForm:
+    value = _log_ratio_from_logits(log_q, log_p, student, teacher, temperature) if log_q.numel() else log_q - log_p
+    return value, lambda: log_q.new_ones(()), lambda: -log_q.new_ones(())
+
+
+@primitive
+def mixture_divergence(log_q: Tensor, log_p: Tensor, log_q_over_p: Tensor, beta: float) -> Tensor:
+    """Each class's term of the generalised Jensen-Shannon divergence; at a beta of 0 or 1, of the KL divergence."""
+    q, p = log_q.exp(), log_p.exp()
+    if beta in (0, 1):
+        return q * log_q_over_p if beta else -p * log_q_over_p
+    log_mixture = (beta * p + (1 - beta) * q).log()
+    return beta * p * (log_p - log_mixture) + (1 - beta) * q * (log_q - log_mixture)
+
+
+@mixture_divergence.stable
+def _(log_q: Tensor, log_p: Tensor, log_q_over_p: Tensor, beta: float) -> Tensor:
+    if beta in (0, 1):
+        return times(exp(log_q), log_q_over_p) if beta else times(exp(log_p), -log_q_over_p)
+    return _mixture_terms(log_q, log_p, log_q_over_p, beta)
+
+
+@closed_form
+def _mixture_terms(log_q: Tensor, log_p: Tensor, gap: Tensor, beta: float) -> ClosedForm:
+    q, p = (1 - beta) * log_q.exp(), beta * log_p.exp()
+    over_q, over_p = _log_mixture(-gap, beta), _log_mixture(gap, 1 - beta)  # log(mixture / each)
+    by_q, by_p = 0 - times(q, over_q.masked_fill(q == 0, 0)), 0 - times(p, over_p.masked_fill(p == 0, 0))
+    # Adding the mixture less its two parts, which is 0, leaves no term negative.
+    near = q * exp_excess(over_q) + p * exp_excess(over_p)
+    return torch.where(gap.abs() < 1, near, by_q + by_p), lambda: by_q, lambda: by_p
+
+
+@closed_form
+def _log_mixture(x: Tensor, share: float) -> ClosedForm:
+    """`log(1 - share + share * exp(x))`."""
+    far = torch.logaddexp(x + math.log(share), x.new_tensor(math.log1p(-share)))
+    return torch.where(x.abs() < 1, (share * x.expm1()).log1p(), far), lambda: sigmoid(
+        x + math.log(share / (1 - share))
+    )
+
+
+@primitive
+def importance_weighted_kl(logps: Tensor, ref_logps: Tensor, old_logps: Tensor) -> Tensor:
+    """One sample's estimate of KL(policy || reference), where the sample was drawn from the old policy."""
+    kl = (ref_logps - logps).exp() - (ref_logps - logps) - 1
+    return kl * (logps - old_logps).exp()
+
+
+@importance_weighted_kl.stable
+@closed_form
+def _(logps: Tensor, ref_logps: Tensor, old_logps: Tensor) -> ClosedForm:
+    ratio, gap = exp(logps - old_logps), ref_logps - logps
+    near, small, reference_ratio = gap < 1, gap.clamp(max=1), exp(ref_logps - old_logps)
+    value = torch.where(near, ratio * exp_excess(small), reference_ratio - ratio * (gap + 1))
+    return (
+        value,
+        lambda: -ratio * gap,
+        lambda: torch.where(near, ratio * expm1(small), reference_ratio - ratio),
+        lambda: -value,
+    )

@@ -71,6 +71,40 @@ def _(x: Tensor) -> ClosedForm:
     return x.tanh(), lambda: 4 * sigmoid(2 * x) * sigmoid(-2 * x)
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else cap * tanh(x / cap)
+
+
+@primitive
+def exp(x: Tensor) -> Tensor:
+    return x.exp()
+
+
+@exp.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
+    """A closed form, so that a result that overflowed and was then clipped or masked leaves no NaN in the gradient."""
+    value = x.exp()
+    return value, lambda: exp(x) if torch.is_grad_enabled() else value
+
+
+@primitive
+def log(x: Tensor) -> Tensor:
+    return x.log()
+
+
+@log.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
+    """A closed form, so that the logarithm of 0 leaves no NaN in the gradient where its weight is 0."""
+    return x.log(), lambda: _reciprocal(x)
+
+
+@closed_form
+def _reciprocal(x: Tensor) -> ClosedForm:
+    return 1 / x, lambda: -1 / x / x
+
+
 @primitive
 def expm1(x: Tensor) -> Tensor:
     return x.exp() - 1
@@ -164,12 +198,19 @@ def ramp(x: Tensor) -> Tensor:
     return torch.maximum(x, x.new_zeros(()))
 
 
+@primitive
 def exp_excess(x: Tensor) -> Tensor:
-    """`exp(x) - 1 - x`, by its series where the subtraction would cancel."""
+    return x.exp() - x - 1
+
+
+@exp_excess.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
+    """By its series where the subtraction would cancel."""
     series = torch.zeros_like(x)
     for coefficient in _EXPONENTIAL_SERIES:
         series = (series + coefficient) * x
-    return torch.where(x.abs() < 0.125, series * x, x.expm1() - x)
+    return torch.where(x.abs() < 0.125, series * x, x.expm1() - x), lambda: expm1(x)
 
 
 def log_ratio(top: Tensor, bottom: Tensor | float, difference: Tensor) -> Tensor:

@@ -27,16 +27,19 @@ class Head:
     weight: Tensor | None
     ignore_index: int
     smoothing: float
+    bare: bool  # `losses` adds nothing to the cross-entropy, so the float32 form can stand in for it
     eager: bool  # every loss will have the same upstream gradient, so the first pass can differentiate too
 
     def without_unused_nans(self, hidden: Tensor, target: Tensor) -> Tensor:
         """An unused row may hold NaN, which a gradient of 0 would not keep out of the matrix products."""
-        if self.smoothing and target.is_floating_point():
+        if (self.smoothing or not self.bare) and target.is_floating_point():
             return hidden
         if target.is_floating_point():
             used = target
         else:
-            used = label_weights(target, None if self.smoothing else self.weight, self.ignore_index)[1]
+            used = label_weights(target, self.weight if self.bare and not self.smoothing else None, self.ignore_index)[
+                1
+            ]
         unused = ~used[..., None].flatten(1).any(1, keepdim=True)
         return hidden.masked_fill(unused & ~hidden.isfinite(), 0) if unused.any() else hidden
 
@@ -60,7 +63,7 @@ class Head:
             logits = torch.mm(block, matrix.T, out=scratch[: len(block)])
             if bias is not None:
                 logits += bias
-            if hidden.dtype == torch.float32 and target.ndim == 1:
+            if self.bare and hidden.dtype == torch.float32 and target.ndim == 1:
                 scale = self._in_float32(logits, target[rows], given, values[rows]).float()
             else:
                 self._in_float64(

@@ -64,6 +64,23 @@ def _(regions: Regions, squared: bool, jaccard: bool, smooth_nr: float, smooth_d
 
 
 @primitive
+def generalized_dice(regions: Regions, weights: Tensor, smooth_nr: float, smooth_dr: float) -> Tensor:
+    """One score for all the classes, each with its weight."""
+    intersection = (regions.intersection() * weights).sum(-1, keepdim=True)
+    total = ((regions.pooled(regions.p) + regions.pooled(regions.target)) * weights).sum(-1, keepdim=True)
+    return 1 - (2 * intersection + smooth_nr) / (total + smooth_dr)
+
+
+@generalized_dice.stable
+def _(regions: Regions, weights: Tensor, smooth_nr: float, smooth_dr: float) -> Tensor:
+    extra, missed = regions.false_positives_and_negatives()
+    hits, misses = (
+        (each * weights).sum(-1, keepdim=True) for each in (regions.intersection(), regions.pooled(extra + missed))
+    )
+    return _one_less_score(2 * hits, misses, smooth_nr, smooth_dr)
+
+
+@primitive
 def tversky(regions: Regions, alpha: float, beta: float, smooth_nr: float, smooth_dr: float) -> Tensor:
     intersection = regions.intersection()
     false_positives = regions.pooled(regions.p) - intersection

@@ -27,6 +27,18 @@ def _norm(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
 
 
 @primitive
+def length(x: Tensor) -> Tensor:
+    return x.norm(2, -1, keepdim=True)
+
+
+@length.stable
+@closed_form
+def _(x: Tensor) -> ClosedForm:
+    value, slope = _norm(x, 2)
+    return value, lambda: slope
+
+
+@primitive
 def unit(x: Tensor) -> Tensor:
     """`x` scaled to length 1. A zero vector stays 0."""
     return x / x.norm(2, -1, keepdim=True)

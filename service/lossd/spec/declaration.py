@@ -1,7 +1,7 @@
 """A loss is one decorated function. Its request model, catalogue entry, test vectors and plots derive from that."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, get_args
@@ -18,6 +18,7 @@ from lossd_client.wire.dtypes import Array
 
 LossFunction = TypeVar("LossFunction", bound=Callable[..., Terms | Tensor])
 Check: TypeAlias = Callable[[Mapping[str, Array], Params], InputWarning | None]
+Ignores: TypeAlias = Callable[[Mapping[str, Array], Params], Iterable[str]]
 # Signatures (see `shapes`), tried in order; or a function of the options and the inputs' shapes that gives them.
 Signatures: TypeAlias = str | Sequence[str] | Callable[[Params, Mapping[str, Shape]], str | Sequence[str]]
 
@@ -41,10 +42,13 @@ class Loss:
     classes: str | None = None  # the axis of the classes or features; default: see `class_axis`
     axis: str | None = None  # the option that says where the class axis is in `*A C *B`; null means last
     check: Check | None = None  # refuses, or warns of, what roles and shapes cannot express
+    ignores: Ignores | None = None  # the arguments that have no effect on a call; giving one raises a warning
     cost: Callable[[Layout], Cost] | None = None  # default: elementwise
     # Why rows interact, where they do, perhaps depending on the options. Such a loss has no totals.
     coupled: str | Callable[[Params], str | None] | None = None
     outputs: tuple[str, ...] = ("loss",)  # the main one first
+    signed: bool = False  # it can be negative
+    log_likelihood: bool = False  # its mean is a token's negative log-likelihood, whose exponential is the perplexity
     aliases: Sequence[str] = ()  # other names that people search for
     source: str | None = None  # the library or paper whose arguments it takes
     # A plain loss is handed float64, a block of rows at a time. One that sets this gets the whole call as it came.
@@ -158,6 +162,9 @@ class LossTraits(TypedDict, total=False):
     classes: str
     axis: str
     check: Check
+    ignores: Ignores
+    signed: bool
+    log_likelihood: bool
     cost: Callable[[Layout], Cost]
     coupled: str | Callable[[Params], str | None]
     outputs: tuple[str, ...]

@@ -44,7 +44,7 @@ class Content(Enum):
     SIGNS = "signs"
     WEIGHTS = "weights"
     MASK = "mask"
-    CLASS_IDS = "class_ids"  # checked against the size of the class axis
+    CLASS_IDS = "class_ids"  # checked against the size of the class axis; without one, 0 or 1
     CLASS_ID_LISTS = "class_id_lists"  # several to a row, ended by -1
     GROUPS = "groups"  # rows with equal values belong together
     TRANSCRIPTS = "transcripts"  # sequences of class ids, to be aligned with the prediction's frames
@@ -60,12 +60,19 @@ class Domain:
     outside: Callable[[Array], Array]
 
 
+GIVEN = "<given>"
+
+
 class When(NamedTuple):
-    """The role that an input has instead, when an option has this value."""
+    """The role that an input has instead, when an option has this value or, with `GIVEN`, any but null."""
 
     option: str
     value: object
     role: "Role"
+
+    def holds(self, params: Params) -> bool:
+        value = params.get(self.option)
+        return value is not None if self.value is GIVEN else bool(value == self.value)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,8 @@ class Role:
     warning_check: WarningCheck | None = None
     # Training holds it fixed, as it does a teacher's logits, so its gradient is checked only on request.
     frozen: bool = False
+    # Along the last axis, each value is the target of the position before it, as a language model's labels are.
+    shifted: bool = False
     dense: "Role | None" = None  # the role instead, when the input has the class axis
     when: tuple[When, ...] = ()
 
@@ -88,7 +97,7 @@ class Role:
 
     def resolved(self, params: Params, has_class_axis: bool) -> "Role":
         """The role in one call."""
-        role = next((case.role for case in self.when if params.get(case.option) == case.value), self)
+        role = next((case.role for case in self.when if case.holds(params)), self)
         return role.dense if role.dense and has_class_axis else role
 
 
