@@ -10,7 +10,13 @@ from lossd.numerics.backward import gradients
 from lossd.numerics.calculus import NoSecondDerivativeError
 from tests.losses.calls import LIMITS, PLAIN, assert_close, example
 
-FIRST_ORDER_ONLY = {"ctc_loss", "linear_cross_entropy"}
+FIRST_ORDER_ONLY = {
+    "ctc_loss",
+    "linear_cross_entropy",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "contrastive_loss",
+}
 
 
 def variants(name):

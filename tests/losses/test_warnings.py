@@ -75,3 +75,19 @@ def test_a_few_labels_without_a_zero_are_no_cause_for_a_warning():
 )
 def test_says_why_a_result_is_not_finite(name, arguments, cause):
     assert any(cause in warning["message"] for warning in call(name, **arguments)["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "unused"),
+    [
+        ("poisson_nll_loss", {"eps": 0.1}, "eps"),
+        ("dpo_loss", {"loss_type": "hinge", "label_smoothing": 0.1}, "label_smoothing"),
+        ("grpo_loss", {"beta": 0.0}, "ref_per_token_logps"),
+        ("dice_loss", {"softmax": True}, "softmax"),
+        ("cross_entropy", {"target": [[1, 0, 0], [0, 0, 1]], "ignore_index": 0}, "ignore_index"),
+    ],
+)
+def test_an_argument_without_effect_is_named(name, changes, unused):
+    inputs, params = example(name)
+    [warning] = call(name, **inputs | params | changes)["warnings"]
+    assert warning["code"] == "no_effect" and warning["message"].startswith(unused)

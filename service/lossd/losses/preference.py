@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lossd.numerics.binary import logistic_loss, noisy_logistic_loss
 from lossd.numerics.calculus import weigh
-from lossd.numerics.elementary import exp, hinge, sigmoid, softplus, square
+from lossd.numerics.elementary import exp, hinge, opposed_sigmoids, sigmoid, softplus, square
 from lossd.numerics.exact import second_difference
 from lossd.spec import Array, Content, Kind, Params, Reduction, Role, Terms, input_warnings, loss
 from lossd_client.errors import InvalidError
@@ -131,7 +131,7 @@ def dpo_loss(
         case "apo_zero":
             values = sigmoid(-beta * chosen_ratio) + sigmoid(beta * rejected_ratio)
         case "apo_down":
-            values = sigmoid(beta * chosen_ratio) + sigmoid(-logits)
+            values = opposed_sigmoids(beta * chosen_ratio, beta * rejected_ratio)
         case "discopop":
             # exp(-logits) * sigmoid(logits / tau), in one exponential: the first overflows where the second is 0.
             exponential = exp(-logits - softplus(-logits / discopop_tau))

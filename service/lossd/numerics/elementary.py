@@ -57,7 +57,30 @@ def sigmoid(x: Tensor) -> Tensor:
 @sigmoid.stable
 @closed_form
 def _(x: Tensor) -> ClosedForm:
-    return x.sigmoid(), lambda: sigmoid(x) * sigmoid(-x)
+    return x.sigmoid(), lambda: _sigmoid_slope(x)
+
+
+@closed_form
+def _sigmoid_slope(x: Tensor) -> ClosedForm:
+    return x.sigmoid() * (-x).sigmoid(), lambda: -_sigmoid_slope(x) * tanh(x / 2)
+
+
+@primitive
+def opposed_sigmoids(x: Tensor, shift: Tensor) -> Tensor:
+    return x.sigmoid() + (shift - x).sigmoid()
+
+
+@opposed_sigmoids.stable
+@closed_form
+def _(x: Tensor, shift: Tensor) -> ClosedForm:
+    def by_x() -> Tensor:
+        # For a small shift the two slopes cancel, so their difference is taken as a product.
+        near = (shift.abs() < 1) & (x.abs() < 300)
+        half_shift, middle = shift.where(near, 0) / 2, (x - shift / 2).where(near, 0)
+        first, second = _sigmoid_slope(x), _sigmoid_slope(x - shift)
+        return torch.where(near, -4 * first * middle.sinh() * second * half_shift.sinh(), first - second)
+
+    return x.sigmoid() + (shift - x).sigmoid(), by_x, lambda: _sigmoid_slope(x - shift)
 
 
 @primitive
@@ -68,7 +91,7 @@ def tanh(x: Tensor) -> Tensor:
 @tanh.stable
 @closed_form
 def _(x: Tensor) -> ClosedForm:
-    return x.tanh(), lambda: 4 * sigmoid(2 * x) * sigmoid(-2 * x)
+    return x.tanh(), lambda: 4 * _sigmoid_slope(2 * x)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:

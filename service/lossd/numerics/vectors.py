@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
+from lossd.numerics.calculus import ClosedForm, closed_form, first_order_only, nan_or_zero, times
 from lossd.numerics.exact import determinant, power_of_two_scale
 from lossd.numerics.primitives import primitive
 
@@ -16,6 +16,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 def _norm(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """The p-norm and its slope. As in torch p may be negative or infinite, and 0 counts the elements that are not 0."""
+    first_order_only("its elements interact through a distance")
     sizes = x.abs()
     if not p or not x.numel():
         return (sizes.sign() + nan_or_zero(x)).sum(-1, keepdim=True), nan_or_zero(x)

@@ -30,3 +30,15 @@ def triplet_margin_loss(anchor, positive, negative, margin=1, p=2, eps=1e-6, swa
 @oracle(_draw_triplets, cancels=True, interacts=True)
 def triplet_margin_with_distance_loss(anchor, positive, negative, margin=1, swap=False, reduction="mean"):
     return triplet_margin_loss(anchor, positive, negative, margin, swap=swap, reduction=reduction)
+
+
+def _draw_contrastive(d):
+    return (
+        d.pair("input1", "input2") | {"target": d.choice(d.bits(2), d.uniform(2))} | d.maybe(margin=[2.0, 9 * d.scale])
+    )
+
+
+@oracle(_draw_contrastive, interacts=True)
+def contrastive_loss(input1, input2, target, margin=1, reduction="mean"):
+    squares = ((input1 - input2) ** 2).sum(-1)
+    return reduce((target * squares + (1 - target) * np.maximum(0, -(squares**0.5) + margin) ** 2) / 2, reduction)

@@ -1,4 +1,5 @@
 import numpy as np
+from mpmath import mp
 
 from tests.losses import oracles
 from tests.losses.oracles import one_hot, oracle, reduce
@@ -82,3 +83,29 @@ def tversky_loss(
     hits = (np.minimum(p, y) if soft_label else p * y).sum(axes)
     misses = (p.sum(axes) - hits) * alpha + (y.sum(axes) - hits) * beta
     return reduce(1 - (hits + smooth_nr) / (hits + misses + smooth_dr), reduction)
+
+
+@oracle(lambda d: _draw(d) | d.maybe(w_type=["simple", "uniform"]), cancels=True, interacts=True)
+def generalized_dice_loss(
+    input,
+    target,
+    include_background=True,
+    to_onehot_y=False,
+    sigmoid=False,
+    softmax=False,
+    w_type="square",
+    smooth_nr=1e-5,
+    smooth_dr=1e-5,
+    batch=False,
+    soft_label=False,
+    reduction="mean",
+):
+    p, y = _regions(input, target, include_background, to_onehot_y, sigmoid, softmax)
+    axes, power = (0, 2) if batch else 2, {"square": 2, "simple": 1, "uniform": 0}[w_type]
+    weights = np.frompyfunc(lambda volume: mp.one / volume**power if volume or not power else mp.zero, 1, 1)(
+        y.sum(axes)
+    )
+    weights = np.where(weights == 0, weights.max(-1, keepdims=True), weights)
+    both = ((np.minimum(p, y) if soft_label else p * y).sum(axes) * weights).sum(-1, keepdims=True)
+    total = ((p + y).sum(axes) * weights).sum(-1, keepdims=True)
+    return reduce((1 - (2 * both + smooth_nr) / (total + smooth_dr))[..., None], reduction)

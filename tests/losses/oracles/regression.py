@@ -38,3 +38,9 @@ def log_cosh_loss(input, target, reduction="mean"):
 def quantile_loss(y_true, y_pred, sample_weight=1, alpha=0.5, reduction="mean"):
     weight = np.reshape(sample_weight, (-1, 1))
     return reduce(weight * np.maximum((y_true - y_pred) * alpha, (y_true - y_pred) * (alpha - 1)), reduction, weight)
+
+
+@oracle(lambda d: d.pair("input", "target") | d.maybe(delta=[0.5, d.scale * d.gap]))
+def reverse_huber_loss(input, target, delta=1, reduction="mean"):
+    size = abs(input - target)
+    return reduce(np.where(size <= delta, size, (size**2 + delta**2) / (2 * delta)), reduction)
