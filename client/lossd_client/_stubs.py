@@ -885,6 +885,33 @@ class Losses:
     ) -> Any:
         """1 less the intersection over union of each pair of boxes."""
 
+    def brier_score_loss(
+        self,
+        y_true: TensorLike,
+        y_proba: TensorLike,
+        sample_weight: TensorLike = None,
+        *,
+        pos_label: Integer | None = None,
+        labels: Sequence[Integer] | None = None,
+        scale_by_half: bool | Literal["auto"] = "auto",
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Squared error of predicted probabilities."""
+
+    def causal_lm_loss(
+        self,
+        logits: TensorLike,
+        labels: TensorLike,
+        shift_labels: TensorLike = None,
+        *,
+        num_items_in_batch: Number | None = None,
+        ignore_index: Integer = -100,
+        softcap: Number | None = None,
+        lse_square_scale: Number = 0.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Cross-entropy of each position's logits against the next token."""
+
     def complete_box_iou_loss(
         self,
         boxes1: TensorLike,
@@ -895,6 +922,17 @@ class Losses:
         constant_alpha: bool = False,
     ) -> Any:
         """CIoU loss: the DIoU loss, plus a term for the difference in aspect ratio."""
+
+    def contrastive_loss(
+        self,
+        input1: TensorLike,
+        input2: TensorLike,
+        target: TensorLike,
+        *,
+        margin: Number = 1.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Similar pairs are pulled together, and others pushed apart to the margin, by the square of the distance."""
 
     def cosine_embedding_loss(
         self,
@@ -981,7 +1019,23 @@ class Losses:
         *,
         beta: Number = 0.1,
         label_smoothing: Number = 0.0,
-        loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid",
+        loss_type: Literal[
+            "sigmoid",
+            "hinge",
+            "ipo",
+            "exo_pair",
+            "nca_pair",
+            "robust",
+            "bco_pair",
+            "sppo_hard",
+            "aot",
+            "aot_unpaired",
+            "apo_zero",
+            "apo_down",
+            "discopop",
+            "udpo",
+        ] = "sigmoid",
+        discopop_tau: Number = 0.05,
         reduction: Literal["mean", "sum", "none"] = "mean",
     ) -> Any:
         """Direct preference optimisation: the policy should favour the chosen answer more than the reference does."""
@@ -1020,6 +1074,65 @@ class Losses:
         eps: Number = 1e-07,
     ) -> Any:
         """GIoU loss: the IoU loss, plus the empty share of the smallest box around both."""
+
+    def generalized_dice_loss(
+        self,
+        input: TensorLike,
+        target: TensorLike,
+        *,
+        include_background: bool = True,
+        to_onehot_y: bool = False,
+        sigmoid: bool = False,
+        softmax: bool = False,
+        w_type: Literal["square", "simple", "uniform"] = "square",
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        smooth_nr: Number = 1e-05,
+        smooth_dr: Number = 1e-05,
+        batch: bool = False,
+        soft_label: bool = False,
+    ) -> Any:
+        """Generalised Dice loss (Sudre et al., 2017): one score for each row, in which small classes weigh more."""
+
+    def generalized_jsd_loss(
+        self,
+        student_logits: TensorLike,
+        teacher_logits: TensorLike,
+        labels: TensorLike = None,
+        *,
+        beta: Number = 0.5,
+        temperature: Number = 1.0,
+        reduction: Literal["batchmean", "mean", "sum", "none"] = "batchmean",
+        num_items_in_batch: Number | None = None,
+        ignore_index: Integer = -100,
+    ) -> Any:
+        """Jensen-Shannon divergence of a student and its teacher from an unequal mixture of the two."""
+
+    def grpo_loss(
+        self,
+        per_token_logps: TensorLike,
+        advantages: TensorLike,
+        completion_mask: TensorLike,
+        old_per_token_logps: TensorLike = None,
+        ref_per_token_logps: TensorLike = None,
+        *,
+        loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"] = "dapo",
+        beta: Number = 0.0,
+        epsilon: Number = 0.2,
+        epsilon_high: Number | None = None,
+        delta: Number | None = None,
+        importance_sampling_level: Literal["token", "sequence"] = "token",
+        use_bias_correction_kl: bool = True,
+        max_completion_length: Integer = 512,
+        num_items_in_batch: Number | None = None,
+        sapo_temperature_pos: Number = 1.0,
+        sapo_temperature_neg: Number = 1.05,
+        vespo_k_pos: Number = 2.0,
+        vespo_lambda_pos: Number = 3.0,
+        vespo_k_neg: Number = 3.0,
+        vespo_lambda_neg: Number = 2.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Group relative policy optimisation and its variants: a clipped policy gradient, with a KL penalty."""
 
     def hinge_embedding_loss(
         self,
@@ -1090,6 +1203,8 @@ class Losses:
         reduction: Literal["mean", "sum", "none"] = "mean",
         ignore_index: Integer = -100,
         label_smoothing: Number = 0.0,
+        softcap: Number | None = None,
+        lse_square_scale: Number = 0.0,
     ) -> Any:
         """Cross-entropy of a linear layer's output, as at the head of a language model, without holding all the
         logits."""
@@ -1098,6 +1213,18 @@ class Losses:
         self, input: TensorLike, target: TensorLike, *, reduction: Literal["mean", "sum", "none"] = "mean"
     ) -> Any:
         """Half the squared error near the target and absolute error far from it, smooth throughout."""
+
+    def log_loss(
+        self,
+        y_true: TensorLike,
+        y_pred: TensorLike,
+        sample_weight: TensorLike = None,
+        *,
+        normalize: bool = True,
+        labels: Sequence[Integer] | None = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Cross-entropy of predicted probabilities, for two classes or more."""
 
     def log_softmax(self, input: TensorLike, dim: Integer | None = -1, *, dtype: DTypeLike | None = None) -> Any:
         """Log-probabilities from logits."""
@@ -1189,6 +1316,16 @@ class Losses:
     ) -> Any:
         """Pinball loss, which is least at the `alpha` quantile of the targets."""
 
+    def reverse_huber_loss(
+        self,
+        input: TensorLike,
+        target: TensorLike,
+        *,
+        delta: Number = 1.0,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Absolute error near the target, squared error beyond `delta`."""
+
     def sigmoid_focal_loss(
         self,
         inputs: TensorLike,
@@ -1273,3 +1410,15 @@ class Losses:
         soft_label: bool = False,
     ) -> Any:
         """Dice loss with separate weights for false positives and false negatives."""
+
+    def tweedie_deviance(
+        self,
+        y_true: TensorLike,
+        y_pred: TensorLike,
+        sample_weight: TensorLike = None,
+        *,
+        power: Number = 0.0,
+        log_input: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+    ) -> Any:
+        """Deviance of amounts from their predicted means, under a Tweedie distribution."""

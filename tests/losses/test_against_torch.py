@@ -127,6 +127,7 @@ def test_takes_torchs_arguments_and_defaults(name):
     defaults = {key: argument.default for key, argument in theirs.items() if key not in LEFT_OUT}
     if name == "linear_cross_entropy":
         defaults["ignore_index"] = -100  # which is what its None stands for
+        defaults |= {"softcap": None, "lse_square_scale": 0.0}  # Liger's
     assert {key: argument.default for key, argument in ours.items()} == defaults
     assert name in CALLS
 
