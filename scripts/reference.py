@@ -1,4 +1,4 @@
-"""Write docs/losses.md from the declarations: `python -m scripts.reference`."""
+"""Write docs/losses/ from the declarations: `python -m scripts.reference`."""
 
 import json
 from collections.abc import Iterator
@@ -12,15 +12,16 @@ import lossd
 from lossd.engine.catalogue import describe, listing, losses
 from lossd.spec.declaration import Loss
 
-PAGE = Path(__file__).parents[1] / "docs/losses.md"
+FOLDER = Path(__file__).parents[1] / "docs/losses"
+GENERATED = "<!-- Written by `python -m scripts.reference` from the declarations. Edit those, not this page. -->"
 
-INTRODUCTION = """\
+INTRODUCTION = f"""\
 # Losses
 
-<!-- Written by `python -m scripts.reference` from the declarations. Edit those, not this page. -->
+{GENERATED}
 
-A **plain name** gives the mathematically right value and gradient ([accuracy](accuracy.md)). A **prefixed name** gives
-what that framework gives, quirks included ([conventions](conventions.md)). `lossd losses NAME` and
+A **plain name** gives the mathematically right value and gradient ([accuracy](../accuracy.md)). A **prefixed name**
+gives what that framework gives, quirks included ([conventions](../conventions.md)). `lossd losses NAME` and
 `GET /v1/losses/NAME` show the same entries. Post an example to `/v1/losses/NAME`; its result is shown to four digits.
 
 | In a shape | Meaning |
@@ -36,20 +37,31 @@ Formulas give the loss of one element or row. A plain `mean` over nothing is NaN
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
-def page() -> str:
-    families = [
-        (framework or "Plain names", [heading["name"] for heading in headings])
-        for framework, headings in groupby(listing()["losses"], lambda heading: heading["framework"])
-    ]
-    blocks = [INTRODUCTION.rstrip(), table(["Family", "Names"], [[title, links(names)] for title, names in families])]
-    for title, names in families:
-        blocks += [f"## {title}", *(block for name in names for block in entry(losses()[name]))]
-    return "\n\n".join(blocks) + "\n"
+def pages() -> dict[Path, str]:
+    """One for the plain losses, and one for each framework."""
+    frameworks = groupby(listing()["losses"], lambda heading: heading["framework"])
+    names = {framework: [heading["name"] for heading in headings] for framework, headings in frameworks}
+    written = {}
+    for framework, own in names.items():
+        others = ", ".join(f"[{each or 'plain names'}]({file_of(each)})" for each in names if each != framework)
+        head = INTRODUCTION.rstrip() if framework is None else f"# {framework}\n\n{GENERATED}"
+        blocks = [
+            head,
+            f"Other pages: {others}.",
+            links(own),
+            *(block for name in own for block in entry(losses()[name])),
+        ]
+        written[FOLDER / file_of(framework)] = "\n\n".join(blocks) + "\n"
+    return written
+
+
+def file_of(framework: str | None) -> str:
+    return f"{framework or 'README'}.md"
 
 
 def entry(loss: Loss) -> Iterator[str]:
     described = describe(loss)
-    yield f"### {loss.name}"
+    yield f"## {loss.name}"
     yield described["description"]
     yield f"```math\n{loss.formula}\n```"
     inputs = [[f"`{name}`", input_kind(it), it["description"]] for name, it in described["inputs"].items()]
@@ -104,7 +116,7 @@ def rounded(array: Any) -> str:
 
 
 def links(names: list[str]) -> str:
-    return ", ".join(f"[{name}](#{name.lower().replace('.', '')})" for name in names)
+    return ", ".join(f"[{name}]({file_of(losses()[name].framework)}#{name.lower().replace('.', '')})" for name in names)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -113,4 +125,5 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

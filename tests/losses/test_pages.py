@@ -6,7 +6,7 @@ from scripts import accuracy, reference
 
 
 def test_the_reference_is_current():
-    current = reference.PAGE.read_text(encoding="utf-8") == reference.page()
+    current = {path: path.read_text(encoding="utf-8") for path in reference.FOLDER.iterdir()} == reference.pages()
     assert current, "run python -m scripts.reference"
 
 
