@@ -1,9 +1,10 @@
-"""`lossd score` beside pandas with scikit-learn, on Parquet files. It reads memory from /proc, so it needs Linux.
+"""`lossd score` beside pandas with scikit-learn, on the same files. It reads memory from /proc, so it needs Linux.
 
-    python -m benchmarks.scoring [--rows 10000000] [--repeats 3]
+    python -m benchmarks.scoring [squared logits wide against join long] [--scale 1] [--repeats 3]
 
 Every run is a new process. "Imports aside" counts time and peak memory from the moment its libraries are loaded.
-lossd then scores a file ten times as long, to show that its memory stays flat.
+On the wide CSV file pandas only reads. `against` and `join` are to be set beside lossd's own `squared`, and `long` and
+`join` show that memory stays flat.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import re
 import statistics
 import subprocess
@@ -20,10 +22,10 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 LOSSD, PANDAS = "lossd", "pandas + scikit-learn"
-SQUARED, LOGITS = "squared error", "ten logits"
-CLASSES = 10
+CLASSES, WIDE_CLASSES = 10, 1000
 ROW_GROUP = 1 << 20  # what pandas writes
 COLUMNS = {
     "seconds": "s, imports aside",
@@ -33,55 +35,86 @@ COLUMNS = {
 }
 
 
-def write_data(path: Path, task: str, rows: int) -> None:
+class Case(NamedTuple):
+    title: str
+    rows: tuple[int, ...]
+    arguments: str
+    beside_pandas: bool = False
+
+
+SQUARED = "mse_loss data.parquet input=pred target=price"
+CASES = {
+    "squared": Case("squared error", (10_000_000,), SQUARED, True),
+    "logits": Case("ten logits", (10_000_000,), "cross_entropy data.parquet input=logit_* target=label", True),
+    "wide": Case("1,000 logits in CSV", (10_000,), "cross_entropy data.csv input=logit_* target=label", True),
+    "against": Case("squared error, --against", (10_000_000,), f"{SQUARED} --against input=old"),
+    "join": Case(
+        "squared error, --join",
+        (2_000_000, 8_000_000),
+        "mse_loss data.parquet input=pred target=y.parquet:price --join id",
+    ),
+    "long": Case("squared error", (100_000_000,), SQUARED),
+}
+
+
+def write_data(folder: Path, case: str, rows: int) -> None:
     import numpy as np
     import pyarrow as pa
+    import pyarrow.csv
     import pyarrow.parquet
 
     random = np.random.default_rng(0)
 
-    def table(count: int) -> pa.Table:
-        if task == SQUARED:
-            price = random.normal(300, 60, count)
-            return pa.table({"pred": price + random.normal(0, 10, count), "price": price})
-        label = random.integers(0, CLASSES, count)
-        logits = {f"logit_{c}": (random.normal(size=count) + 3 * (label == c)).astype("f4") for c in range(CLASSES)}
-        return pa.table({**logits, "label": label})
+    def table(start: int, count: int) -> pa.Table:
+        if case in ("logits", "wide"):
+            label = random.integers(0, classes := WIDE_CLASSES if case == "wide" else CLASSES, count)
+            logits = {f"logit_{c}": (random.normal(size=count) + 3 * (label == c)).astype("f4") for c in range(classes)}
+            return pa.table({**logits, "label": label})
+        price = random.normal(300, 60, count)
+        more = {
+            "against": {"old": price + random.normal(0, 11, count)},
+            "join": {"id": np.arange(start, start + count)},
+        }
+        return pa.table({"pred": price + random.normal(0, 10, count), "price": price, **more.get(case, {})})
 
-    with pyarrow.parquet.ParquetWriter(path, table(0).schema) as writer:
+    if case == "wide":
+        pyarrow.csv.write_csv(table(0, rows), folder / "data.csv")
+        return
+    with pyarrow.parquet.ParquetWriter(folder / "data.parquet", table(0, 0).schema) as writer:
         for start in range(0, rows, ROW_GROUP):
-            writer.write_table(table(min(ROW_GROUP, rows - start)))
+            writer.write_table(table(start, min(ROW_GROUP, rows - start)))
+    if case == "join":
+        targets = pyarrow.parquet.read_table(folder / "data.parquet", columns=["id", "price"])
+        pyarrow.parquet.write_table(targets.take(random.permutation(rows)), folder / "y.parquet")
 
 
-def with_lossd(task: str, path: str) -> Callable[[], float]:
+def with_lossd(case: str) -> Callable[[], float]:
     from lossd.cli import app
     from lossd.engine.catalogue import losses
 
     losses()
-    for module in ("lossd.engine.compute", "lossd.files.tables"):
+    for module in ("lossd.local.routes", "lossd.engine.compute", "lossd.files.tables", "lossd.scoring.run"):
         import_module(module)
-    loss, *inputs = (
-        ("mse_loss", "input=pred", "target=price")
-        if task == SQUARED
-        else ("cross_entropy", "input=logit_*", "target=label")
-    )
 
     def run() -> float:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            app(["score", loss, path, *inputs, "--json", "--url="], standalone_mode=False)
+            app(["score", *CASES[case].arguments.split(), "--json"], standalone_mode=False)
         return float(json.loads(printed.getvalue())["loss"])
 
     return run
 
 
-def with_pandas(task: str, path: str) -> Callable[[], float]:
+def with_pandas(case: str) -> Callable[[], float]:
     pandas, metrics, special = map(import_module, ("pandas", "sklearn.metrics", "scipy.special"))
     for module in ("pyarrow.parquet", "pyarrow.dataset", "pyarrow.pandas_compat"):
         import_module(module)
 
     def run() -> float:
-        frame = pandas.read_parquet(path)
-        if task == SQUARED:
+        if case == "wide":
+            pandas.read_csv("data.csv")
+            return math.nan
+        frame = pandas.read_parquet("data.parquet")
+        if case == "squared":
             return float(metrics.mean_squared_error(frame["price"], frame["pred"]))
         probabilities = special.softmax(frame.filter(like="logit_").to_numpy(), axis=1)
         return float(metrics.log_loss(frame["label"], probabilities, labels=range(CLASSES)))
@@ -94,34 +127,39 @@ def mebibytes(field: str) -> float:
     return int(kibibytes) / 1024
 
 
-def run_here(contender: str, task: str, path: str) -> None:
-    run = (with_lossd if contender == LOSSD else with_pandas)(task, path)
+def run_here(contender: str, case: str, folder: str) -> None:
+    run = (with_lossd if contender == LOSSD else with_pandas)(case)
+    os.chdir(folder)
+    os.environ.pop("LOSSD_URL", None)
     loaded, started = mebibytes("VmRSS"), time.perf_counter()
     loss = run()
     seconds, peak = time.perf_counter() - started, mebibytes("VmHWM")
     print(json.dumps({"loss": loss, "seconds": seconds, "mib": peak - loaded, "all_mib": peak}))
 
 
-def run_apart(contender: str, task: str, path: Path) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.scoring", "--run", contender, task, str(path)]
+def run_apart(contender: str, case: str, folder: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.scoring", "--run", contender, case, folder]
     started = time.perf_counter()
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return {**json.loads(printed), "all_seconds": time.perf_counter() - started}
 
 
-def compare(task: str, rows: int, contenders: list[str], repeats: int) -> None:
+def compare(case: str, rows: int, repeats: int) -> None:
     """The contenders take turns, so that a noisy moment hits both."""
+    contenders = [LOSSD, PANDAS] if CASES[case].beside_pandas else [LOSSD]
     with TemporaryDirectory() as folder:
-        write_data(path := Path(folder, "data.parquet"), task, rows)
-        rounds = [{name: run_apart(name, task, path) for name in contenders} for _ in range(repeats)]
+        write_data(Path(folder), case, rows)
+        rounds = [{name: run_apart(name, case, folder) for name in contenders} for _ in range(repeats)]
     medians = {
         name: {key: statistics.median(each[name][key] for each in rounds) for key in ("loss", *COLUMNS)}
         for name in contenders
     }
     for name, found in medians.items():
-        if not math.isclose(found["loss"], medians[LOSSD]["loss"], rel_tol=1e-5):  # scikit-learn stays in float32
-            sys.exit(f"{task}: {name} gives {found['loss']}, but lossd {medians[LOSSD]['loss']}")
-        print_row(task, f"{rows:,}", name, *(f"{found[key]:.{2 if 'seconds' in key else 0}f}" for key in COLUMNS))
+        if abs(found["loss"] / medians[LOSSD]["loss"] - 1) > 1e-5:  # scikit-learn stays in float32
+            sys.exit(f"{case}: {name} gives {found['loss']}, but lossd {medians[LOSSD]['loss']}")
+        print_row(
+            CASES[case].title, f"{rows:,}", name, *(f"{found[key]:.{2 if 'seconds' in key else 0}f}" for key in COLUMNS)
+        )
     if PANDAS in medians:
         print_row(
             "", "", "pandas over lossd", *(f"{medians[PANDAS][key] / medians[LOSSD][key]:.2f}x" for key in COLUMNS)
@@ -134,7 +172,8 @@ def print_row(*cells: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("--scale", type=float, default=1, help="a factor for the numbers of rows")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs is shown")
     parser.add_argument("--run", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -142,9 +181,10 @@ def main() -> None:
         return run_here(*options.run)
     print_row("Loss", "Rows", "Program", *COLUMNS.values())
     print_row(*["---"] * (3 + len(COLUMNS)))
-    for task in (SQUARED, LOGITS):
-        compare(task, options.rows, [LOSSD, PANDAS], options.repeats)
-    return compare(SQUARED, 10 * options.rows, [LOSSD], 1)
+    for case in options.cases or CASES:
+        for rows in CASES[case].rows:
+            compare(case, int(rows * options.scale), options.repeats)
+    return None
 
 
 if __name__ == "__main__":

@@ -43,10 +43,10 @@ def test_fields_of_records_are_columns(tmp_path):
     assert streamed(tmp_path / "a.npy", Column("f2", ("cat", "dog"))).tolist() == [1, 0]
 
 
-def test_groups_are_listed_once(tmp_path):
+def test_text_is_tidied(tmp_path):
     np.save(tmp_path / "a.npy", np.array(["b", "a ", "a"]))
-    [block] = read_blocks(tmp_path / "a.npy", {"x": Column(is_group=True)})
-    assert (block.groups, block.tensors["x"].tolist()) == (["a", "b"], [1, 0, 0])
+    [block] = read_blocks(tmp_path / "a.npy", {"x": Column(as_text=True)})
+    assert block.texts["x"].to_pylist() == ["b", "a", "a"]
 
 
 def test_a_scalar_is_a_tensor_but_has_no_rows(tmp_path):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from lossd.files import Column, read_array, read_blocks, sources
+from lossd.files import Column, cells, read_array, read_blocks
 from lossd_client import InvalidError
 from lossd_client.wire.tensors import values
 
@@ -36,8 +36,11 @@ def streamed(path, column, **options):
     """The readable rows' values, and the numbers of the other rows."""
     good, bad = [], []
     for block in read_blocks(path, {"x": column}, **options):
-        kept = values(block.tensors["x"])[~block.bad].tolist()
-        good += [block.groups[code] for code in kept] if column.is_group else kept
+        if column.as_text:
+            codes, names = cells.distinct(block.texts["x"])
+            good += [names[code] for code in codes]
+        else:
+            good += [row.tolist() for row in values(block.tensors["x"])[~block.bad]]
         bad += (np.flatnonzero(block.bad) + block.first_row).tolist()
     return good, bad
 
@@ -105,7 +108,7 @@ def test_a_whole_file(save, name, text, expected):
         (CLEAN + "east,1,2,3\n", "row 4: it has more fields"),
         (CLEAN + "east,1\n", "row 4: it has fewer fields"),
         (CLEAN + "Total,4.25,1206.75\n", "row 4: it looks like a row of totals"),
-        (CLEAN.replace("south", '"south'), "line 3 or before: a quote is never closed"),
+        (CLEAN.replace("south", '"south'), "row 2: a quote opens a cell that swallows the rows after it"),
         (CLEAN.replace("price", "prices"), "no column price; did you mean prices"),
         (CLEAN.replace("region", "pred"), "2 columns named pred"),
         (CLEAN.replace("south", "s\u00fcd").encode("cp1252"), "not UTF-8"),
@@ -123,9 +126,8 @@ def test_a_first_cell_that_failed_is_no_header(save):
         read(save("#DIV/0!\n1\n2\n"))
 
 
-def test_late_rows_are_read_like_early_ones(save, monkeypatch):
-    monkeypatch.setattr(sources, "_CHUNK_CHARACTERS", 30_000)
-    lines = [f'"row\n{place}",{place}' for place in range(6000)]
+def test_late_rows_are_read_like_early_ones(save):
+    lines = [f'"{"row" * 150}\n{place}",{place}' + "," * (place % 7 == 0) for place in range(6000)]
     lines[5000], lines[5500] = "x,0.7", "x,oops"
     good, bad = streamed(save("\n".join(["note,y", *lines])), Column("y"), skip_bad=True)
     assert bad == [5501]
@@ -133,7 +135,7 @@ def test_late_rows_are_read_like_early_ones(save, monkeypatch):
 
 
 def test_numbered_columns_go_by_their_numbers(save):
-    assert read(f"{save('p10,p2,p1,q3' + chr(10) + '10,2,1,3')}:p*") == [[1, 2, 10]]
+    assert read(f"{save('p2,p0,p1,q3' + chr(10) + '2,0,1,3')}:p*") == [[0, 1, 2]]
 
 
 def test_names_are_matched_whatever_their_case_unless_it_matters(save):
@@ -148,7 +150,7 @@ def test_a_list_of_names_needs_no_header(save):
 
 def test_groups_that_look_the_same_are_one(save):
     path = save("g,y\nNew York,1\n New\u00a0York ,1\nZu\u0308rich,1\n")
-    assert streamed(path, Column("g", is_group=True))[0] == ["New York", "New York", "Z\u00fcrich"]
+    assert streamed(path, Column("g", as_text=True))[0] == ["New York", "New York", "Z\u00fcrich"]
 
 
 def test_json_lines(save):

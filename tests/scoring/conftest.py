@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,26 @@ def save():
             path.write_text("".join(separator.join(f'"{cell}"' for cell in line) + "\n" for line in lines))
 
     return write
+
+
+@pytest.fixture
+def put_onnx(cli):
+    """Stores a graph. Each input is a name, an element type and a shape."""
+
+    def put(name, nodes, inputs, weights=(), outputs=("y",)):
+        graph = helper.make_graph(
+            nodes,
+            "g",
+            [helper.make_tensor_value_info(*each) for each in inputs],
+            [helper.make_tensor_value_info(each, TensorProto.FLOAT, None) for each in outputs],
+            [numpy_helper.from_array(array, key) for key, array in dict(weights).items()],
+        )
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+        Path("m.onnx").write_bytes(model.SerializeToString())
+        ran = cli("network", "put", name, "m.onnx")
+        assert ran.status == 0, ran.err
+
+    return put
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_rows_one_by_one_give_the_whole(cli, name):
     call = bind(losses()[name], request, default_limits())
     whole = lossd.compute(name, request["inputs"], request["params"])
     axes = call.layout.row_axes or dict.fromkeys(call.inputs, 0)
-    words = [f"--param={key}={json.dumps(value)}" for key, value in request["params"].items()]
+    words = [f"--param={key}={json.dumps(value)}" for key, value in request["params"].items() if value != "none"]
     for key, array in call.inputs.items():
         by_row = key in axes and array.ndim > 0
         np.save(f"{key}.npy", np.moveaxis(array, axes[key], 0) if by_row else array)

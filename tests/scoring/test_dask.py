@@ -1,5 +1,8 @@
 import json
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +46,19 @@ def test_a_cluster_gives_the_same(score, parts, cluster):
     assert min(ran.values()) > 0
 
 
+def test_a_cluster_compares_joins_and_weighs(score, save, prices, parts, cluster):
+    save("new.csv", id=np.arange(500), **prices)
+    save("old.parquet", slice(None, None, -1), id=np.arange(500), old=prices["price"] + 9)
+    for words in (
+        "l1_loss part-*.parquet input=pred target=price --against input=w --weight w --by region --by w --worst 3",
+        "l1_loss new.csv input=pred target=price --against input=old.parquet:old --join id --fail-above 99",
+    ):
+        assert score(words, "--out", "there.csv", "--dask", cluster.scheduler_address) == score(
+            words, "--out", "here.csv"
+        )
+        assert Path("there.csv").read_text() == Path("here.csv").read_text()
+
+
 def test_workers_run_a_stored_network(cli, score, parts, cluster):
     Path("n.json").write_text(
         json.dumps({"inputs": {"x": {"shape": [1]}}, "layers": [{"type": "dense", "name": "d", "units": 1}]})
@@ -50,6 +66,26 @@ def test_workers_run_a_stored_network(cli, score, parts, cluster):
     assert cli("network", "put", "line", "n.json").status == 0
     words = "mse_loss part-*.parquet x=pred target=price --network line"
     assert score(words, "--dask", cluster.scheduler_address) == score(words)
+
+
+PLUGIN = """
+from lossd.spec import Prediction, Target, Terms, loss
+
+@loss("acme.cubed", formula="|x - y|^3", shapes="guess: *S, truth: *S", example={"guess": [1.0], "truth": [0.0]})
+def cubed(guess: Prediction, truth: Target) -> Terms:
+    "The cube of the error."
+    return Terms((guess - truth).abs() ** 3, "mean")
+"""
+
+
+def test_workers_load_the_commands_plug_in(save, cluster, tmp_path):
+    save("d.npz", guess=[1, 2], truth=[0, 0])
+    Path("acme_cubed.py").write_text(PLUGIN)
+    with cluster.get_client() as client:
+        client.run(lambda folder: __import__("sys").path.append(folder), str(tmp_path))
+    command = [sys.executable, "-m", "lossd", "score", "acme.cubed", "d.npz", "--dask", cluster.scheduler_address]
+    variables = os.environ | {"LOSSD_PLUGINS": "acme_cubed"}
+    assert json.loads(subprocess.check_output([*command, "--json"], env=variables))["loss"] == 4.5
 
 
 def test_a_bad_row_on_a_worker_is_named(refusal, save, cluster):

@@ -53,8 +53,47 @@ def test_a_failed_run_leaves_the_old_file(refusal, save):
     save("a.npz", input=[1], target=[0])
     save("b.npz", input=[math.nan], target=[0])
     Path("rows.csv").write_text("old")
-    refusal("mse_loss a.npz b.npz --out rows.csv")
+    assert "b.npz, row 1" in refusal("mse_loss a.npz b.npz --out rows.csv --force")
     assert (Path("rows.csv").read_text(), len(list(Path().iterdir()))) == ("old", 3)
+
+
+@pytest.mark.parametrize(
+    "output", ["--report r.html", "--out r.csv", "--out r.tsv", "--out r.jsonl", "--out r.parquet"]
+)
+def test_only_an_earlier_output_is_replaced(score, refusal, save, output):
+    path = Path(output.split()[1])
+    save("a.npz", input=[1], target=[0], g=["a"])
+    save(path.name, input=[1], target=[0])
+    theirs = path.read_bytes()
+    assert "--force" in refusal(f"mse_loss a.npz {output}")
+    assert path.read_bytes() == theirs
+    for more in ("--force", "--by g --against input=target", ""):
+        score(f"mse_loss a.npz {output} {more}")
+        assert path.read_bytes() != theirs
+        theirs = path.read_bytes()
+
+
+def test_an_input_is_never_replaced(refusal, save):
+    save("a.npz", input=[1], target=[0])
+    Path("w.csv").write_text("2\n")
+    assert "already an input" in refusal("mse_loss a.npz --constant weight=w.csv --out w.csv --force")
+    assert "already an input or an output" in refusal("mse_loss a.npz --out r.csv --report r.csv")
+
+
+@pytest.mark.parametrize(
+    ("losses", "shown"),
+    [
+        ([1, 2, 8, 9], ["<dt>median</dt><dd>5</dd>", "<dd>0 to 11.4961</dd>"]),
+        ([1, 4, 9, 10000], ["<dt>median</dt><dd>6.5</dd>"]),
+        ([n * n for n in range(100)], ["<dt>99.9%</dt><dd>9781.5</dd>"]),  # numpy.quantile
+        ([1000 + n / 10 for n in range(20)], [">1000</span>", ">1001.9</span>"]),
+        ([1700000001, 1700000005], ["<td>1700000001</td>", "<td>1700000005</td>"]),
+    ],
+)
+def test_the_reports_numbers(score, save, losses, shown):
+    save("d.npz", input=losses, target=[0] * len(losses))
+    score("l1_loss d.npz --report r.html")
+    assert [each for each in shown if each not in Path("r.html").read_text()] == []
 
 
 @pytest.mark.parametrize("predictions", [[1, 2, 30], [1, 1, 1], [0, 0, 0], [math.inf] * 3, [1e-160, 1, 1e150]])
@@ -70,7 +109,8 @@ def test_the_report_keeps_text_as_text(score, save, predictions):
 def test_the_report_in_a_browser(score, save, prices):
     from playwright.sync_api import sync_playwright
 
-    prices["region"] = [MARKUP if name == "east" else name for name in prices["region"]]
+    renamed = {"east": MARKUP, "north": "a   b\u202e" + "c" * 500}
+    prices["region"] = [renamed.get(name, name) for name in prices["region"]]
     save("d.parquet", **prices)
     result = score("mse_loss d.parquet input=pred target=price --by region --report r.html")
     address, fetched = Path("r.html").absolute().as_uri(), []
@@ -78,7 +118,9 @@ def test_the_report_in_a_browser(score, save, prices):
         page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(address)
-        assert page.locator("#groups td:first-child").all_inner_texts() == [x["group"] for x in result["groups"]]
+        names = [each["group"].replace("\u202e", r"\u202e") for each in result["groups"]]
+        assert page.locator("#groups td:first-child").all_inner_texts() == names
+        assert all(table.bounding_box()["width"] <= 960 for table in page.locator("table").all())
         assert page.locator("#worst td:nth-child(2)").all_inner_texts() == [str(x["row"]) for x in result["worst"]]
         bars = [bar.get_attribute("title") for bar in page.locator(".bars div").all()]
         assert sum(int(bar.split()[0]) for bar in bars) == 500

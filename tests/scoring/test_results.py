@@ -147,7 +147,7 @@ def test_ctc_has_its_rows_first_in_a_file(score, refusal, save):
 
 
 def test_bad_rows_stop_the_run_or_are_counted(score, refusal):
-    Path("d.csv").write_text("Results\n\npred;price;region\n1,5;1;a\n;2;a\n\n3;n/a;b\n4;2;\n5;2;b\n")
+    Path("d.csv").write_text("Results\n\npred;price;region\n1,5;1;a\n;2;a\n\n3;n/a;b\n4;;\n5;2;b\n")
     assert "d.csv, row 2, column pred: the cell is empty" in refusal(f"mse_loss d.csv {PRICES}")
     result = score(f"mse_loss d.csv {PRICES} --skip-bad --by region --worst 1")
     assert (result["loss"], result["rows"], result["skipped"]) == (4.625, 2, 3)

@@ -18,7 +18,7 @@ def merged(sums, weights=None, cuts=()):
     whole = Totals()
     for part in np.split(np.arange(len(sums)), cuts):
         whole.merge(Totals.of(np.array(sums, float)[part], None if weights is None else weights[part]))
-    return whole.estimates()[""]
+    return whole.estimates()[()]
 
 
 @given(st.lists(st.floats(-1e280, 1e280), min_size=1), st.integers(0, 10))
@@ -80,4 +80,18 @@ def test_the_distribution_keeps_every_row(shape):
     for part in np.split(losses, [300]):
         distribution.add(np.append(part, math.inf))
     assert distribution.histogram().counts.sum() == 1001
-    assert distribution.quantile(0.5) == pytest.approx(np.median(losses), rel=1e-3)
+    for share in (0.5, 0.999):
+        assert distribution.quantile(share) == pytest.approx(np.quantile(losses, share), rel=1e-12)
+
+
+def test_many_losses_are_counted_with_fewer_digits_in_any_order(monkeypatch):
+    monkeypatch.setattr("lossd.scoring.distribution._MOST_VALUES", 500)
+    losses, medians = np.random.default_rng(0).normal(1000, 1, 9000), set()
+    for parts in (np.split(losses, 9), np.split(np.sort(losses), 2)):
+        whole = Distribution()
+        for part in parts:
+            (one := Distribution()).add(part)
+            whole.merge(one)
+        assert not whole.is_exact
+        medians.add(whole.quantile(0.5))
+    assert list(medians) == [pytest.approx(np.median(losses), abs=0.05)]

@@ -1,21 +1,19 @@
-"""Reading users' files: tables through DuckDB, arrays through numpy, and nothing through pickle."""
+"""Reading users' files: tables through Arrow, arrays through numpy, and nothing through pickle."""
 
-from lossd.files.blocks import Block, Column, take, tidy
-from lossd.files.reading import (
-    check_empty_rows,
-    is_file_spec,
-    read_argument,
-    read_arguments,
-    read_array,
-    read_blocks,
-    split_spec,
-)
+from lossd.files.blocks import Block, read_ahead, take
+from lossd.files.columns import Column, check_same_order, tidy
+from lossd.files.paths import STANDARD_INPUT, files_in, is_file_spec, split_spec
+from lossd.files.reading import check_alignment, read_argument, read_arguments, read_array, read_blocks
 
 __all__ = [
+    "STANDARD_INPUT",
     "Block",
     "Column",
-    "check_empty_rows",
+    "check_alignment",
+    "check_same_order",
+    "files_in",
     "is_file_spec",
+    "read_ahead",
     "read_argument",
     "read_arguments",
     "read_array",

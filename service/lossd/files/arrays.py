@@ -4,8 +4,8 @@ import math
 import mmap
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,10 +14,11 @@ from typing import IO, Any, Protocol
 import numpy as np
 from numpy.lib import format as npy
 
-from lossd.files.blocks import Block, Column, Header, Request, any_in_row, side_by_side, tidy
+from lossd.files.blocks import Batch, ReadRequest, Table
+from lossd.files.columns import Column, Header, check_numbering
 from lossd_client.errors import DTypeError, InvalidError, LossdError, UnreadableError, clip, suggest
 from lossd_client.wire import safetensors
-from lossd_client.wire.dtypes import FLOATS, NAMES, Array
+from lossd_client.wire.dtypes import NAMES, Array
 
 
 class _Source(Protocol):
@@ -35,8 +36,7 @@ class _Mapped:
 
     def __getitem__(self, rows: slice | tuple[()]) -> Array:
         copied = np.array(self._array[rows], order="C")
-        if hasattr(mmap, "MADV_DONTNEED"):  # or the pages read so far would all count as our memory
-            self._pages.madvise(mmap.MADV_DONTNEED)
+        release(self._pages)
         return copied
 
 
@@ -65,69 +65,44 @@ class _Member:
         return _Mapped(*_map_npy(copy, self._path))
 
 
-def whole_array(path: Path, kind: str, spec: str | None) -> Array:
-    with ExitStack() as opened:
-        chosen = _choose(_open(path, kind, opened), spec, path)
-        return side_by_side([_numbers(source[()], name, path) for name, source in chosen], path)
+def release(pages: mmap.mmap) -> None:
+    """Otherwise the pages read so far would all count as our memory."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        pages.madvise(mmap.MADV_DONTNEED)
 
 
-def array_blocks(request: Request, kind: str) -> Iterator[Block]:
-    path = request.path
+def whole_array(path: Path, location: Path, kind: str, spec: str | None) -> Array:
     with ExitStack() as opened:
-        chosen = {name: _choose(_open(path, kind, opened), each.spec, path) for name, each in request.columns.items()}
-        shapes = {key: source.shape for sources in chosen.values() for key, source in sources}
+        sources = _open(location, kind, opened)
+        names = list(sources)
+        _check_spec(names, spec, path)
+        chosen = names if spec is None else [names[place] for place in Header(names).find(spec, path)]
+        check_numbering(chosen, Column(spec), path)
+        arrays = [wire_array(sources[name][()], name, path) for name in chosen]
+    if len({array.shape for array in arrays}) > 1:
+        raise InvalidError(f"{path}: arrays that make one input must have one shape", code="shape")
+    return arrays[0] if len(arrays) == 1 else np.stack(arrays, axis=min(1, arrays[0].ndim))
+
+
+@contextmanager
+def open_arrays(request: ReadRequest, location: Path, kind: str) -> Iterator[Table]:
+    def batches(places: Sequence[int]) -> Generator[Batch, None, None]:
+        shapes = {names[place]: sources[names[place]].shape for place in places}
         if len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
             listed = ", ".join(f"{clip(key or 'the array')} has shape {list(shape)}" for key, shape in shapes.items())
-            raise InvalidError(f"{path}: every array needs one entry for each row, but {listed}", code="shape")
+            raise InvalidError(f"{request.path}: every array needs one entry for each row, but {listed}", code="shape")
         [rows] = {shape[0] for shape in shapes.values()}
         step = request.block_rows(sum(math.prod(shape[1:]) for shape in shapes.values()))
         for start in range(0, rows, step):
-            yield _block(request, chosen, start, min(start + step, rows), rows)
+            stop = min(start + step, rows)
+            yield Batch({place: sources[names[place]][start:stop] for place in places}, stop - start, stop / rows)
 
-
-def _block(
-    request: Request, chosen: Mapping[str, list[tuple[str, _Source]]], start: int, stop: int, rows: int
-) -> Block:
-    groups: list[str] = []
-    tensors, bad = {}, np.zeros(stop - start, np.bool_)
-    for name, sources in chosen.items():
-        column, pieces = request.columns[name], []
-        for key, source in sources:
-            cells = source[start:stop]
-            if column.is_group:
-                piece, groups = _encode(cells)
-                if len(sources) > 1 or cells.ndim > 1:
-                    raise InvalidError(f"{request.path}: grouping needs one value for each row", code="shape")
-                unusable = np.array([not group for group in groups])[piece]
-            elif column.classes:
-                codes, names = _encode(cells)
-                fold = str.lower if column.ignores_case else str
-                places = {fold(each): place for place, each in enumerate(column.classes)}
-                piece = np.array([places.get(fold(each), -1) for each in names])[codes]
-                unusable = piece < 0
-            else:
-                piece = _numbers(cells, key, request.path)
-                unusable = np.isnan(piece) if piece.dtype in FLOATS else np.zeros(len(piece), np.bool_)
-            if unusable.any() and not request.skip_bad:
-                place = np.unravel_index(unusable.argmax(), unusable.shape)
-                raise request.refuse(start + int(place[0]) + 1, key, _problem(str(cells[place]), column))
-            bad |= any_in_row(unusable)
-            pieces.append(piece)
-        tensors[name] = side_by_side(pieces, request.path)
-    return Block(start + 1, tensors, bad, groups, stop / rows)
-
-
-def _problem(text: str, column: Column) -> str:
-    if column.classes:
-        return f"{clip(text)!r} is not one of the classes; {suggest(text, column.classes)}"
-    return "the cell is empty" if column.is_group else f"{text!r} is not a number"
-
-
-def _encode(cells: Array) -> tuple[Array, list[str]]:
-    distinct, codes = np.unique(cells, return_inverse=True)
-    spelt = (np.strings.decode(distinct) if distinct.dtype.kind == "S" else distinct.astype(str)).tolist()
-    names, places = np.unique([tidy(name) for name in spelt], return_inverse=True)
-    return places[codes].reshape(cells.shape), names.tolist()
+    with ExitStack() as opened:
+        sources = _open(location, kind, opened)
+        names = list(sources)
+        for column in request.columns.values():
+            _check_spec(names, column.spec, request.path)
+        yield Table(names, batches)
 
 
 def _open(path: Path, kind: str, opened: ExitStack) -> Mapping[str, _Source]:
@@ -165,18 +140,15 @@ def _refuse_objects(dtype: np.dtype[Any], path: Path) -> None:
         raise DTypeError(f"{path} holds Python objects, which are never unpickled; save plain arrays")
 
 
-def _choose(sources: Mapping[str, _Source], spec: str | None, path: Path) -> list[tuple[str, _Source]]:
-    items = list(sources.items())
-    if spec is not None and "" in sources:
+def _check_spec(names: Sequence[str], spec: str | None, path: Path) -> None:
+    if spec is not None and "" in names:
         raise InvalidError(f"{path} is one array, with no column {clip(spec)}; give it as NAME={path}")
-    if spec is not None:
-        return [items[place] for place in Header(list(sources)).find(spec, path)]
-    if len(items) != 1:
-        raise InvalidError(f"{path} holds {len(items)} arrays, so name one as FILE:KEY; {suggest('', sources)}")
-    return items
+    if spec is None and len(names) != 1:
+        raise InvalidError(f"{path} holds {len(names)} arrays, so name one as FILE:KEY; {suggest('', names)}")
 
 
-def _numbers(array: Array, key: str, path: Path) -> Array:
+def wire_array(array: Array, key: str, path: Path) -> Array:
+    """In a type that the wire format has."""
     if array.dtype in NAMES:
         return np.asarray(array)
     if array.dtype.kind == "u":

@@ -1,27 +1,30 @@
-"""Finding a CSV file's separator and header, which DuckDB's own guess gets silently wrong."""
+"""Finding a CSV file's separator and header, which the libraries' own guesses get silently wrong."""
 
 import csv
-import io
+import math
 import re
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from lossd.files.blocks import Header, Request, tidy
+from lossd.files.blocks import ReadRequest
+from lossd.files.columns import Header, tidy
 from lossd_client.errors import UnreadableError
 
-# The earlier one wins a tie. Commas come last, because they also stand inside numbers.
-_SEPARATORS = "\t;|,"
 _HEAD_ROWS = 100
 _NUMBER = r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|inf(inity)?)"
-_VALUE = re.compile(rf"{_NUMBER}|nan|true|false|#?n/?a|#[\w/]+[!?]|null|\[.*", re.IGNORECASE | re.DOTALL)
+VALUE = re.compile(rf"{_NUMBER}|nan|true|false|#?n/?a|#[\w/]+[!?]|null|\[.*", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Layout:
     separator: str
-    names: list[str]
+    names: list[str]  # a first one that is empty is that of the row names
     lines_above: int  # lines of the file before its first row of data
+    fields: int  # in most rows, with the empty ones at the end
+    first_row_may_be_header: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,29 +35,52 @@ class _Record:
     end: int
 
 
-def find_layout(head: str, request: Request) -> Layout:
-    """The header is the first line with the columns asked for. With none named, there need be no header."""
-    path, specs = request.path, request.specs
-    separators = _SEPARATORS + (" " if path.suffix.lower() == ".txt" else "")  # as numpy.savetxt writes
-    readings = {separator: _records(head, separator) for separator in separators}
+def find_layout(lines: Sequence[str], request: ReadRequest, separators: str) -> Layout:
+    """The header is the first line with the columns asked for. With none named, there need be no header.
+
+    Of `separators`, the earlier one wins a tie.
+    """
+    specs = request.specs
+    readings = {separator: _records(lines, separator) for separator in separators}
     if not any(readings.values()):
-        raise UnreadableError(f"{path} is empty")
+        raise UnreadableError(f"{request.path} is empty")
     if not specs:
         separator = max(readings, key=lambda each: sum(record.fields > 1 for record in readings[each]))
         classes = {name.lower() for column in request.columns.values() for name in column.classes}
-        return _layout_of_values(readings[separator], separator, classes, path)
+        return _layout_of_values(lines, readings[separator], separator, classes, request.path)
 
-    def fit(candidate: tuple[str, _Record]) -> tuple[int, int, int]:
-        cells = candidate[1].cells
-        found = sum(map(Header(cells).count, specs))
-        return (found, -candidate[1].start, candidate[1].fields) if found else (0, len(cells), -candidate[1].start)
+    separator, place = _find_header(readings, specs)
+    above, header, below = readings[separator][:place], readings[separator][place], readings[separator][place + 1 :]
+    _refuse_data_above(above, header, specs, request.path)
+    names, uncommented = header.cells, _uncommented(header.cells)
+    is_sign_alone = len(uncommented) < len(names) and bool(below) and len(below[0].cells) < len(names)
+    if is_sign_alone or _count(uncommented, specs) > _count(names, specs):
+        names = uncommented
+    return _layout(lines, separator, replace(header, cells=names), below)
 
-    separator, header = max(((each, record) for each, records in readings.items() for record in records), key=fit)
-    return Layout(separator, header.cells, header.end)
+
+def _find_header(readings: Mapping[str, Sequence[_Record]], specs: Sequence[str]) -> tuple[str, int]:
+    """The separator and the record with the most names asked for. With none, the widest, whose names are suggested."""
+    wanted = sum(spec.count(",") + 1 for spec in specs)
+    fits: dict[tuple[str, int], tuple[int, ...]] = {}
+    complete_at = math.inf
+    candidates = ((each, place, record) for each, records in readings.items() for place, record in enumerate(records))
+    for separator, place, record in sorted(candidates, key=lambda candidate: candidate[2].start):
+        if record.start > complete_at:
+            break
+        found = max(_count(record.cells, specs), _count(_uncommented(record.cells), specs))
+        # Spaces also part the words of a title, so any other separator is likelier.
+        is_likely = separator != " "
+        fits[separator, place] = (
+            (found, is_likely, -record.start, record.fields) if found else (0, is_likely, len(record.cells))
+        )
+        if found >= wanted and separator != " ":
+            complete_at = record.start
+    return max(fits, key=fits.__getitem__)
 
 
-def _records(head: str, separator: str) -> list[_Record]:
-    reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
+def _records(lines: Sequence[str], separator: str) -> list[_Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     records, start = [], 0
     try:
         for row in islice(reader, _HEAD_ROWS):
@@ -69,27 +95,62 @@ def _records(head: str, separator: str) -> list[_Record]:
     return records
 
 
-def _layout_of_values(records: list[_Record], separator: str, classes: set[str], path: Path) -> Layout:
-    def has_values(record: _Record) -> bool:
-        return any(_VALUE.fullmatch(cell) or tidy(cell).lower() in classes for cell in record.cells)
+def _count(cells: Sequence[str], specs: Sequence[str]) -> int:
+    header = Header(cells)
+    return sum(len(header.matches(spec)) for spec in specs)
 
-    width = max(len(record.cells) for record in records)
-    while len(records) > 1 and not has_values(records[0]) and _is_title(records[0], records[1], width):
+
+def _uncommented(cells: list[str]) -> list[str]:
+    """numpy writes `# ` before a header."""
+    return cells[1:] if cells[0] == "#" else [cells[0].removeprefix("#").strip(), *cells[1:]]
+
+
+def _layout(lines: Sequence[str], separator: str, header: _Record, rows: Sequence[_Record]) -> Layout:
+    names = ["", *header.cells] if _has_row_names(lines, separator, header, rows) else header.cells
+    fields = Counter(row.fields for row in rows).most_common(1)[0][0] if rows and separator != " " else 0
+    return Layout(separator, names, header.end, max(len(names), fields))
+
+
+def _has_row_names(lines: Sequence[str], separator: str, header: _Record, rows: Sequence[_Record]) -> bool:
+    """R gives its row names no heading. It quotes them and no number, or else they count the rows."""
+    width = len(header.cells) + 1
+    if not any(len(row.cells) == width for row in rows) or any(row.fields < width for row in rows):
+        return False
+    if all(lines[row.start].startswith('"') and lines[row.start].count('"') < 2 * width for row in rows):
+        return lines[header.start].startswith('"')
+    counts = any([row.cells[0] for row in rows] == [str(n + first) for n in range(len(rows))] for first in (0, 1))
+    return counts and len(rows) > 1 and separator in " \t" and header.fields < width
+
+
+def _refuse_data_above(above: Sequence[_Record], header: _Record, specs: Sequence[str], path: Path) -> None:
+    places = [place for spec in specs for found in Header(header.cells).matches(spec) for place in found]
+    for record in above if places else ():
+        if len(record.cells) > max(places) and all(VALUE.fullmatch(record.cells[place]) for place in places):
+            problem = f"line {header.start + 1} has the columns asked for, but line {record.start + 1} holds numbers"
+            raise UnreadableError(f"{path}: {problem}; put a header that names the columns above the first row")
+
+
+def _layout_of_values(
+    lines: Sequence[str], records: list[_Record], separator: str, classes: set[str], path: Path
+) -> Layout:
+    def has_values(record: _Record) -> bool:
+        return any(VALUE.fullmatch(cell) or tidy(cell).lower() in classes for cell in record.cells)
+
+    def is_title(record: _Record, rest: Sequence[_Record]) -> bool:
+        if lines[record.start].startswith(("sep=", "# ")):
+            return True
+        stands_apart = max(len(each.cells) for each in rest) > 1 or rest[0].start > record.end
+        is_heading = has_values(record) or _has_row_names(lines, separator, record, rest)
+        return len(record.cells) == 1 and stands_apart and not is_heading
+
+    while len(records) > 1 and is_title(records[0], records[1:]):
         records = records[1:]
     first, *rest = records
+    if not has_values(first):
+        return _layout(lines, separator, first, rest)
     if not first.cells[0]:
         raise UnreadableError(f"{path} starts with an empty cell, as a row index does; name the columns: FILE:a,b")
-    if not has_values(first):
-        return Layout(separator, first.cells, first.end)
-    counts_up = first.cells == [str(place) for place in range(width)]
-    if counts_up and len(rest) > 1 and all("." in cell for record in rest for cell in record.cells):
-        raise UnreadableError(
-            f"{path} starts with a row that counts from 0, which may be pandas' header; "
-            f"if so, name the columns (FILE:*), and if not, write 0.0 for 0"
-        )
-    return Layout(separator, [str(place + 1) for place in range(len(first.cells))], first.start)
-
-
-def _is_title(record: _Record, following: _Record, width: int) -> bool:
-    stands_apart = width > 1 or following.start > record.end or record.cells[0].startswith(("sep=", "# "))
-    return len(record.cells) == 1 and stands_apart
+    places = [str(place) for place in range(len(first.cells) + 1)]
+    counts_up = first.cells == places[:-1] and bool(rest) and not classes & {"0"}
+    layout = _layout(lines, separator, replace(first, cells=places[1:], end=first.start), records)
+    return replace(layout, names=places[1:], first_row_may_be_header=counts_up)

@@ -1,229 +1,298 @@
-"""Tables as blocks of arrays: what each cell means, and what to say when it means nothing."""
+"""From a table of any format to blocks of tensors, and what to say of a row that cannot be read."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, pairwise
+from pathlib import Path
 
-import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from lossd.files import sources, sql
-from lossd.files.blocks import Block, Column, Header, Request, any_in_row, side_by_side
-from lossd.files.sources import Part
-from lossd_client.errors import InvalidError, UnreadableError, clip, suggest
-from lossd_client.wire.dtypes import Array
-from lossd_client.wire.tensors import MAX_RANK, UntypedTensor
+from lossd.files import cells, lists
+from lossd.files.arrays import open_arrays, wire_array
+from lossd.files.arrow import from_strings, is_text, matches, may_contain, plain, select, to_numpy
+from lossd.files.blocks import ArrowArray, Batch, Block, ReadRequest, Table, read_ahead
+from lossd.files.columnar import open_arrow, open_parquet
+from lossd.files.columns import Column, Header, check_numbering, tidy
+from lossd.files.delimited import open_delimited
+from lossd.files.paths import ARRAY_FORMATS, partition_values
+from lossd.files.total_rows import TotalRows
+from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
+from lossd_client.wire.dtypes import FLOATS, Array
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
-_PARTS: dict[str, Callable[[duckdb.DuckDBPyConnection, Request], Iterator[Part]]] = {
-    "csv": sources.csv_parts,
-    "jsonl": sources.json_lines_parts,
-    "parquet": sources.parquet_parts,
-}
-
-
-@dataclass
-class _Cell:
-    """One column of the file, read for one tensor."""
-
-    place: int
-    column: Column
-    depth: int = 0  # how deeply its lists are nested
-    shape: tuple[int, ...] = ()  # their lengths, as in the first row that has any
+_INDEX_NAME = re.compile(r"unnamed: \d+|__index_level_\d+__|level_\d+|index|idx|id|row", re.IGNORECASE)
+_NAME_THE_COLUMNS = "to read only some columns, name them as FILE:a,b"
 
 
-def table_blocks(request: Request, kind: str) -> Iterator[Block]:
+def table_blocks(request: ReadRequest, location: Path, kind: str) -> Generator[Block, None, None]:
     try:
-        with sql.connect() as database:
-            table = _Table(database, request)
-            for part in _PARTS[kind](database, request):
-                yield from table.read(part)
-    except (duckdb.Error, pa.ArrowException) as error:
-        reason = clip(str(error).splitlines()[0], 150)
+        with _open(request, location, kind) as table:
+            yield from _Decoder(request, _with_partitions(table, request)).blocks()
+    except pa.ArrowException as error:
+        reason = clip(str(error).partition("\n")[0], 150)
         raise UnreadableError(f"{request.path} cannot be read as {kind}: {reason}") from None
 
 
-class _Table:
-    def __init__(self, database: duckdb.DuckDBPyConnection, request: Request) -> None:
-        self._database, self._request = database, request
-        self._cells: dict[str, list[_Cell]] = {}
-        self._decimal_mark: str | None = None
+@contextmanager
+def _open(request: ReadRequest, location: Path, kind: str) -> Iterator[Table]:
+    if kind in ("csv", "xlsx"):
+        with open_delimited(request, location, kind) as file:
+            yield file.table()
+        return
+    if kind in ARRAY_FORMATS:
+        opening = open_arrays(request, location, kind)
+    elif kind in ("parquet", "arrow"):
+        opening = (open_parquet if kind == "parquet" else open_arrow)(request, location)
+    else:
+        from lossd.files import json_tables  # DuckDB is slow to import
+
+        opening = (json_tables.open_json if kind == "json" else json_tables.open_json_lines)(request, location)
+    with opening as table:
+        yield table
+
+
+def _with_partitions(table: Table, request: ReadRequest) -> Table:
+    """With the columns that stand in the folders' names. They count as an index, being read only if named."""
+    own, width = Header(table.names), len(table.names)
+    added = {name: value for name, value in partition_values(request.path).items() if not own.matches(name)}
+
+    def batches(places: Sequence[int]) -> Generator[Batch, None, None]:
+        with closing(table.batches([place for place in places if place < width] or [0])) as stored:
+            for batch in stored:
+                zeros = np.zeros(batch.rows, np.int32)
+                constant = {width + n: select(from_strings([value]), zeros) for n, value in enumerate(added.values())}
+                yield replace(batch, columns={**batch.columns, **constant})
+
+    index = [*table.index, *range(width, width + len(added))]
+    return replace(table, names=[*table.names, *added], batches=batches, index=index) if added else table
+
+
+@dataclass
+class _Selection:
+    """The columns that make one tensor."""
+
+    column: Column
+    places: list[int]
+    depth: int | None = None  # how deeply their printed lists are nested, once a cell has shown it
+    shape: tuple[int, ...] = ()  # of their lists
+
+
+class _Decoder:
+    def __init__(self, request: ReadRequest, table: Table) -> None:
+        self._request, self._table, self._header = request, table, Header(table.names)
+        self._selections = {name: self._select(column) for name, column in request.columns.items()}
+        self._names = {name: [table.names[p] for p in each.places] for name, each in self._selections.items()}
+        self._numeric = [place for each in self._selections.values() if each.column.is_numeric for place in each.places]
+        self._labels = sorted(set(table.labels) - set(self._numeric))
+        self._decimal_mark = "." if table.separator is None else None
+        self._total_rows = TotalRows()
         self._rows_read = 0
 
-    def read(self, part: Part) -> Iterator[Block]:
-        self._cells = self._cells or {name: self._find(column, part) for name, column in self._request.columns.items()}
-        cells = [cell for each in self._cells.values() for cell in each]
-        self._decimal_mark = self._decimal_mark or self._find_decimal_mark(part, cells)
-        self._find_shapes(part, cells)
-        selected = ", ".join(f"{self._expression(cell, part)} AS v{index}" for index, cell in enumerate(cells))
-        flawed = ", flaw IS NOT NULL" if part.is_text else ""
-        query = self._database.sql(f"SELECT {selected}{flawed} FROM {part.relation}")
-        offset, (before, after) = 0, part.progress
-        with query.to_arrow_reader(self._request.block_rows(sum(math.prod(cell.shape) for cell in cells))) as batches:
-            for batch in batches:
-                block, faults = self._block(batch, part, before + (after - before) * (offset + len(batch)) / part.rows)
-                if block.bad.any() and not self._request.skip_bad:
-                    break
-                yield block
-                offset += len(block)
-                self._rows_read += len(block)
-            else:
-                return
-        index = int(block.bad.argmax())
-        culprit = next((cell for cell, unusable in faults if unusable[index]), None)
-        raise self._explain(part, offset + index, block.first_row + index, culprit)
+    def blocks(self) -> Iterator[Block]:
+        places = sorted({*self._labels, *(place for each in self._selections.values() for place in each.places)})
+        with closing(read_ahead(self._table.batches(places))) as batches:
+            for batch, following in pairwise(chain((each for each in batches if each.rows), [None])):
+                assert batch is not None
+                yield self._block(batch, is_last=following is None)
+                self._rows_read += batch.rows
 
-    def _find(self, column: Column, part: Part) -> list[_Cell]:
+    def _select(self, column: Column) -> _Selection:
+        path, names = self._request.path, self._table.names
+        if column.spec is not None:
+            places = self._header.find(column.spec, path)
+        elif not (places := [place for place in range(len(names)) if place not in self._table.index]):
+            raise UnreadableError(f"{path} has no columns of data")
+        elif len(places) > 1 and (found := [names[p] for p in places if _INDEX_NAME.fullmatch(tidy(names[p]))]):
+            raise UnreadableError(f"{path}: the column {clip(found[0])} looks like an index; {_NAME_THE_COLUMNS}")
+        if column.as_text and len(places) > 1:
+            raise InvalidError(f"{path}: a group or a key is one column, but {clip(column.spec)} names {len(places)}")
+        check_numbering([names[place] for place in places], column, path)
+        return _Selection(column, places)
+
+    def _block(self, batch: Batch, *, is_last: bool) -> Block:
+        self._decimal_mark = self._decimal_mark or self._find_decimal_mark(batch)
+        tensors, texts, unreadable = {}, {}, {}
+        bad, flaws = np.zeros(batch.rows, np.bool_), dict(batch.flaws)
+        bad[list(flaws)] = True
+        for name, selection in self._selections.items():
+            if selection.column.as_text:
+                texts[name] = self._text(batch.columns[selection.places[0]])
+                continue
+            tensors[name], unreadable[name] = self._tensor(selection, batch)
+            if unreadable[name].any():
+                bad |= unreadable[name].any(axis=0)
+            elif not self._rows_read and selection.column.spec is None:
+                self._refuse_row_numbers(values(tensors[name]))
+        for row in self._find_totals(batch, tensors, bad, is_last):
+            bad[row], flaws[row] = True, "it looks like a row of totals; delete it"
+        if bad.any():
+            self._refuse_second_header(batch, bad)
+            if not self._request.skip_bad:
+                raise self._explain(batch, int(bad.argmax()), flaws, unreadable)
+        return Block(self._rows_read + 1, tensors, texts, bad, self._names, batch.progress)
+
+    def _find_decimal_mark(self, batch: Batch) -> str | None:
+        """A file has one. If the columns in use do not show it, the others may, or else the separator."""
+        if not self._numeric:
+            return None
+        used = pa.concat_arrays([batch.columns[place] for place in self._numeric])
+        if not may_contain(used, b".,"):
+            return None
+        mark = cells.find_decimal_mark(used)
+        if mark is None and self._table.separator != ",":
+            mark = cells.find_decimal_mark(pa.concat_arrays(list(batch.columns.values())))
+        return mark or ("," if self._table.separator == ";" and matches(used, r"^\D?\d+,\d+\s*$").any() else None)
+
+    def _text(self, column: ArrowArray | Array) -> ArrowArray:
+        if isinstance(column, np.ndarray) and column.ndim == 1:
+            codes, names = cells.distinct(column)
+            return select(from_strings([name or "" for name in names]), codes)
+        if isinstance(column, np.ndarray) or pa.types.is_nested((column := plain(column)).type):
+            raise InvalidError(f"{self._request.path}: a group or a key is one value for each row", code="shape")
+        return column
+
+    def _tensor(self, selection: _Selection, batch: Batch) -> tuple[WireTensor, Array]:
+        """The tensor, and for each of its columns the rows that cannot be read. Columns of one type go together."""
+
+        def type_of(place: int) -> object:
+            return getattr(batch.columns[place], "type", place)
+
+        pieces, masks, is_written = [], [], False
+        for _, run in groupby(selection.places, type_of):
+            places = list(run)
+            columns = [batch.columns[place] for place in places]
+            joined = columns[0] if len(columns) == 1 else pa.concat_arrays(columns)
+            decoded, bad, written = self._decode(joined, selection, self._table.names[places[0]])
+            pieces.append(decoded.reshape(len(places), batch.rows, *decoded.shape[1:]))
+            masks.append(bad.reshape(len(places), batch.rows))
+            is_written |= written
+        if len({piece.shape[2:] for piece in pieces}) > 1:
+            problem = "columns that make one input must hold lists of one length, or none"
+            raise InvalidError(f"{self._request.path}: {problem}", code="shape")
+        stacked = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        tensor = stacked[0] if len(stacked) == 1 else np.ascontiguousarray(stacked.swapaxes(0, 1))
+        return UntypedTensor(tensor) if is_written else tensor, masks[0] if len(masks) == 1 else np.concatenate(masks)
+
+    def _decode(self, column: ArrowArray | Array, selection: _Selection, name: str) -> tuple[Array, Array, bool]:
+        """The values by row, the unreadable rows, and whether the values are numbers read from text."""
+        if isinstance(column, np.ndarray):
+            decoded, bad = self._leaves(column, selection, name, ".")
+            return decoded, _any_in_row(bad), False
+        declared, column = column.type, plain(column)
+        if is_text(column.type) and selection.depth is None:
+            is_named = any(each.startswith("[") for each in selection.column.classes)
+            selection.depth = 0 if is_named else lists.printed_depth(column)
+        is_printed = is_text(column.type) and selection.depth
+        nested = lists.unnest_printed(column, selection.depth or 0) if is_printed else lists.unnest(column)
+        decoded, bad = self._leaves(nested.leaves, selection, name, "." if nested.lengths else self._decimal_mark)
+        if nested.lengths:
+            if len(selection.shape) != len(nested.lengths) or 0 in selection.shape:
+                selection.shape = nested.commonest_shape()
+            least = selection.column.ragged_from
+            may_vary = len(selection.places) == 1 and not isinstance(declared, pa.FixedShapeTensorType)
+            ragged = may_vary and least is not None and len(nested.lengths) >= least
+            decoded, bad = nested.rows(decoded, bad, selection.shape, ragged=ragged)
+        if isinstance(declared, pa.FixedShapeTensorType):
+            decoded = self._shaped(decoded, declared, name)
+        return decoded, bad, is_text(nested.leaves.type) and selection.column.is_numeric
+
+    def _shaped(self, flat: Array, declared: pa.FixedShapeTensorType, name: str) -> Array:
+        order = declared.permutation or list(range(len(declared.shape)))
+        if order != np.argsort(order).tolist():  # pyarrow writes the inverse of what the format defines
+            problem = f"the tensors of {clip(name)} have permuted axes, which programs read in different ways"
+            raise UnreadableError(f"{self._request.path}: {problem}; save them from np.ascontiguousarray")
+        return flat.reshape(len(flat), *declared.shape).transpose(0, *(axis + 1 for axis in order))
+
+    def _leaves(self, leaves: ArrowArray, selection: _Selection, name: str, mark: str | None) -> tuple[Array, Array]:
         path = self._request.path
-        places = range(len(part.names)) if column.spec is None else Header(part.names).find(column.spec, path)
-        if column.is_group and len(places) > 1:
-            raise InvalidError(f"rows are grouped by one column, but {clip(column.spec)} names {len(places)}")
-        return [_Cell(place, column) for place in places]
+        if selection.column.classes:
+            return cells.class_ids(leaves, selection.column)
+        if isinstance(leaves, np.ndarray):
+            numbers, bad = wire_array(leaves, name, path), None
+        elif is_text(kind := leaves.type):
+            numbers, bad = cells.parse_numbers(leaves, mark)
+        elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+            numbers = wire_array(to_numpy(leaves), name, path)
+            bad = to_numpy(leaves.is_null()) if leaves.null_count else None
+        else:
+            fix = "; convert it to numbers, in one unit for all inputs" if pa.types.is_temporal(kind) else ""
+            raise DTypeError(f"{path}: the column {clip(name)} holds {clip(kind)}, not numbers{fix}")
+        if numbers.dtype in FLOATS and not self._request.allow_nan:
+            return numbers, np.isnan(numbers) if bad is None else bad | np.isnan(numbers)
+        return numbers, np.zeros(numbers.shape, np.bool_) if bad is None else bad
 
-    def _find_decimal_mark(self, part: Part, cells: list[_Cell]) -> str | None:
-        """A file has one decimal mark. 12,5 proves which; 1,234 does not, as that could also be a thousand."""
-        if part.separator is None:
-            return "."
+    def _find_totals(self, batch: Batch, tensors: dict[str, WireTensor], bad: Array, is_last: bool) -> list[int]:
+        arrays = (values(tensor) for name, tensor in tensors.items() if self._selections[name].column.is_numeric)
+        numbers = [each for each in arrays if each.ndim < 3 and each.dtype != object]
+        if not self._labels or not numbers or any(each.shape for each in self._selections.values()):
+            return []
+        return self._total_rows.find([batch.columns[place] for place in self._labels], numbers, bad, is_last=is_last)
 
-        def counts(places: Sequence[int]) -> tuple[int, int, int]:
-            """How many cells prove a comma, how many prove a point, and how many could have a decimal comma."""
-            listed = ", ".join(sql.trimmed(f"c{place}") for place in places)
-            [found] = self._database.sql(rf"""
-                SELECT count() FILTER (',' IN cell AND proof), count() FILTER ('.' IN cell AND proof),
-                       count() FILTER (',' IN cell)
-                FROM (SELECT cell, NOT regexp_full_match(cell, '\D?[1-9]\d?\d?[.,]\d\d\d') AS proof
-                      FROM (SELECT unnest([{listed}]) AS cell FROM {part.relation})
-                      WHERE regexp_full_match(cell, '[-+\x{{2212}}]?\d*[.,]\d+([eE][-+]?\d+)?') LIMIT 10000)
-            """).fetchall()
-            return found
+    def _refuse_row_numbers(self, tensor: Array) -> None:
+        """In a file that is used whole, a first column of 0, 1, 2, ... beside fractions."""
+        if tensor.ndim == 2 and len(tensor) > 2 and tensor[0, 0] in (0, 1) and (np.diff(tensor[:, 0]) == 1).all():
+            with np.errstate(invalid="ignore"):
+                has_fractions = (tensor % 1 > 0).any()
+            if has_fractions and not self._table.index and self._table.names != [""]:
+                problem = "its first column counts the rows, as an index does"
+                raise UnreadableError(
+                    f"{self._request.path}: {problem}; add a header, and name the columns as FILE:a,b"
+                )
 
-        numbers = [cell.place for cell in cells if not cell.column.is_group and not cell.column.classes]
-        commas, points, maybe_commas = counts(numbers) if numbers else (0, 0, 0)
-        if not commas and not points and part.separator != ",":
-            commas, points, _ = counts(range(len(part.names)))
-        if commas or points:
-            return "," if commas > points else "."
-        return "," if maybe_commas and part.separator == ";" else None
+    def _refuse_second_header(self, batch: Batch, bad: Array) -> None:
+        """Skipping a header whose columns are in another order would misread all the rows below it."""
+        wanted = {tidy(self._table.names[place]).casefold(): place for place in self._numeric}
+        if self._table.separator is None or not wanted:
+            return
+        rows, columns = np.flatnonzero(bad), list(batch.columns.values())
+        texts = pc.utf8_trim(pa.concat_arrays([select(column, rows) for column in columns]), cells.SPACES)
+        is_name = to_numpy(pc.is_in(pc.utf8_lower(texts), from_strings(list(wanted))))
+        for row in rows[is_name.reshape(len(columns), -1).any(axis=0)].tolist():
+            found = {tidy(column[row].as_py()).casefold(): place for place, column in enumerate(columns)}
+            if wanted.keys() <= found.keys() and any(found[name] != place for name, place in wanted.items()):
+                problem = "it is a second header, with the columns in another order; save each table as its own file"
+                raise self._request.refuse(self._rows_read + row + 1, None, problem)
 
-    def _find_shapes(self, part: Part, cells: list[_Cell]) -> None:
-        """A list column takes the commonest shape of its first rows, so that one odd row is the one reported."""
-        unknown = [cell for cell in cells if not cell.column.is_group and not cell.shape]
-        head = f"(FROM {part.relation} LIMIT 100)"
-        if written := [cell for cell in unknown if part.types[cell.place] == "VARCHAR" and not self._rows_read]:
-            brackets = ", ".join(rf"mode(regexp_extract(nullif(c{cell.place}, ''), '^[\s\[]*'))" for cell in written)
-            [openings] = self._database.sql(f"SELECT {brackets} FROM {head}").fetchall()
-            for cell, opening in zip(written, openings, strict=True):
-                cell.depth = min((opening or "").count("["), MAX_RANK)
-        for cell in unknown:
-            cell.depth = cell.depth or len(re.findall(r"\[\d*\]", _split_type(part.types[cell.place])[1]))
-            if cell.depth:
-                lengths = ", ".join(f"len(cell{'[1]' * level})" for level in range(cell.depth))
-                lists = f"(SELECT {self._lists(cell, part)} AS cell FROM {head} WHERE len(cell) > 0)"
-                [(shape,)] = self._database.sql(f"SELECT mode([{lengths}]) FROM {lists}").fetchall()
-                cell.shape = tuple(length or 1 for length in shape or [1] * cell.depth)
-
-    def _lists(self, cell: _Cell, part: Part) -> str:
-        if part.types[cell.place] == "VARCHAR":
-            return f"TRY_CAST(c{cell.place} AS VARCHAR{'[]' * cell.depth})"
-        return f"c{cell.place}::{_split_type(part.types[cell.place])[0]}{'[]' * cell.depth}"
-
-    def _expression(self, cell: _Cell, part: Part) -> str:
-        name, kind = f"c{cell.place}", _split_type(part.types[cell.place])[0]
-        if cell.column.is_group:
-            return sql.text(name)
-        if not cell.depth:
-            if cell.column.classes:
-                return sql.class_index(name, cell.column)
-            return sql.written_number(name, self._decimal_mark or ".") if part.is_text else sql.typed_number(name, kind)
-        element = sql.class_index("x", cell.column) if cell.column.classes else sql.typed_number("x", kind)
-        lists = self._lists(cell, part)
-        return lists if element == "x" else sql.each_element(lists, cell.depth, element)
-
-    def _block(self, batch: Any, part: Part, progress: float) -> tuple[Block, list[tuple[_Cell, Array]]]:
-        """The block, and the rows in which each column is unusable."""
-        arrays, groups = iter(batch.columns), []
-        bad = _bits(batch.columns[-1], 1).copy() if part.is_text else np.zeros(batch.num_rows, np.bool_)
-        faults: list[tuple[_Cell, Array]] = []
-        tensors = {}
-        for name, cells in self._cells.items():
-            pieces = []
-            for cell, array in zip(cells, arrays, strict=False):
-                if cell.column.is_group:
-                    encoded = array.dictionary_encode()
-                    array, groups = encoded.indices, encoded.dictionary.to_pylist()
-                piece, unusable = _to_numpy(array, cell.shape, self._request.allow_nan)
-                pieces.append(piece)
-                if unusable is not None:
-                    faults.append((cell, unusable))
-                    bad |= unusable
-            tensor = side_by_side(pieces, self._request.path)
-            tensors[name] = UntypedTensor(tensor) if part.is_text and tensor.dtype == np.float64 else tensor
-        return Block(self._rows_read + 1, tensors, bad, groups, progress), faults
-
-    def _explain(self, part: Part, offset: int, row: int, cell: _Cell | None) -> UnreadableError:
-        shown = sql.text(f"c{cell.place if cell else 0}")
-        [(flaw, text)] = self._database.sql(
-            f"SELECT flaw, {shown} FROM {part.relation} LIMIT 1 OFFSET {offset}"
-        ).fetchall()
-        if flaw or cell is None:
-            return self._request.refuse(row, None, flaw)
-        unasked = cell.column.spec is None and len(part.names) > 1 and text is not None
-        hint = "; to read only some columns, name them as FILE:a,b" if unasked else ""
-        return self._request.refuse(row, part.names[cell.place], _problem(text, cell, self._decimal_mark) + hint)
+    def _explain(self, batch: Batch, row: int, flaws: dict[int, str], unreadable: dict[str, Array]) -> UnreadableError:
+        number = self._rows_read + row + 1
+        if row in flaws:
+            return self._request.refuse(number, None, flaws[row])
+        name = next(name for name, marked in unreadable.items() if marked[:, row].any())
+        selection = self._selections[name]
+        place = selection.places[int(unreadable[name][:, row].argmax())]
+        column = batch.columns[place]
+        if isinstance(column, np.ndarray):
+            cell = column[row : row + 1][self._leaves(column[row : row + 1], selection, name, ".")[1]][0].item()
+        else:
+            cell = plain(column[row : row + 1])[0].as_py()
+        text = "" if cell is None else tidy(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell))
+        is_unasked = selection.column.spec is None and len(selection.places) > 1 and text
+        problem = _problem(text, selection, self._decimal_mark) + (f"; {_NAME_THE_COLUMNS}" if is_unasked else "")
+        return self._request.refuse(number, self._table.names[place], problem)
 
 
-def _split_type(kind: str) -> tuple[str, str]:
-    """`FLOAT[3][]` as `FLOAT` and `[3][]`."""
-    element = kind.rstrip("[]0123456789")
-    return element, kind.removeprefix(element)
+def _any_in_row(marked: Array) -> Array:
+    if not marked.any():  # far quicker than reducing many short rows
+        return np.zeros(len(marked), np.bool_)
+    return np.asarray(marked.reshape(len(marked), -1).any(axis=1))
 
 
-def _problem(text: str | None, cell: _Cell, decimal_mark: str | None) -> str:
-    if text is None:
+def _problem(text: str, selection: _Selection, decimal_mark: str | None) -> str:
+    shown, classes = repr(clip(text, 40)), selection.column.classes
+    if not text:
         return "the cell is empty"
-    shown = repr(clip(text, 40))
-    if cell.depth:
-        what = "class names" if cell.column.classes else "numbers"
-        return f"{shown} is not a list of {' x '.join(map(str, cell.shape))} {what} like the other rows"
-    if cell.column.classes:
-        return f"{shown} is not one of the classes; {suggest(text, cell.column.classes)}"
+    if text.startswith("[") and "..." in text:
+        return f"{shown} was cut short when it was printed; save the arrays as lists, or as Parquet"
+    if selection.shape:
+        size = " x ".join(map(str, selection.shape))
+        return f"{shown} is not a list of {size} {'class names' if classes else 'numbers'} like the other rows"
+    if classes:
+        return f"{shown} is not one of the classes; {suggest(text, classes)}"
     if re.fullmatch(r"[-+]?\d+([.,'\s]\d+)+", text):
         mark = "comma" if decimal_mark == "," else "point"
         return f"{shown} cannot be read safely; write every number with a decimal {mark} and no thousands separator"
     return f"{shown} is not a number"
-
-
-def _to_numpy(array: Any, shape: tuple[int, ...], allow_nan: bool) -> tuple[Array, Array | None]:
-    """An Arrow array's values, and its unusable rows if it has any. Arrow's own conversion would import pandas."""
-    unusable = ~_bits(array, 0) if array.null_count else None
-    if shape:
-        offsets = _buffer(array, np.dtype(np.int32), len(array) + 1)
-        inner, inner_unusable = _to_numpy(array.values, shape[1:], allow_nan)
-        misfit = np.diff(offsets) != shape[0]
-        if inner_unusable is None and not misfit.any():
-            return inner[offsets[0] : offsets[-1]].reshape(len(array), *shape), unusable
-        if len(inner) < shape[0]:
-            return np.zeros((len(array), *shape), inner.dtype), np.ones(len(array), np.bool_)
-        places = np.where(misfit, 0, offsets[:-1])[:, None] + np.arange(shape[0])
-        values, marked = (
-            inner[places],
-            misfit if inner_unusable is None else misfit | inner_unusable[places].any(axis=1),
-        )
-    elif pa.types.is_boolean(array.type):
-        return _bits(array, 1), unusable
-    else:
-        values = _buffer(array, np.dtype({"float": "float32"}.get(str(array.type), str(array.type))), len(array))
-        if allow_nan or values.dtype.kind != "f" or not (marked := any_in_row(np.isnan(values))).any():
-            return values, unusable
-    return values, marked if unusable is None else marked | unusable
-
-
-def _buffer(array: Any, dtype: np.dtype[Any], count: int) -> Array:
-    return np.frombuffer(array.buffers()[1] or b"", dtype, count, array.offset * dtype.itemsize)
-
-
-def _bits(array: Any, buffer: int) -> Array:
-    bits = np.unpackbits(np.frombuffer(array.buffers()[buffer] or b"", np.uint8), bitorder="little")
-    return bits[array.offset : array.offset + len(array)].view(np.bool_)

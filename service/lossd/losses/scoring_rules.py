@@ -19,6 +19,7 @@ from lossd.spec import (
     InputWarning,
     InvalidError,
     Kind,
+    Option,
     Params,
     Reduction,
     Role,
@@ -101,7 +102,7 @@ def log_loss(
     y_pred: ClassProbabilities,
     sample_weight: SampleWeight | None = None,
     *,
-    normalize: Annotated[bool, Field(description="False gives the sum in place of the mean.")] = True,
+    normalize: Annotated[bool, Field(description="False gives the sum in place of the mean."), Option.AVERAGE] = True,
     labels: Labels = None,
     reduction: Reduction = "mean",
 ) -> Terms:

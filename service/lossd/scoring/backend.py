@@ -1,53 +1,12 @@
-"""Where losses are computed: on a server, or in this process behind the same four methods."""
+"""Where losses are computed: on a server, or in this process."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from lossd.local import connect
 from lossd.settings import Settings
-from lossd.store import open_store
-from lossd_client import Client, Result
-from lossd_client.wire.json_form import Document
-
-if TYPE_CHECKING:
-    from lossd.networks import Networks
-
-
-class InProcess:
-    """The engine with no encoding on the way. It is imported late, so that scoring on a server never loads torch."""
-
-    def __init__(self, store: str | None) -> None:
-        self._settings = Settings(store=store) if store else Settings()
-
-    def describe(self, name: str) -> Document:
-        from lossd.engine.catalogue import describe, find
-
-        return describe(find(name))
-
-    def describe_network(self, name: str, *, version: int | None) -> Document:
-        return self._networks.describe(name, version)
-
-    def compute(self, name: str, inputs: Mapping[str, Any], params: Mapping[str, Any], **options: Any) -> Result:
-        from lossd.engine.compute import prepare
-
-        request = {"inputs": inputs, "params": params, **options}
-        return Result._of(prepare(name, request, self._settings, self._settings.device).run())
-
-    def evaluate(
-        self, name: str, inputs: Mapping[str, Any], targets: Mapping[str, Any], *, version: int | None, **options: Any
-    ) -> Result:
-        return Result._of(
-            self._networks.evaluate(name, {"inputs": inputs, "targets": targets, **options}, version).run()
-        )
-
-    @cached_property
-    def _networks(self) -> "Networks":
-        from lossd.networks import Networks
-
-        return Networks(open_store(self._settings.store, self._settings), self._settings, self._settings.device)
+from lossd_client.client import Methods
 
 
 @dataclass(frozen=True)
@@ -56,16 +15,22 @@ class Backend:
 
     url: str | None = None
     store: str | None = None
+    module: str | None = None  # that declares the loss, which may be a plug-in's
 
-    def pinned(self) -> "Backend":
-        """The same store for a process with another working folder, and other variables."""
-        store = self.store or Settings().store
-        return replace(self, store=store if "://" in store else str(Path(store).expanduser().absolute()))
-
-    @contextmanager
-    def open(self) -> Iterator[Client | InProcess]:
+    def pinned(self, loss: str) -> "Backend":
+        """The same store and loss for a process with another working folder, and other variables."""
         if self.url:
-            with Client(self.url) as client:
-                yield client
-        else:
-            yield InProcess(self.store)
+            return self
+        from lossd.engine.catalogue import find  # it imports torch, which scoring on a server does without
+
+        store = self.store or Settings().store
+        folder = store if "://" in store else str(Path(store).expanduser().absolute())
+        return replace(self, store=folder, module=find(loss).function.__module__)
+
+    def open(self) -> AbstractContextManager[Methods]:
+        """Warnings are left in the results, to be told once and with their place in the file."""
+        if self.module:
+            from lossd.engine.plugins import import_plugins
+
+            import_plugins([self.module])
+        return connect(self.url, self.store, on_warning=lambda _: None)

@@ -1,126 +1,188 @@
 """From rows to their losses, a batch at a time. What the engine says of a batch is told of the file."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from lossd.files import take
-from lossd.scoring.backend import InProcess
-from lossd.scoring.formula import Formula
+from lossd.scoring.divergence import compare_outputs, has_class_outputs
+from lossd.scoring.model import Answer, Model
+from lossd.scoring.request import ScoreRequest
+from lossd.scoring.rows import Rows
 from lossd.scoring.shards import Shard
-from lossd_client import Client, Result
-from lossd_client.errors import InvalidError, LimitError, clip
+from lossd_client.client import Methods
+from lossd_client.errors import DTypeError, InvalidError, LimitError, LossdError
 from lossd_client.wire.dtypes import Array
-from lossd_client.wire.tensors import WireTensor
+from lossd_client.wire.tensors import values
 
-_ELEMENT = re.compile(r"([\w.]+)((?:\[\d+\])+)(.*)", re.DOTALL)
 _ABOUT_ONE_BATCH = ("not_finite", "empty_mean")  # the data set as a whole gets warnings of its own for these
+_ABOUT_ALL_VALUES = ("labels_start_at_one", "logits_in_unit_interval")  # true of some batches of any sorted file
 
 
 @dataclass(frozen=True)
-class Rows:
-    numbers: Array  # in their file
-    tensors: Mapping[str, WireTensor]
+class RowTotals:
+    """Each row's share of a mean."""
 
-    def __len__(self) -> int:
-        return len(self.numbers)
+    sums: Array
+    weights: Array
 
-    def __getitem__(self, chosen: slice | Array) -> "Rows":
-        return Rows(self.numbers[chosen], take(self.tensors, chosen))
+    def __getitem__(self, rows: slice | Array) -> "RowTotals":
+        return RowTotals(self.sums[rows], self.weights[rows])
 
 
 class Batches:
-    def __init__(self, engine: Client | InProcess, formula: Formula, shard: Shard, size: int | None) -> None:
-        self._engine, self._formula, self._shard, self._size = engine, formula, shard, size
+    def __init__(self, engine: Methods, request: ScoreRequest, shard: Shard) -> None:
+        self._engine, self._request, self._shard = engine, request, shard
+        self._compares_outputs = has_class_outputs(request.models)
+        self._metrics = ["loss", "against"][: len(request.models)] + ["kl", "agreement"] * self._compares_outputs
+        self._most_elements = math.inf  # in a batch, once one has been over a limit
+        self._is_independent = False
         self._scored = 0
         self._warned: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
 
-    def score(self, rows: Rows) -> tuple[Array, Array]:
-        """The sum and the weight of each row."""
-        if not self._scored:
-            self._check_independence(rows)
-        results, start = [], 0
-        while start < len(rows):
-            batch = rows[start : start + (self._size or len(rows))]
+    def score(self, rows: Rows) -> tuple[dict[str, RowTotals], Array]:
+        """Each metric by row, and a mask of the rows that are skipped because their lists do not fit together."""
+        parts: list[tuple[slice | Array, dict[str, RowTotals]]] = []
+        skipped = np.zeros(len(rows), np.bool_)
+        for places, alike in rows.by_shape() if rows else ():
             try:
-                result = self._call(batch)
-            except LimitError:
-                if len(batch) == 1:
+                for start, totals in self._score_alike(alike):
+                    part = slice(start, start + len(totals["loss"].sums))
+                    parts.append((part if isinstance(places, slice) else places[part], totals))
+            except InvalidError as error:
+                if not (rows.is_ragged and error.code == "shape" and self._request.skip_bad):
                     raise
-                self._size = len(batch) // 2
-                continue
-            self._note_warnings(result, batch)
-            results.append((result.outputs["row_sum"], result.outputs["row_weight"]))
-            start += len(batch)
-        sums, weights = results[0] if len(results) == 1 else map(np.concatenate, zip(*results, strict=True))
-        return sums, weights
+                skipped[places] = True
+        if len(parts) == 1 and len(parts[0][1]["loss"].sums) == len(rows):
+            return parts[0][1], skipped
+        metrics = {name: RowTotals(np.zeros(len(rows)), np.zeros(len(rows))) for name in self._metrics}
+        for places, totals in parts:
+            for name, each in totals.items():
+                metrics[name].sums[places], metrics[name].weights[places] = each.sums, each.weights
+        return metrics, skipped
 
     def warnings(self) -> dict[str, str]:
-        """By code. A suspicion rests on a sample, so it counts only if it was raised for most of the file."""
-        common = {code for code, rows in self._warned.items() if 2 * rows > self._scored or code == "out_of_range"}
-        return {code: message for code, message in self._messages.items() if code in common}
+        """By code."""
+        return {
+            code: message
+            for code, message in self._messages.items()
+            if code not in _ABOUT_ALL_VALUES or 2 * self._warned[code] > self._scored
+        }
 
-    def _check_independence(self, rows: Rows) -> None:
-        """Score two rows in batches of two sizes.
+    def _score_alike(self, rows: Rows) -> Iterator[tuple[int, dict[str, RowTotals]]]:
+        sizes = {name: values(tensor)[0].size for name, tensor in rows.tensors.items()}
+        models = [(model, sources) for model, sources in self._models if model.network]
+        if any(not sizes[sources[name]] for model, sources in models for name in sources if model.feeds_network(name)):
+            return  # an empty text has no token to score
+        wanted = self._request.batch_size or min(
+            (model.network.batch_rows(self._inputs(rows, sources)) for model, sources in models if model.network),
+            default=max(len(rows), 3),
+        )
+        row_elements, start = max(sum(sizes.values()), 1), 0
+        while start < len(rows):
+            size = max(1, int(min(wanted, self._most_elements / row_elements)))
+            batch = rows[start : start + size]
+            try:
+                self._check_independence(batch, size)
+                answers = self._call(batch)
+            except LimitError:
+                if size == 1:
+                    raise
+                self._most_elements = len(batch) // 2 * row_elements
+                continue
+            self._note_warnings(answers, batch)
+            totals = [(each.result.outputs["row_sum"], each.result.outputs["row_weight"]) for each in answers]
+            if self._compares_outputs:
+                totals += compare_outputs(self._request.model.loss, *answers)
+            yield start, {name: RowTotals(*each) for name, each in zip(self._metrics, totals, strict=True)}
+            start += len(batch)
+
+    def _check_independence(self, rows: Rows, size: int) -> None:
+        """Score one row in batches of two sizes.
 
         A column given for class weights fits a batch that has as many rows as classes, and a network may mix its rows.
         """
-        if self._formula.network and self._size == 1:
+        has_network = any(model.network for model in self._request.models)
+        if self._is_independent or (has_network and size == 1):
             return
         last = len(rows) - 1
+        batches = [0, last], [last] * (1 if has_network and size == 2 else 3)
         try:
-            pair, triple = (self._call(rows[np.array(chosen)]).outputs for chosen in ([0, last], [last, last, last]))
+            one, other = (self._call(rows[np.array(chosen)]) for chosen in batches)
         except LimitError:
             return  # the rows will go one or two at a time
-        sums = pair["row_sum"][-1], triple["row_sum"][-1]
-        if _differ(*sums):
-            where = f"{self._shard.name}, row {rows.numbers[last]}"
-            problem = f"its loss is {sums[0]:.6g} in one batch and {sums[1]:.6g} in another"
-            raise InvalidError(f"{where}: {problem}; rows that interact cannot be scored in batches", code="coupled")
+        for answers in zip(one, other, strict=True):
+            here, there = (answer.result.outputs["row_sum"][-1] for answer in answers)
+            if _differ(here, there):
+                problem = f"its loss is {here:.6g} in one batch and {there:.6g} in another"
+                reason = "rows that interact cannot be scored in batches"
+                raise InvalidError(f"{self._shard.where(rows, last)}: {problem}; {reason}", code="coupled")
+        self._is_independent = True
 
-    def _call(self, rows: Rows) -> Result:
+    @property
+    def _models(self) -> list[tuple[Model, Mapping[str, str]]]:
+        return list(zip(self._request.models, self._request.sources, strict=True))
+
+    @staticmethod
+    def _inputs(rows: Rows, sources: Mapping[str, str]) -> dict[str, Any]:
+        return {name: rows.tensors[source] for name, source in sources.items()}
+
+    def _call(self, rows: Rows) -> list[Answer]:
+        return [self._call_model(model, sources, rows) for model, sources in self._models]
+
+    def _call_model(self, model: Model, sources: Mapping[str, str], rows: Rows) -> Answer:
+        name = model.loss.name
         try:
-            result = self._formula.call(self._engine, rows.tensors)
-        except InvalidError as error:
-            if error.code == "coupled":
-                raise InvalidError(f"{error}; give all the rows to `lossd compute`", code="coupled") from None
-            if error.code in ("shape", "out_of_range") and not (error.field or "").startswith("params"):
-                raise type(error)(self._located(str(error), rows, error.code), error.field, error.code) from None
-            raise
-        if len(result.outputs["row_sum"]) != len(rows):
-            problem = f"{self._formula.name} does not take the file's rows as its own rows"
+            answer = model.call(self._engine, self._inputs(rows, sources), fetch_outputs=self._compares_outputs)
+        except (InvalidError, DTypeError) as error:
+            raise self._about_the_file(error, model, sources, rows) from None
+        sums = answer.result.outputs["row_sum"]
+        if len(sums) != len(rows):
+            problem = f"{name} does not take the file's rows as its own rows"
             raise InvalidError(f"{self._shard.name}: {problem}; check each input's columns", code="shape")
-        if self._formula.summed and _differ(float(result.loss), result.outputs["row_sum"].sum()):
-            problem = f"the totals of {self._formula.name} add up to its mean, not to its sum"
-            raise InvalidError(f"{problem}; leave out reduction=sum", "params.reduction", "param")
-        return result
+        weight = 1 if model.loss.summed else answer.result.outputs["row_weight"].sum()
+        if weight and not np.ndim(answer.result.loss) and _differ(float(answer.result.loss), sums.sum() / weight, 1e-6):
+            given = ", ".join(f"{option}={value}" for option, value in model.loss.params.items())
+            problem = f"the totals of {name} do not add up to its value, so it cannot be scored in batches"
+            raise InvalidError(f"{problem}; leave out {given}" if given else problem, "params", "param")
+        return answer
 
-    def _note_warnings(self, result: Result, rows: Rows) -> None:
-        self._scored += len(rows)
-        for code, message in {warning["code"]: warning["message"] for warning in result.warnings}.items():
-            if code not in _ABOUT_ONE_BATCH:
-                self._warned[code] += len(rows)
-                self._messages.setdefault(code, self._located(message, rows, code))
-
-    def _located(self, message: str, rows: Rows, code: str) -> str:
+    def _about_the_file(self, error: LossdError, model: Model, sources: Mapping[str, str], rows: Rows) -> LossdError:
         """`target[3] is 7` as `y.csv, row 65540, column label: target is 7`."""
-        element = _ELEMENT.fullmatch(message)
-        name = element[1].removeprefix("targets.") if element else ""
-        if element is None or name not in rows.tensors:
-            batch = f", in a batch of {len(rows)} rows" if code == "shape" else ""
-            return f"{self._shard.name}{batch}: {message}"
-        indices = re.findall(r"\d+", element[2])
-        row = rows.numbers[int(indices.pop(self._formula.row_axis(name)))]
-        path, spec = next((path, columns[name].spec) for path, columns in self._shard.files.items() if name in columns)
-        column = f", column {clip(spec)}" if spec else ""
-        return f"{path}, row {row}{column}: {name}{''.join(f'[{index}]' for index in indices)}{element[3]}"
+        field = error.field or ""
+        if error.code == "coupled":
+            return InvalidError(f"{error}; give all the rows to `lossd compute`", code="coupled")
+        if error.code not in ("shape", "out_of_range", "dtype", "limit") or field.startswith(("params", "loss.params")):
+            return error
+        name, where, message = field.partition(".")[2], self._where(rows), str(error)
+        if error.index and name in sources:
+            within = list(error.index)
+            where = self._shard.where(rows, within.pop(min(model.row_axis(name), len(within) - 1)), sources[name])
+            message = message.replace(name + _subscript(error.index), name + _subscript(within), 1)
+        return type(error)(f"{where}: {message}", error.field, error.code)
+
+    def _note_warnings(self, answers: Sequence[Answer], rows: Rows) -> None:
+        self._scored += len(rows)
+        noted = set(_ABOUT_ONE_BATCH)
+        for answer, model in zip(answers, ("", "--against: "), strict=False):
+            for warning in answer.warnings:
+                if (code := warning["code"]) not in noted:
+                    noted.add(code)
+                    self._warned[code] += len(rows)
+                    self._messages.setdefault(code, f"{model}{self._where(rows)}: {warning['message']}")
+
+    def _where(self, rows: Rows) -> str:
+        return f"{f'the batch of {len(rows):,} rows from ' if len(rows) > 1 else ''}{self._shard.where(rows, 0)}"
 
 
-def _differ(one: float, other: float) -> bool:
+def _subscript(index: Sequence[int]) -> str:
+    return "".join(f"[{step}]" for step in index)
+
+
+def _differ(one: float, other: float, least: float = 1e-3) -> bool:
     """By more than bfloat16 could explain."""
-    return math.isfinite(one) and math.isfinite(other) and not math.isclose(one, other, rel_tol=0.05, abs_tol=1e-3)
+    return math.isfinite(one) and math.isfinite(other) and not math.isclose(one, other, rel_tol=0.05, abs_tol=least)

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TypeAlias
 
 from lossd.cpu_quota import cpu_quota
-from lossd.scoring.job import Job
+from lossd.scoring.request import ScoreRequest
 from lossd.scoring.scan import scan
 from lossd.scoring.shards import Shard
 from lossd.scoring.tally import Tally
+from lossd_client.client import Methods
 from lossd_client.errors import InvalidError, UnavailableError, clip
 
-Task: TypeAlias = tuple[Shard, Path | None]  # and where its rows' losses go
+_Task: TypeAlias = tuple[Shard, Path | None]  # and where its rows' losses go
 Progress: TypeAlias = Callable[[int, float], None]  # takes a task's place and the fraction of it that is done
 
 _MOST_THREADS = 8  # each holds blocks of its own
@@ -26,7 +27,9 @@ _CONNECT_SECONDS = 10
 _DASK_AHEAD = 4096
 
 
-def on_threads(job: Job, tasks: Sequence[Task], progress: Progress) -> Generator[Tally, None, None]:
+def on_threads(
+    engine: Methods, request: ScoreRequest, tasks: Sequence[_Task], progress: Progress
+) -> Generator[Tally, None, None]:
     stopped = threading.Event()
 
     def report(place: int, fraction: float) -> None:
@@ -35,19 +38,23 @@ def on_threads(job: Job, tasks: Sequence[Task], progress: Progress) -> Generator
         progress(place, fraction)
 
     # A network keeps every core busy by itself. A loss is quicker on one core, with files side by side.
-    local_network = job.formula.network and not job.backend.url
-    threads = 1 if local_network else min(cpu_quota(), _MOST_THREADS)
+    is_local, has_network = not request.backend.url, any(model.network for model in request.models)
+    threads = 1 if is_local and has_network else min(cpu_quota(), _MOST_THREADS)
     with ExitStack() as opened:
-        if not job.formula.network and not job.backend.url:
+        if is_local and not has_network:
             opened.enter_context(_one_torch_thread())
         pool = ThreadPoolExecutor(threads)
         opened.callback(pool.shutdown, cancel_futures=True)
         opened.callback(stopped.set)
-        futures = (pool.submit(scan, job, *task, partial(report, place)) for place, task in enumerate(tasks))
+        futures = (
+            pool.submit(scan, engine, request, *task, partial(report, place)) for place, task in enumerate(tasks)
+        )
         yield from _in_order(futures, ahead=4 * threads)
 
 
-def on_dask(address: str, job: Job, tasks: Sequence[Task], progress: Progress) -> Generator[Tally, None, None]:
+def on_dask(
+    address: str, request: ScoreRequest, tasks: Sequence[_Task], progress: Progress
+) -> Generator[Tally, None, None]:
     try:
         import distributed
     except ModuleNotFoundError:
@@ -57,8 +64,8 @@ def on_dask(address: str, job: Job, tasks: Sequence[Task], progress: Progress) -
     except (OSError, ValueError) as error:
         raise UnavailableError(f"no Dask scheduler answers at {clip(address)} ({clip(error, 100)})") from None
     with client, client.get_executor(pure=False) as executor:
-        job = replace(job, backend=job.backend.pinned())
-        futures = (executor.submit(scan, job, shard.absolute(), part) for shard, part in tasks)
+        request = replace(request, backend=request.backend.pinned(request.model.loss.name))
+        futures = (executor.submit(_scan_on_worker, request, shard.absolute(), part) for shard, part in tasks)
         try:
             for place, tally in enumerate(_in_order(futures, ahead=_DASK_AHEAD)):
                 progress(place, 1)
@@ -68,6 +75,11 @@ def on_dask(address: str, job: Job, tasks: Sequence[Task], progress: Progress) -
             raise UnavailableError(f"{problem}; its workers need this version of lossd") from None
         finally:
             executor.shutdown(wait=False)
+
+
+def _scan_on_worker(request: ScoreRequest, shard: Shard, part: Path | None) -> Tally:
+    with request.backend.open() as engine:
+        return scan(engine, request, shard, part, lambda _: None)
 
 
 def _in_order(futures: Iterable[Future[Tally]], ahead: int) -> Iterator[Tally]:

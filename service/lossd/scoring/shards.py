@@ -1,50 +1,114 @@
-"""A data set is a list of shards. A shard is one file, or several whose rows line up."""
+"""A data set is a list of shards. A shard is one file, or several whose rows are matched by position or by a key."""
 
 import glob
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 
-from lossd.files import Block, Column, check_empty_rows, is_file_spec, read_blocks, split_spec
+from lossd import files
+from lossd.files import Column
+from lossd.scoring.rows import ROW_BITS, Rows
 from lossd_client.errors import InvalidError, clip
+
+KEY = "--join"  # the name under which the key is read; no input has it
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files with the same columns, read one after another."""
+
+    name: str
+    paths: Sequence[Path]
+    names: Sequence[str]  # what the rows of each are reported under
+    columns: Mapping[str, Column]
+
+    @classmethod
+    def of(cls, name: str, paths: Sequence[Path], columns: Mapping[str, Column]) -> "Source":
+        return cls(name, paths, [str(path) for path in paths], columns)
+
+    def read(self, place: int, skip_bad: bool, least_rows: int) -> Generator[Rows, None, None]:
+        """`place` is this source's in its shard."""
+        for file, path in enumerate(self.paths):
+            with closing(files.read_blocks(path, self.columns, skip_bad=skip_bad, least_rows=least_rows)) as blocks:
+                for block in blocks:
+                    first = (file << ROW_BITS) + block.first_row
+                    origins, progress = np.arange(first, first + len(block)), (file + block.progress) / len(self.paths)
+                    yield Rows(block.tensors, block.texts, block.bad, {place: origins}, block.names, progress)
+
+    def locate(self, origin: int) -> tuple[str, int]:
+        file, row = divmod(int(origin), 1 << ROW_BITS)
+        return self.names[file], row
 
 
 @dataclass(frozen=True)
 class Shard:
-    name: str  # what its rows are reported under
-    files: Mapping[Path, Mapping[str, Column]]
+    sources: Sequence[Source]  # rows are reported by their place in the first
+    key: str | None = None  # the column that matches their rows
 
     @property
-    def columns(self) -> dict[str, Column]:
-        return {name: column for columns in self.files.values() for name, column in columns.items()}
+    def name(self) -> str:
+        return self.sources[0].name
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for source in self.sources for path in source.paths]
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files if path.is_file())
+        return sum(path.stat().st_size for path in self.paths if path.is_file())
 
     def absolute(self) -> "Shard":
-        return replace(self, files={path.absolute(): columns for path, columns in self.files.items()})
+        return replace(self, sources=[replace(x, paths=[path.absolute() for path in x.paths]) for x in self.sources])
 
-    def blocks(self, skip_bad: bool, least_rows: int) -> Generator[Block, None, None]:
-        """Each block is read while the one before is being scored."""
-        check_empty_rows(self.files.items())
+    def locate(self, rows: Rows, place: int) -> tuple[str, int]:
+        return self.sources[0].locate(rows.origins[0][place])
+
+    def where(self, rows: Rows, place: int, name: str | None = None) -> str:
+        """The file and row, and the column if a tensor is named."""
+        found = next((at for at, source in enumerate(self.sources) if name in source.columns), 0)
+        file, row = self.sources[found].locate(rows.origins[found][place])
+        spec = name and self.sources[found].columns[name].spec
+        return f"{file}, row {row}" + (f", column {clip(spec)}" if spec else "")
+
+    def read(self, skip_bad: bool, least_rows: int) -> Generator[Rows, None, None]:
         with ExitStack() as opened:
-            streams = {
-                path: opened.enter_context(
-                    closing(read_blocks(path, columns, skip_bad=skip_bad, least_rows=least_rows))
+            keyed = {} if self.key is None else {KEY: Column(self.key, as_text=True)}
+            sources = [replace(source, columns={**source.columns, **keyed}) for source in self.sources]
+            streams: Sequence[Iterator[Rows]] = [
+                opened.enter_context(closing(source.read(place, skip_bad, least_rows)))
+                for place, source in enumerate(sources)
+            ]
+            if self.key is None:
+                files.check_alignment([(Path(x.paths[0] if len(x.paths) == 1 else x.name), x.columns) for x in sources])
+            else:
+                from lossd.scoring.join import in_one_order  # DuckDB is slow to import
+
+                streams = opened.enter_context(in_one_order(sources, streams))
+            yield from self._line_up(streams)
+
+    def _line_up(self, streams: Sequence[Iterator[Rows]]) -> Iterator[Rows]:
+        """Rows with the columns of all the sources, whose own blocks may end at different rows."""
+        if len(streams) == 1:
+            yield from streams[0]
+            return
+        unread: list[Rows | None] = [None] * len(streams)
+        done = 0
+        while any(unread := [rows or next(stream, None) for rows, stream in zip(unread, streams, strict=True)]):
+            parts = [rows for rows in unread if rows]
+            if len(parts) < len(streams):
+                longer, shorter = (self.sources[[bool(x) for x in unread].index(has)].name for has in (True, False))
+                problem = f"{shorter} ends after {done:,} rows, but {longer} has more"
+                hint = "empty rows do not count, a header of numbers is a row unless its column is named (FILE:0)"
+                raise InvalidError(
+                    f"{problem}; {hint}, and what is the same for every row goes in --constant", code="shape"
                 )
-                for path, columns in self.files.items()
-            }
-            blocks = _line_up(streams)
-            reader = opened.enter_context(ThreadPoolExecutor(1))
-            ahead = reader.submit(next, blocks, None)
-            while (block := ahead.result()) is not None:
-                ahead = reader.submit(next, blocks, None)
-                yield block
+            count = min(map(len, parts))
+            yield reduce(Rows.beside, (rows[:count] for rows in parts))
+            unread, done = [rows[count:] for rows in parts], done + count
 
 
 def expand(pattern: str) -> list[str]:
@@ -52,29 +116,38 @@ def expand(pattern: str) -> list[str]:
     return [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 
-def find_shards(patterns: Sequence[str], columns: Mapping[str, Column]) -> list[Shard]:
+def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str | None) -> list[Shard]:
     """In the order of their names. A column is one of every file in `patterns`, unless it names a file of its own."""
-    paths = sorted(Path(name) for pattern in patterns for name in expand(pattern) or [pattern])
+    named = (Path(name) for pattern in patterns for name in expand(pattern) or [pattern])
+    paths = sorted(path for each in named for path in files.files_in(each))
     _refuse_repeats(paths)
     common: dict[str, Column] = {}
     beside: dict[Path, dict[str, Column]] = {}
     for name, column in columns.items():
-        if column.spec and is_file_spec(column.spec):
-            path, spec = split_spec(column.spec)
-            beside.setdefault(path, {})[name] = replace(column, spec=spec)
+        if column.spec and files.is_file_spec(column.spec):
+            path, spec = files.split_spec(column.spec)
+            (common if [path] == paths else beside.setdefault(path, {}))[name] = replace(column, spec=spec)
         else:
             common[name] = column
     if common and not paths:
         wanted = clip(next(iter(common.values())).spec)
-        raise InvalidError(f"there is no file to take the column {wanted} from; name one after the loss")
+        raise InvalidError(
+            f"there is no file to take the column {wanted} from; name one after the loss, or as FILE:{wanted}"
+        )
     if paths and not common:
         raise InvalidError(f"no column of {paths[0]} is used; name one, as in target=COLUMN")
-    if not paths:
-        return [Shard(str(next(iter(beside))), beside)]
-    if beside and len(paths) > 1:
-        problem = f"the rows of {next(iter(beside))} can line up with one file, but not with {len(paths)}"
-        raise InvalidError(f"{problem}; if it is the same for every row, give it with --constant")
-    return [Shard(str(path), {path: {}} | beside | {path: common | beside.get(path, {})}) for path in paths]
+    others = [Source.of(str(path), files.files_in(path), own) for path, own in beside.items()]
+    if key is not None:
+        sources = [Source.of(" ".join(patterns), paths, common), *others] if paths else others
+        if len(sources) < 2:
+            raise InvalidError(
+                "--join matches the rows of several files; give an input a file of its own, as FILE:COLUMN"
+            )
+        return [Shard(sources, key)]
+    if others and len(paths) > 1:
+        problem = f"the rows of {others[0].name} can line up with one file, but not with {len(paths)}"
+        raise InvalidError(f"{problem}; match them with --join, or use --constant if it is the same for every row")
+    return [Shard([Source.of(str(path), [path], common), *others]) for path in paths] or [Shard(others)]
 
 
 def _refuse_repeats(paths: Sequence[Path]) -> None:
@@ -83,30 +156,3 @@ def _refuse_repeats(paths: Sequence[Path]) -> None:
         if path.resolve() in seen:
             raise InvalidError(f"{path} is given twice, so its rows would count twice")
         seen.add(path.resolve())
-
-
-def _line_up(streams: Mapping[Path, Iterator[Block]]) -> Iterator[Block]:
-    """Blocks with the columns of all the files, whose own blocks may end at different rows."""
-    unread: dict[Path, Block] = {}
-    rows = 0
-    while True:
-        for path, stream in streams.items():
-            if not unread.get(path) and (block := next(filter(None, stream), None)):
-                unread[path] = block
-        longer = [path for path in streams if unread.get(path)]
-        if not longer:
-            return
-        if shorter := next((path for path in streams if path not in longer), None):
-            problem = f"{shorter} ends after {rows:,} rows, but {longer[0]} has more"
-            hint = "empty rows do not count, and a tensor that is the same for every row goes in --constant"
-            raise InvalidError(f"{problem}; {hint}", code="shape")
-        count = min(map(len, unread.values()))
-        parts = [block.cut(0, count) for block in unread.values()]
-        unread = {path: block.cut(count, len(block)) for path, block in unread.items()}
-        rows += count
-        yield replace(
-            parts[0],
-            tensors={name: tensor for part in parts for name, tensor in part.tensors.items()},
-            bad=np.logical_or.reduce([part.bad for part in parts]),
-            groups=max((part.groups for part in parts), key=len),
-        )

@@ -1,8 +1,8 @@
 """The totals of groups of rows, which merge in any order, and the mean and confidence interval that they give."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from lossd.scoring.exact import UNIT_BITS, add_up, add_up_exactly, quotient
 from lossd_client.errors import LimitError
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
+
+Group: TypeAlias = tuple[str | None, ...]  # a value of each column that the rows are grouped by
 
 MAX_GROUPS = 100_000
 
@@ -23,11 +25,19 @@ _FIRST_T_QUANTILES = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.44691
 
 class Totals:
     def __init__(self) -> None:
-        self._places: dict[str, int] = {}
+        self._places: dict[Group, int] = {}
         self._table: Array = np.zeros(0, _GROUP)
 
     @classmethod
-    def of(cls, sums: Array, weights: Array | None, groups: Array | None = None, names: Sequence[str] = ("",)) -> Self:
+    def of(
+        cls,
+        sums: Array,
+        weights: Array | None,
+        groups: Array | None = None,
+        names: Sequence[Group] = ((),),
+        *,
+        with_spread: bool = True,
+    ) -> Self:
         """`groups` holds each row's place in `names`. Without `weights`, every row weighs 1."""
         count, table = len(names), np.zeros(len(names), _GROUP)
         table["rows"] = len(sums) if groups is None else np.bincount(groups, minlength=count)
@@ -40,12 +50,22 @@ class Totals:
                 table["counted"] = add_up((weights != 0) | (sums != 0), groups, count)
                 table["weight_squares"] = add_up(weights * weights, groups, count)
                 table["weight"], table["wild_weight"] = add_up_exactly(weights, groups, count)
-            centre = _share(add_up(sums if weights is None else sums * weights, groups, count), table["weight_squares"])
-            expected = centre if groups is None else centre[groups]
-            errors = sums - (expected if weights is None else expected * weights)
-            table["centre"], table["squares"] = centre, add_up(np.square(errors, out=errors), groups, count)
+        if with_spread:
+            _set_spread(table, sums, weights, groups)
+        else:
+            table["squares"] = math.nan
         totals = cls()
         totals._places, totals._table = {name: place for place, name in enumerate(names)}, table
+        return totals
+
+    def less(self, other: "Totals", differences: Array, weights: Array | None, groups: Array | None) -> "Totals":
+        """The totals of the `differences` between our rows and those of `other`, which have the same weights."""
+        totals = Totals()
+        totals._places, totals._table = dict(self._places), self._table.copy()
+        with np.errstate(all="ignore"):
+            for field in ("sum", "wild_sum"):
+                totals._table[field] -= other._table[field]
+        _set_spread(totals._table, differences, weights, groups)
         return totals
 
     def merge(self, other: "Totals") -> None:
@@ -66,17 +86,44 @@ class Totals:
             ours["weight_squares"] += theirs["weight_squares"]
         self._table[places] = ours
 
-    def estimates(self, *, summed: bool = False) -> dict[str, Document]:
-        """For each group that has rows. A loss that is `summed` grows with the data, and so has no interval."""
+    @property
+    def groups(self) -> list[Group]:
+        return list(self._places)
+
+    def renamed(self, rename: Callable[[Group], Group]) -> "Totals":
+        """Groups that get one name become one."""
+        merged, rest = Totals(), list(self._places.items())
+        while rest:
+            firsts = {rename(name): place for name, place in reversed(rest)}
+            part, taken = Totals(), set(firsts.values())
+            part._places, part._table = {name: at for at, name in enumerate(firsts)}, self._table[list(firsts.values())]
+            merged.merge(part)
+            rest = [(name, place) for name, place in rest if place not in taken]
+        return merged
+
+    def estimates(self, *, summed: bool = False, floor: float = -math.inf) -> dict[Group, Document]:
+        """For each group that has rows. A loss that is `summed` grows with the data, and so has no interval.
+
+        An interval ends at `floor`, the least that the mean could be.
+        """
         groups = (dict(zip(_GROUP.names or (), values, strict=True)) for values in self._table.tolist())
-        return {name: _estimate(each, summed) for name, each in zip(self._places, groups, strict=True) if each["rows"]}
+        named = zip(self._places, groups, strict=True)
+        return {name: _estimate(each, summed, floor) for name, each in named if each["rows"]}
+
+
+@np.errstate(all="ignore")
+def _set_spread(table: Array, sums: Array, weights: Array | None, groups: Array | None) -> None:
+    centre = _share(add_up(sums if weights is None else sums * weights, groups, len(table)), table["weight_squares"])
+    expected = centre if groups is None else centre[groups]
+    errors = sums - (expected if weights is None else expected * weights)
+    table["centre"], table["squares"] = centre, add_up(np.square(errors, out=errors), groups, len(table))
 
 
 def _share(part: Array, whole: Array) -> Array:
     return np.where(whole != 0, part / whole, 0)
 
 
-def _estimate(group: dict[str, Any], summed: bool) -> Document:
+def _estimate(group: dict[str, Any], summed: bool, floor: float) -> Document:
     total, weight = quotient(group["sum"]) + group["wild_sum"], quotient(group["weight"]) + group["wild_weight"]
     wild = group["wild_sum"] or group["wild_weight"]
     mean = total / weight if wild and weight else quotient(group["sum"], group["weight"])
@@ -87,7 +134,7 @@ def _estimate(group: dict[str, Any], summed: bool) -> Document:
         "totals": {"sum": total, "weight": weight},
         "rows": group["rows"],
         "standard_error": error,
-        "interval": None if margin is None else [mean - margin, mean + margin],
+        "interval": None if margin is None else [max(mean - margin, min(floor, mean)), mean + margin],
     }
 
 

@@ -14,12 +14,14 @@ Params: TypeAlias = Mapping[str, Any]
 class Option(Enum):
     """Marks an option that lossd itself reads, as in `Annotated[int, Option.IGNORE_INDEX]`.
 
-    The values are torch's names for these options. An option of that name needs no mark.
+    The values are torch's or Liger's names for these options. An option of that name needs no mark.
     """
 
     REDUCTION = "reduction"
     IGNORE_INDEX = "ignore_index"
     LABEL_SMOOTHING = "label_smoothing"
+    AVERAGE = "size_average"  # false turns a mean into a sum
+    Z_LOSS = "lse_square_scale"
     BLANK = "blank"
     OUTPUT_TYPE = "dtype"
 
