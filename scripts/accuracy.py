@@ -17,49 +17,10 @@ PAGE = Path(__file__).parents[1] / "docs/accuracy.md"
 TORCH = f"torch {torch.__version__.partition('+')[0]}"
 INF = math.inf
 
-INTRODUCTION = f"""\
-# Accuracy
-
-<!-- Written by `python -m scripts.accuracy`. Edit that script, not this page. -->
-
-A plain name such as `cross_entropy` gives the true value and the true derivative. Below are inputs on which {TORCH}
-on a CPU does not. For torch's own answer, ask for `torch.cross_entropy`.
-
-"True" is the textbook formula in {DIGITS}-digit arithmetic (mpmath), differentiated numerically, with -1e5 standing
-in for -inf. Losses are reduced by `mean`. A gradient's row shows its first element. The script fails if lossd is wrong
-or torch is right.
-"""
-
-CLOSING = """\
-## What is promised
-
-Plain losses compute in float64 and round once to the type of the call, or take a faster path where that costs
-no more than a few roundings.
-`tests/losses/test_magnitudes.py` holds every one of them, in value and gradient, to these errors on seeded inputs:
-
-| Type of the call | Magnitudes | Error allowed, relative to each element of the result |
-|---|---|---|
-| float32, bfloat16 | 1e-30 to 1e30 | The type's epsilon |
-| float16 | 1e-3 to 2e3 | The type's epsilon |
-| float64 | 1e-30 to 1e30 | 1.1e-13, for results above 1e-87 |
-
-The limits:
-
-- float64 has no wider type behind it. Where a result is itself a small difference of large terms (`kl_div` of nearly
-  equal distributions, a gradient of the softmax functions or of a contrastive or triplet loss), its error is relative
-  to those terms.
-- `linear_cross_entropy` multiplies in float32 once a call in a narrower type than float64 has over 2^26 multiply-adds.
-  Its error is then relative to the largest logit of the row.
-- At a kink the slope is torch's. At a distance of 0, and beside a zero vector, it is 0.
-
-## Calls that torch takes and a plain name refuses
-
-| Call | What torch does |
-|---|---|
-| Prediction and target of different shapes, such as `[N, 1]` and `[N]` | Broadcasts them, and compares every pair |
-| Target probabilities outside 0 to 1 | Answers, perhaps with a negative loss |
-| Signs other than 1 and -1 | Answers |
-| A CTC label outside the classes | Reads out of bounds |
+START, END = "<!-- Written by `python -m scripts.accuracy`, from here. -->", "<!-- To here. -->"
+METHOD = f"""\
+These are inputs on which {TORCH} on a CPU is wrong. "True" is the textbook formula in {DIGITS}-digit arithmetic
+(mpmath), with -1e5 standing in for -inf. Losses are reduced by `mean`, and a gradient's row shows its first element.
 """
 
 
@@ -113,10 +74,9 @@ def row(case: Case) -> list[str]:
     arrays = {key: np.array(value) for key, value in case.arguments.items()}
     arrays = {key: array if array.dtype == int else array.astype(case.dtype) for key, array in arrays.items()}
     asked = [case.gradient] if case.gradient else []
-    ours = lossd.compute(case.loss, arrays, grad=asked, device="cpu")
-
     tensors = {key: torch.tensor(array, requires_grad=key in asked) for key, array in arrays.items()}
-    with warnings.catch_warnings(action="ignore"):  # kl_div objects to its own default reduction
+    with warnings.catch_warnings(action="ignore"):  # of unnormalised inputs, and of the default reduction of kl_div
+        ours = lossd.compute(case.loss, arrays, grad=asked, device="cpu")
         theirs = getattr(torch.nn.functional, case.loss)(**tensors)
 
     finite = {
@@ -139,8 +99,9 @@ def row(case: Case) -> list[str]:
 
 
 def page() -> str:
-    sections = (f"## {title}\n\n{table(HEADER, list(map(row, cases)))}\n" for title, cases in KINDS.items())
-    return "\n".join([INTRODUCTION, *sections, CLOSING])
+    sections = (f"### {title}\n\n{table(HEADER, list(map(row, cases)))}\n" for title, cases in KINDS.items())
+    written = PAGE.read_text(encoding="utf-8")
+    return "\n".join([written.partition(START)[0] + START + "\n", METHOD, *sections, END + written.partition(END)[2]])
 
 
 if __name__ == "__main__":

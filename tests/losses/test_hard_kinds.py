@@ -53,6 +53,23 @@ def masked(mask):
             {"input": [np.transpose(logits).tolist()], "target": [[ids]], "softmax": True, "to_onehot_y": True},
         ),
         ("ctc_loss", {"log_probs": frames, "targets": [[1]], "input_lengths": [3], "target_lengths": [1]}),
+        ("causal_lm_loss", {"logits": [[*logits, logits[0]]], "labels": [[1, 0, 2]], "lse_square_scale": 0.1}),
+        ("causal_lm_loss", {"logits": [[*logits, logits[0]]], "labels": [[1, 1, 0]], "softcap": 30.0}),
+        *(
+            (
+                "generalized_jsd_loss",
+                {
+                    "student_logits": logits,
+                    "teacher_logits": [[1, mask, 0], [mask, 2, 3]],
+                    "beta": beta,
+                    "reduction": way,
+                },
+            )
+            for beta in (0.0, 0.3, 1.0)
+            for way in ("sum", "none")
+        ),
+        ("generalized_jsd_loss", {"student_logits": logits, "teacher_logits": [[1, 2, mask], [mask, mask, 3]]}),
+        ("tweedie_deviance", {"y_pred": [mask, 0.5], "y_true": [0, 2], "power": 1.5, "log_input": True}),
         ("dpo_loss", example("dpo_loss")[0] | {"rejected_logps": [mask, -27.5]}),
     ]
 
@@ -62,7 +79,11 @@ def masked(mask):
 )
 def test_an_infinite_logit_gives_the_limit(at_limit, near):
     name, arguments = at_limit
-    grad = [key for key in arguments if key.startswith(("input", "pred", "linear_", "log_p")) and "len" not in key]
+    grad = [
+        key
+        for key in arguments
+        if key.startswith(("input", "pred", "linear_", "log_p", "logits", "y_pred")) and "len" not in key
+    ]
     grad += [key for key in arguments if key.endswith(("_logits", "_logps"))]
     reply = call(name, grad, **arguments)
     assert "not_finite" not in codes(reply)
@@ -81,6 +102,15 @@ UNUSED_SECOND_ROW = [
     ("linear_cross_entropy", "input", LAYER | {"target": [1, 2], "weight": [1, 2, 0]}),
     ("linear_cross_entropy", "input", LAYER | {"target": np.array([[0, 1, 0], [0, 0, 0]])}),
     ("focal_loss", "pred", {"target": [1, -100]}),
+    ("causal_lm_loss", "logits", {"labels": [0, 1], "softcap": 30.0, "lse_square_scale": 0.1}),
+    ("generalized_jsd_loss", "student_logits", {"teacher_logits": ROWS[::-1], "labels": [1, -100]}),
+    ("linear_cross_entropy", "input", LAYER | {"target": [1, -100], "softcap": 30.0, "lse_square_scale": 0.1}),
+    (
+        "grpo_loss",
+        "per_token_logps",
+        {"advantages": [1, -1], "completion_mask": [[1] * 3, [0] * 3], "ref_per_token_logps": ROWS[::-1], "beta": 0.1},
+    ),
+    ("tweedie_deviance", "y_pred", {"y_true": ROWS[::-1], "sample_weight": [2, 0], "power": 1.5, "log_input": True}),
     ("quantile_loss", "y_pred", {"y_true": [[1, 0, 1], [0, 1, 0]], "sample_weight": [2, 0]}),
     *(
         (name, "input", {"target": [[1, 0, 1], [0, 1, 0]], "weight": [[2], [0]]})
@@ -168,6 +198,8 @@ def test_a_box_without_area_has_a_finite_gradient(name, flat):
         ("binary_cross_entropy", {"input": 0, "target": 0}, "input", 0, 1),
         ("gaussian_nll_loss", {"input": 0, "target": 0, "var": 1e-9}, "var", math.log(1e-3), 0),
         ("smooth_l1_loss", {"input": 1e-200, "target": 0, "beta": 2e-200}, "input", 2.5e-201, 0.5),
+        ("log_loss", {"y_true": [1], "y_pred": [1e-30]}, "y_pred", 30 * math.log(10), [-1e30]),
+        ("log_loss", {"y_true": [0], "y_pred": [[1, 0]]}, "y_pred", 0, [[-1, 0]]),
         ("log_cosh_loss", {"input": 1e300, "target": 0}, "input", 1e300, 1),
         ("sigmoid_focal_loss", {"inputs": 800, "targets": 1, "alpha": -1, "gamma": -1}, "inputs", 1, 0),
         (

@@ -135,7 +135,8 @@ def mixture_divergence(log_q: Tensor, log_p: Tensor, log_q_over_p: Tensor, beta:
 @mixture_divergence.stable
 def _(log_q: Tensor, log_p: Tensor, log_q_over_p: Tensor, beta: float) -> Tensor:
     if beta in (0, 1):
-        return times(exp(log_q), log_q_over_p) if beta else times(exp(log_p), -log_q_over_p)
+        log_weight, gap = (log_q, log_q_over_p) if beta else (log_p, -log_q_over_p)
+        return times(exp(log_weight), gap.masked_fill(log_weight == -torch.inf, 0))
     return _mixture_terms(log_q, log_p, log_q_over_p, beta)
 
 

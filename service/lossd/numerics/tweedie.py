@@ -75,7 +75,7 @@ def _by_prediction(prediction: Tensor, y: Tensor, power: float, log_input: bool)
         first = (exponent + 1) * mean.to_the(exponent + log_input) if exponent + 1 else torch.zeros_like(factor)
         return 2 * (first - times(exponent * y, mean.to_the(exponent + log_input - 1)))
 
-    return 2 * mean.less(y) * factor, curvature, lambda: -2 * factor
+    return 2 * torch.where(y == 0, mean.to_the(exponent + 1), mean.less(y) * factor), curvature, lambda: -2 * factor
 
 
 @closed_form

@@ -29,7 +29,8 @@ def _norm(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
 
 @primitive
 def length(x: Tensor) -> Tensor:
-    return x.norm(2, -1, keepdim=True)
+    norm: Tensor = x.norm(2, -1, keepdim=True)
+    return norm
 
 
 @length.stable
@@ -42,7 +43,7 @@ def _(x: Tensor) -> ClosedForm:
 @primitive
 def unit(x: Tensor) -> Tensor:
     """`x` scaled to length 1. A zero vector stays 0."""
-    return x / x.norm(2, -1, keepdim=True)
+    return x / length(x)
 
 
 @unit.stable
@@ -90,8 +91,8 @@ def distance_gap(
     centre: Tensor, first: Tensor, second: Tensor, first_eps: float, second_eps: float, p: float
 ) -> Tensor:
     """How much farther `first` is from the centre than `second`."""
-    first_distance = (centre - first + first_eps).norm(p, -1, keepdim=True)
-    second_distance = (centre - second + second_eps).norm(p, -1, keepdim=True)
+    first_distance: Tensor = (centre - first + first_eps).norm(p, -1, keepdim=True)
+    second_distance: Tensor = (centre - second + second_eps).norm(p, -1, keepdim=True)
     return first_distance - second_distance
 
 
