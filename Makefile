@@ -17,8 +17,8 @@ run: .venv/.has-project
 test: .venv/.has-test
 	$(PYTEST) $(ARGS)
 
-test-all: .venv/.has-test .venv/.has-test-all
-	$(PYTEST) -m "" $(ARGS)
+test-all: test .venv/.has-test-all
+	$(PYTEST) -m extended $(ARGS)
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check
