@@ -24,6 +24,10 @@ RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home lossd \
     && install --directory --owner lossd --group lossd /data
 COPY --from=build /opt/lossd /opt/lossd
 ENV PATH=/opt/lossd/bin:$PATH LOSSD_HOST=0.0.0.0 LOSSD_PORT=8000 LOSSD_STORE=/data
+# The image has no C compiler, which torch would want for some operators on CUDA.
+ENV TORCH_DISABLE_NATIVE_JIT=1
+# Where GKE mounts the NVIDIA driver's libraries.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 VOLUME /data
 EXPOSE 8000

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from lossd import devices
 from lossd_client import AsyncClient, Client
 from tests.servers import serving
+from tests.stand_in_gpu import stand_in_gpu
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -78,9 +79,22 @@ def either_client(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=[name for name in devices.present() if name != "cuda"])
+def pytest_generate_tests(metafunc):
+    """`device` is each one of this machine and, for a quick test that needs no server, a stand-in for a GPU."""
+    if "device" in metafunc.fixturenames:
+        names = [name for name in devices.present() if name != "cuda"]
+        if "server" not in metafunc.fixturenames and not metafunc.definition.get_closest_marker("extended"):
+            names.append(pytest.param("stand-in", marks=pytest.mark.extended))
+        metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    if request.param in devices.present():
+        yield request.param
+    else:
+        with stand_in_gpu() as name:
+            yield name
 
 
 @dataclass

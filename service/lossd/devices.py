@@ -1,5 +1,6 @@
 """Choosing a device, and moving arrays to it and back."""
 
+import logging
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -22,28 +23,42 @@ _LAUNCH_WORK = 2e7
 _COPY_WORK_PER_BYTE = 5
 _PINNED_FROM_BYTES = 1 << 20
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out.of.memory|ALLOC(ATION)?_FAILED|bad_alloc", re.IGNORECASE)
+_log = logging.getLogger("lossd")
 
 
 @cache
 def present() -> dict[str, torch.device]:
-    """The devices of this machine by name, with `cuda` for the first GPU."""
+    """The devices of this machine by name, with `cuda` for the first GPU. Counting them does not start CUDA."""
     gpus = {f"cuda:{index}": torch.device("cuda", index) for index in range(torch.cuda.device_count())}
-    if not gpus:
-        return {"cpu": CPU}
-    # TF32 keeps only 10 bits of a float32. cuDNN's convolutions default to it, and miss the global switch.
-    backends: Any = torch.backends
-    backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = "ieee"
-    return {"cpu": CPU, "cuda": gpus["cuda:0"], **gpus}
+    return {"cpu": CPU, "cuda": gpus["cuda:0"], **gpus} if gpus else {"cpu": CPU}
 
 
 def choose(name: str, work: float = 0, copied_bytes: float = 0) -> torch.device:
     devices = present()
     if name == "auto":
-        return devices.get("cuda", CPU) if work > _LAUNCH_WORK + _COPY_WORK_PER_BYTE * copied_bytes else CPU
-    if name in devices:
+        worthwhile = "cuda" in devices and work > _LAUNCH_WORK + _COPY_WORK_PER_BYTE * copied_bytes
+        return devices["cuda"] if worthwhile and not _why_unusable(devices["cuda"]) else CPU
+    if name not in devices:
+        problem = "is not on this machine" if re.fullmatch(r"cuda(:\d+)?", name) else "is unknown"
+        problem += f"; choose from auto, {', '.join(devices)}"
+    elif name != "cpu" and (reason := _why_unusable(devices[name])):
+        problem = f"cannot be used: {reason}"
+    else:
         return devices[name]
-    problem = "is not on this machine" if re.fullmatch(r"cuda(:\d+)?", name) else "is unknown"
-    raise InvalidError(f"the device {clip(name)} {problem}; choose from auto, {', '.join(devices)}", "device", "device")
+    raise InvalidError(f"the device {clip(name)} {problem}", "device", "device")
+
+
+@cache
+def _why_unusable(gpu: torch.device) -> str | None:
+    """A card is counted even if its driver, or the card itself, is too old for this build of torch."""
+    try:
+        torch.ones(1, device=gpu).sum().item()
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        if not is_out_of_memory(error):
+            reason = clip(str(error).partition("\n")[0], 160)
+            _log.warning("%s cannot be used, so the device auto means the CPU: %s", gpu, reason)
+            return reason
+    return None
 
 
 def to_torch(array: Array, device: torch.device = CPU) -> Tensor:

@@ -90,8 +90,8 @@ def metric(session, name, **labels):
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

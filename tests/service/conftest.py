@@ -36,7 +36,9 @@ def start(tmp_path):
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             threading.Thread(target=server.run, args=([listener],), daemon=True).start()
             stack.callback(setattr, server, "should_exit", True)
-            return stack.enter_context(Session(base_url=url, timeout=60))
+            session = stack.enter_context(Session(base_url=url, timeout=60))
+            session.connections = server.server_state.connections
+            return session
 
         yield started
 

@@ -88,5 +88,26 @@ def test_a_foreign_page_can_run_nothing(http, origin):
         assert "access-control-allow-origin" not in response.headers
 
 
+def test_a_named_origin_is_let_in_and_still_needs_the_token(start):
+    http, origin = (
+        start(token=TOKEN, allowed_origins="https://App.test:443/, http://localhost:5173"),
+        "https://app.test",
+    )
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+    preflight = http.options(MSE, headers=asking | {"origin": origin})
+    assert preflight.is_success and preflight.headers["access-control-allow-headers"] == "authorization"
+    refused(without := http.post(MSE, json=SMALL, headers={"origin": origin}), 401)
+    allowed = http.post(MSE, json=SMALL, headers={"origin": origin, "authorization": f"Bearer {TOKEN}"})
+    assert loss(allowed) == 2.5
+    assert {each.headers["access-control-allow-origin"] for each in (preflight, without, allowed)} == {origin}
+    for other in ("http://app.test", "https://app.test.other.test", "http://localhost:5174", "null"):
+        refused(response := http.options(MSE, headers=asking | {"origin": other}), 403, "--allowed-origins")
+        assert "access-control-allow-origin" not in response.headers
+
+
+def test_a_refusal_shows_no_password(http):
+    assert "hunter2" not in http.get("/healthz", headers={"host": "me:hunter2@localhost"}).text
+
+
 def test_the_servers_own_page_can(http, server):
     assert loss(http.post(MSE, json=SMALL, headers={"origin": server.url})) == 2.5

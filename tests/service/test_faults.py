@@ -1,7 +1,5 @@
 """Failures of the device and of lossd itself, put in by the test: none of this has met a real GPU."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,10 +21,14 @@ def real_allocation_failure():
     "fault",
     [
         torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY"),
         MemoryError(),
         real_allocation_failure(),
     ],
-    ids=["cuda", "numpy", "torch"],
+    ids=["cuda", "runtime", "cublas", "cudnn", "driver", "numpy", "torch"],
 )
 def test_running_out_of_memory_fails_that_request_alone(start, rigged, fault):
     http = start()
@@ -64,19 +66,3 @@ def test_a_bug_shows_its_details_in_the_log_alone(start, rigged, caplog, call):
     [record] = [record for record in caplog.records if record.exc_info]
     assert (record.request_id, record.exc_info[1]) == (request_id, rigged.fault)
     assert loss(http.post(MSE, json=SMALL)) == 2.5
-
-
-@pytest.mark.extended
-def test_finding_a_gpu_turns_tf32_off():
-    """In a process of its own, since torch's older flags cannot be read once these are set."""
-    script = """
-import torch
-from lossd import devices
-
-flags = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-print(flags[0].fp32_precision)
-torch.cuda.device_count = lambda: 1
-devices.present()
-print(*(flag.fp32_precision for flag in flags))
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["tf32", "ieee", "ieee"]

@@ -50,6 +50,13 @@ def test_a_body_may_be_as_large_as_the_limit_however_it_is_sent(start):
                 refused(response, 413, "LOSSD_MAX_JSON")
 
 
+def test_no_header_lets_json_past_its_limit(start):
+    http, body = start(max_json="50kB"), json.dumps(SMALL).encode().ljust(60_000)
+    for headers in ({"content-type": "application/x-onnx"}, {"inference-header-content-length": "1"}):
+        refused(http.post(MSE, content=body, headers=headers), 413, "LOSSD_MAX_JSON")
+    refused(http.post("/v2/models/mse_loss/infer", content=body, headers=BINARY), 413, "LOSSD_MAX_JSON")
+
+
 def test_endless_headers_are_refused(server):
     with connection(server, b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nX: " + b"x" * 70_000) as opened:
         refused(response_on(opened), 413, "headers")

@@ -1,7 +1,11 @@
 """Request ids and metrics."""
 
+import json
+import logging
+
 import pytest
 
+from lossd.server import log
 from tests.service.calls import MSE, SMALL, connection, eventually, head, metric, refused, response_on
 
 
@@ -32,13 +36,31 @@ def test_a_refusal_by_the_protocol_has_an_id_too(start, sent, status, hint):
     assert (response.headers["x-request-id"] == "mine") is (b"mine" in sent)
 
 
+@pytest.mark.parametrize("query", ["", "?a=1"], ids=["at once", "by ASGI"])
+def test_an_access_line_has_the_errors_code_and_the_callers_trace(start, caplog, query):
+    http, trace = start(access_log=True), "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+    caplog.set_level("INFO", "lossd.access")
+    response = http.post(MSE + query, json={"inputs": {"input": [1], "target": [1, 2]}}, headers={"traceparent": trace})
+    eventually(lambda: caplog.records)
+    [line] = caplog.records
+    assert (line.status, line.code, line.traceparent) == (422, response.json()["code"], trace)
+    assert response.headers["traceparent"] == trace
+
+
+def test_the_log_hides_the_token_and_passwords_whoever_writes_them():
+    facts = {"path": "/correct-horse", "exc_info": (OSError, OSError("correct-horse"), None), "levelname": "ERROR"}
+    record = logging.makeLogRecord({"msg": "no http://me:hunter2@s3.test/a", **facts})
+    line = json.loads(log.JsonLines("correct-horse").format(record))
+    assert [line[key] for key in ("message", "path", "exception")] == ["no http://***s3.test/a", "/***", "OSError: ***"]
+
+
 def test_requests_are_counted_by_route_loss_and_status(start):
     http = start()
     series = [
         ("lossd_requests_total", {"route": "/v1/losses/{name}", "loss": "mse_loss", "status": "200"}),
         ("lossd_requests_total", {"route": "/v1/losses/{name}", "loss": "mse_loss", "status": "400"}),
-        ("lossd_request_seconds_count", {"route": "/v1/losses/{name}"}),
-        ("lossd_requests_total", {"route": "/v2/models/{model}", "status": "200"}),
+        ("lossd_request_seconds_count", {"method": "POST", "route": "/v1/losses/{name}"}),
+        ("lossd_requests_total", {"method": "GET", "route": "/v2/models/{model}", "status": "200"}),
         ("lossd_requests_total", {"route": "/v1/networks/{name}", "status": "404"}),
     ]
     before = [metric(http, name, **labels) for name, labels in series]
@@ -60,4 +82,6 @@ def test_a_caller_cannot_invent_labels(http):
     for path in ("/{}", "/v1/losses/{}", "/v1/networks/{}/forward", "/v2/models/{}/infer", "/docs/static/{}"):
         http.post(path.format("invented"), json=SMALL)
     eventually(lambda: metric(http, "lossd_requests_total", route="/v2/models/{model}/infer"))
+    http.request("PROPFIND", MSE)
+    assert "PROPFIND" not in http.get("/metrics").text
     assert "invented" not in http.get("/metrics").text

@@ -45,6 +45,20 @@ def test_outputs_name_gradients_and_totals_and_inputs_name_upstream_gradients(ht
     assert list(outputs(response).items()) == [("totals.sum", [5]), ("grads.target", [-10, -20])]
 
 
+def test_an_output_may_name_a_hessian(http):
+    request = {"model_name": "mse_loss", "inputs": [INPUT, TARGET], "outputs": [{"name": "hessians.input"}]}
+    assert outputs(http.post(INFER, json=request)) == {"hessians.input": [1, 1]}
+
+
+def test_warnings_reach_the_caller_of_a_loss_and_of_a_network(http):
+    definition = {"inputs": {"input": {"shape": [1]}}, "layers": [{"name": "same", "type": "identity"}]}
+    answer(http.put("/v1/networks/warns-on-v2", json=definition))
+    first, second = INPUT | {"shape": [2, 1], "data": ["NaN", 1]}, TARGET | {"shape": [2, 1]}
+    for model, inputs in [("mse_loss", [first, second]), ("network.warns-on-v2", [first])]:
+        reply = answer(http.post(f"/v2/models/{model}/infer", json={"inputs": inputs, "parameters": {"timeout": 5}}))
+        assert [each["code"] for each in json.loads(reply["parameters"]["warnings"])] == ["not_finite", "ignored"]
+
+
 def test_binary_and_json_tensors_mix_both_ways(http):
     asked = [{"name": "loss", "parameters": {"binary_data": False}}, {"name": "grads.input"}]
     request = binary_input() | {"outputs": asked, "parameters": {"binary_data_output": True}}
@@ -84,6 +98,8 @@ def test_a_large_tensor_may_hold_what_is_not_finite(http):
         ({"inputs": [INPUT | {"data": [1, None]}, TARGET]}, 422, "input[1] is null"),
         ({"inputs": [INPUT, TARGET | {"datatype": "UINT16", "data": [0, -1]}]}, 422, "target[1] is -1"),
         ({"inputs": [INPUT | {"parameters": {"shared_memory_region": "a"}}, TARGET]}, 422, "shared_memory_region"),
+        ({"model_name": "l1_loss"}, 422, "the path names mse_loss"),
+        ({"parameters": {"binary_data_output": "true"}}, 422, "true or false"),
         ({"outputs": [{"name": "los"}]}, 422, "did you mean loss?"),
         ({"outputs": [{"name": "loss"}] * 2}, 422, "twice"),
         ({"outputs": [{"name": "loss", "parameters": {"classification": 1}}]}, 422, "classification"),

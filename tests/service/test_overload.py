@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import re
 import select
 import threading
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import httpx
 import pytest
 import torch
 
+from lossd.server.admission import scheduler
 from lossd_client import Client
 from tests.service.calls import (
     BINARY,
@@ -136,6 +138,31 @@ def test_replies_that_nobody_reads_count_against_admission(start):
     eventually(lambda: idle(http))
 
 
+@pytest.mark.parametrize("accept", ["application/json", BINARY["content-type"]])
+def test_fetched_weights_count_against_admission(start, accept):
+    http = start(max_in_flight="20MB")
+    definition = {"inputs": {"x": {"shape": [2000]}}, "layers": [{"name": "dense", "type": "dense", "units": 2000}]}
+    http.put("/v1/networks/wide", json=definition).raise_for_status()
+    request = f"GET /v1/networks/wide/weights HTTP/1.1\r\nHost: localhost\r\nAccept: {accept}\r\n\r\n".encode()
+    with ExitStack() as stack:
+        calls = [stack.enter_context(connection(http, request)) for _ in range(4)]
+        assert sorted(call.recv(12)[9:] for call in calls) == [b"200", b"503", b"503", b"503"]
+    eventually(lambda: idle(http))
+
+
+def test_health_fails_while_every_thread_is_stuck_past_its_deadline(start, rigged, monkeypatch):
+    http = start(compute_timeout=30)
+    monkeypatch.setattr(scheduler, "_STUCK_SECONDS", -30)
+    with ExitStack() as stack:
+        fill(stack, http, rigged, 2)
+        assert http.get("/healthz").status_code == 200
+        stack.enter_context(sent(http, rigged))
+        eventually(lambda: len(rigged.blocks) == 3)
+        refused(http.get("/healthz"), 503, code="stuck")
+        rigged.free.set()
+        eventually(lambda: http.get("/healthz").status_code == 200)
+
+
 def test_a_reply_that_nobody_reads_is_dropped(start):
     http = start(upload_timeout=0.3)
     with connection(http, small_request_for_a_large_reply()) as opened:
@@ -204,13 +231,16 @@ def test_queued_work_is_dropped_when_its_client_leaves(start, rigged):
     assert len(rigged.blocks) == 5
 
 
-def test_running_work_stops_at_its_next_block_when_its_client_leaves(start, rigged):
+@pytest.mark.parametrize("pipelined", [0, 1, 2200])
+def test_running_work_stops_at_its_next_block_when_its_client_leaves(start, rigged, pipelined):
     http = start()
     rigged.free.clear()
-    with sent(http, rigged, MANY_BLOCKS):
+    with sent(http, rigged, MANY_BLOCKS) as opened:
         eventually(lambda: rigged.blocks)
-    for _ in range(3):
-        http.get("/healthz")
+        opened.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n" * pipelined)
+        peer = opened.getsockname()
+    eventually(lambda: peer not in [each.client for each in list(http.connections)])
+    http.get("/healthz")  # a turn of the server's event loop
     rigged.free.set()
     eventually(lambda: idle(http))
     assert len(rigged.blocks) == 1
@@ -234,6 +264,30 @@ def test_a_call_that_waited_out_its_deadline_is_told_to_come_back(start, rigged)
         last = fill(stack, http, rigged, 6)[-1]
         threading.Timer(1, rigged.free.set).start()
         refused(response_on(last), 503, "LOSSD_COMPUTE_TIMEOUT", code="overloaded")
+
+
+@pytest.mark.parametrize(
+    "behind", [b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", head(30_000) + bytes(30_000)], ids=["tiny", "small"]
+)
+def test_a_pipeline_is_read_only_a_little_ahead_of_its_turn(start, rigged, behind):
+    http, flood = start(), behind * (100_000 // len(behind))
+    rigged.free.clear()
+    with sent(http, rigged) as opened:
+        opened.settimeout(0.3)
+        with pytest.raises(TimeoutError):
+            for _ in range(1000):
+                opened.sendall(flood)
+        [served] = http.connections
+        assert len(served.pipeline) < 500 and len(served._unparsed) < 400_000
+
+
+def test_a_long_pipeline_is_answered_whole_and_in_order(start):
+    bodies = [json.dumps({"inputs": {"input": [step], "target": [0]}}).encode().ljust(1500) for step in range(400)]
+    requests = b"".join(head(len(body)) + body for body in bodies) + head(0, "Connection: close")
+    with connection(start()) as opened:
+        threading.Thread(target=opened.sendall, args=(requests,)).start()
+        replies = opened.makefile("rb").read()
+    assert re.findall(rb'"sum":(\d+)', replies) == [b"%d" % step**2 for step in range(400)]
 
 
 def test_one_connection_serves_large_refused_and_pipelined_requests_in_turn(server):

@@ -2,9 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import httpx
 import pytest
@@ -60,6 +64,11 @@ def test_sigterm_finishes_what_began_gives_up_on_a_stalled_upload_and_leaves_a_c
     [entry] = [entry for entry in log_of(server) if entry.get("request_id") == "last-call"]
     assert {"level": "info", "method": "POST", "path": MSE, "status": 200}.items() <= entry.items()
     assert entry["seconds"] > 0 and entry["time"].endswith("+00:00")
+    first, *_, last = log_of(server)
+    assert (first["version"], first["device"], first["store"]) == (version("lossd"), "auto", str(tmp_path / "store"))
+    assert (first["limits"]["max_body"], first["limits"]["upload_timeout"]) == (2**30, 600)
+    assert (last["message"], last["signal"]) == ("stopped", "SIGTERM")
+    assert "stopping on SIGTERM" in [entry["message"] for entry in log_of(server)]
     assert TOKEN not in server.log.read_text()
     assert "Traceback" not in server.log.read_text()
 
@@ -79,7 +88,9 @@ def test_sigterm_does_not_wait_for_a_long_computation(tmp_path):
 
 
 @pytest.mark.extended
-def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
+def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     with (
         serving(tmp_path, workers=2) as server,
         httpx.Client(base_url=server.url, headers=ONE_USE, timeout=120) as http,
@@ -91,6 +102,9 @@ def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
             return response.headers["x-request-id"].partition("-")[0]
 
         eventually(lambda: len(ready_workers(server)) == 2)
+        assert not list(temporary.iterdir())  # so a full temp folder cannot hurt
+        shutil.rmtree(temporary)
+        assert http.get("/v1/networks").is_success
         answered_by = []
         with ThreadPoolExecutor(8) as pool:
             eventually(lambda: answered_by.extend(pool.map(call, range(40))) or len(set(answered_by)) == 2)
@@ -103,6 +117,29 @@ def test_metrics_add_up_over_workers_and_a_dead_worker_is_replaced(tmp_path):
             eventually(lambda: len(ready_workers(server)) == 4)
         assert {metric(http, "lossd_requests_total", loss="mse_loss") for _ in range(10)} == {len(answered_by)}
         assert metric(http, "lossd_in_flight_bytes") == 0
+        deaths = {entry["worker_pid"]: entry["signal"] for entry in log_of(server) if "worker_pid" in entry}
+        assert deaths == dict.fromkeys(ready_workers(server)[:2], "SIGKILL")
+        assert all(metric(http, "process_resident_memory_bytes", worker=worker) > 1e8 for worker in "01")
 
         server.process.kill()
         eventually(lambda: not listens(server))
+
+
+def test_a_store_that_cannot_be_used_stops_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    ran = start_and_fail("--store", tmp_path / "file/store")
+    assert ran.returncode == 2 and "\nlossd: the store" in f"\n{ran.stderr}" and "starting" not in ran.stderr
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_bad_plug_in_stops_the_start_with_one_sentence(tmp_path, monkeypatch, workers):
+    monkeypatch.setenv("LOSSD_PLUGINS", "no_such_plug_in")
+    ran = start_and_fail("--store", tmp_path, "--workers", workers, "--log-level", "warning")
+    [sentence] = ran.stderr.splitlines()
+    assert ran.returncode == 2 and sentence.startswith("lossd: ") and "no_such_plug_in" in sentence
+
+
+def start_and_fail(*flags):
+    command = [sys.executable, "-m", "lossd", "serve", "--port", "0", *map(str, flags)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)

@@ -1,10 +1,8 @@
 """What calls share or leave behind: buffers, plans and cores."""
 
 import asyncio
-import gc
 import math
 import socket
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,11 +12,9 @@ import torch
 import lossd
 from lossd.server.admission import scheduler
 from lossd.server.scoreboard import Scoreboard, Slot
-from lossd.server.transport import bodies as reading
 from lossd.settings import Settings
 from lossd_client import Client, LossdError
 from lossd_client.wire.buffers import allocate
-from tests.service.calls import eventually
 
 LARGE = (3 << 22,)
 
@@ -59,25 +55,6 @@ def test_a_large_reply_that_is_cut_short_is_an_error():
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with Client(url, retries=0) as client, pytest.raises(LossdError, match="cut short"):
             client.losses()
-
-
-@pytest.mark.parametrize("grad", [False, True])
-def test_a_request_lets_go_of_its_body_without_the_garbage_collector(start, grad, monkeypatch):
-    bodies = []
-
-    def watched(shape, dtype):
-        bodies.append(weakref.ref(buffer := np.empty(shape, dtype)))
-        return buffer
-
-    monkeypatch.setattr(reading, "allocate", watched)
-    inputs = {"input": np.ones(2_000_000, np.float32), "target": np.zeros(2_000_000, np.float32)}
-    with Client(str(start().base_url)) as client:
-        gc.disable()
-        try:
-            assert client.compute("mse_loss", inputs, grad=["input"] if grad else False).loss == 1
-            eventually(lambda: bodies and bodies[0]() is None)
-        finally:
-            gc.enable()
 
 
 def test_only_a_call_that_runs_alone_gets_every_core(monkeypatch):

@@ -1,5 +1,7 @@
 """What a connection does around the short cuts that tiny requests and large bodies take."""
 
+import hashlib
+import inspect
 import json
 import socket
 import time
@@ -9,6 +11,10 @@ from http.client import HTTPResponse
 import numpy as np
 import pytest
 from safetensors.numpy import save
+from uvicorn.protocols.http import flow_control, httptools_impl
+
+from lossd.server.transport import bulk_json
+from tests.service import calls
 
 
 def request(difference, count, *headers):
@@ -103,6 +109,29 @@ def test_a_small_request_gets_the_same_reply_however_it_arrives(connection, piec
         "x-request-id": "mine",
     }
     assert json.loads(body)["totals"] == {"sum": 36, "weight": 4}
+
+
+def test_a_small_request_for_much_work_is_decoded_once(start, monkeypatch):
+    decoded, decode = [], bulk_json.decode
+    monkeypatch.setattr(bulk_json, "decode", lambda body: decoded.append(1) or decode(body))
+    body = json.dumps({"inputs": {"input": [[1]] * 1000, "label": [0] * 1000}}).encode()
+    with calls.connection(start(), calls.head(len(body), path="/v1/losses/paddle.mse_loss") + body) as opened:
+        assert loss_from(opened) == 1
+    assert len(decoded) == 1
+
+
+def test_uvicorn_is_capped_at_a_release_whose_private_parts_the_protocol_was_read_against():
+    """`Protocol` overrides and sets what uvicorn does not promise to keep, and a change could fail in silence.
+
+    To raise the cap, read what has changed in these two modules, run tests/service, and put the new digest here.
+    """
+    code = [
+        line.strip()
+        for module in (httptools_impl, flow_control)
+        for line in inspect.getsource(module).splitlines()
+        if line.strip() and not line.strip().startswith("#")
+    ]
+    assert hashlib.sha256("".join(code).encode()).hexdigest()[:16] == "bc9ce63cc085ed2b"
 
 
 def test_a_whole_small_request_still_passes_the_access_checks(connection):

@@ -16,7 +16,7 @@ spec:
       labels:
         app.kubernetes.io/name: lossd
     spec:
-      # Otherwise Kubernetes sets LOSSD_PORT to the Service's URL, which the server would read as its --port.
+      # Otherwise Kubernetes sets LOSSD_PORT to the Service's URL, in place of the image's value.
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 35 # the pause below, LOSSD_SHUTDOWN_TIMEOUT, and time to exit

@@ -12,6 +12,7 @@ import torch
 from lossd import limits
 from lossd.engine import catalogue, compute
 from lossd.engine.task import Task
+from lossd.precision import FULL_FLOAT32
 from lossd.settings import Settings
 from lossd.store import open_store
 from lossd_client._calls import Call, checked_timeout
@@ -93,6 +94,7 @@ class Routes:
 
 def _leave_callers_torch_modes(stack: ExitStack) -> None:
     """Autocast would round the engine's products, and inference mode would stop its backward pass."""
+    stack.enter_context(FULL_FLOAT32)
     for device in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device):
             stack.enter_context(torch.autocast(device, enabled=False))

@@ -13,7 +13,7 @@ _URL_PASSWORD = r"(?<=://)[^/\s]*@"
 _SHORTEST_HIDDEN_TOKEN = 6  # a shorter one would blot out parts of ordinary words
 
 
-class _JsonLines(logging.Formatter):
+class JsonLines(logging.Formatter):
     """lossd logs no secret itself, but a library's exception or a caller's path may hold one."""
 
     def __init__(self, token: str) -> None:
@@ -36,7 +36,7 @@ class _JsonLines(logging.Formatter):
 
 def configure(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonLines(settings.token.get_secret_value().strip() if settings.token else ""))
+    handler.setFormatter(JsonLines(settings.token.get_secret_value().strip() if settings.token else ""))
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
     logging.captureWarnings(True)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -38,6 +39,7 @@ def run(settings: Settings, listener: socket.socket, scoreboard: Scoreboard) -> 
     import torch
 
     from lossd import devices
+    from lossd.precision import FULL_FLOAT32
     from lossd.server.app import create_app
     from lossd.server.transport.protocol import Protocol
 
@@ -66,9 +68,10 @@ def run(settings: Settings, listener: socket.socket, scoreboard: Scoreboard) -> 
         callback_notify=examine,
         timeout_notify=0,
     )
+    _log.info("ready", extra={"large_calls_on": str(devices.choose(settings.device, work=math.inf))})
     scoreboard.own.has_served = True
-    _log.info("ready", extra={"devices": list(devices.present())})
-    _Server(config).run([listener])
+    with FULL_FLOAT32:
+        _Server(config).run([listener])
 
 
 def _exit(number: int, _: FrameType | None) -> None:

@@ -1,6 +1,7 @@
 """Keeping freed memory while requests keep coming, since fresh pages cost more than most of the work on them."""
 
 import ctypes
+import gc
 import platform
 
 from lossd.limits import GIB, MIB
@@ -17,5 +18,6 @@ def keep() -> None:
 
 
 def release() -> None:
+    gc.collect()  # an idle worker allocates too little to set off a collection, and a cycle may hold tensors
     if _GLIBC:
         _GLIBC.malloc_trim(0)
