@@ -60,6 +60,7 @@ class Limits(BaseSettings):
     max_memory: Size = Field(ByteSize(8 * GIB), description="Working memory of one call.")
     max_work: PositiveFloat = Field(5e12, description="Work of one call, in multiply-adds.")
     max_reply: Size = Field(ByteSize(GIB), description="Tensors in one reply.")
+    max_children: PositiveInt = Field(4, description="onnxruntime processes of one worker, each within max_memory.")
     max_stored: Size = Field(ByteSize(100 * GIB), description="Everything in the store.")
 
     def __init__(self, **given: Any) -> None:

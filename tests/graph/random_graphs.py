@@ -13,7 +13,7 @@ from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph
 from lossd.networks.layers import lower_definition
 from lossd.networks.layers.options import LAYER_TYPES
-from lossd.networks.onnx_import import import_model
+from lossd.networks.onnx_import import import_model, parse_model
 from lossd.networks.operators import Spec
 from lossd_client.errors import LossdError
 from lossd_client.wire import json_form, safetensors
@@ -142,7 +142,7 @@ def try_layers(random):
 
 def _try_model(body, arrays, random):
     with suppress(LossdError):
-        graph, weights = import_model(body, LIMITS)
+        graph, weights = import_model(parse_model(body, LIMITS), LIMITS)
         return _run(graph, weights, {name: each for name, each in arrays.items() if name in graph.inputs}, random)
     return False
 

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from lossd.devices import CPU, to_torch
 from lossd.limits import Limits
 from lossd.networks.execution import Executor
-from lossd.networks.onnx_import import import_model
+from lossd.networks.onnx_import import import_model, parse_model
 from lossd.networks.operators import Spec
 
 LIMITS = Limits()
@@ -29,7 +29,8 @@ def model_of(nodes, inputs, tensors=None, outputs=("y",), opset=21):
 
 class Imported:
     def __init__(self, model, limits=LIMITS, device=CPU):
-        self.graph, weights = import_model(model if isinstance(model, bytes) else model.SerializeToString(), limits)
+        body = model if isinstance(model, bytes) else model.SerializeToString()
+        self.graph, weights = import_model(parse_model(body, limits), limits)
         self.weights = {name: to_torch(array, device) for name, array in weights.items()}
         self.parameters = {name: self.weights[name].requires_grad_() for name in self.graph.parameters}
         self.executor, self.limits, self.device = Executor(self.graph, limits), limits, device

@@ -26,11 +26,8 @@ def test_everything_unsupported_is_listed_in_one_message():
     branch = helper.make_graph([RELU], "branch", [], [])
     nodes = [node(op, ["x"], [f"y{place}"]) for place, op in enumerate(["STFT", "Det", "Relu", "Det"])]
     nodes += [node("If", ["x"], ["a"], then_branch=branch), node("Relu", ["x"], ["b"], domain="com.example")]
-    assert refusal(model_of(nodes, X)) == (
-        "the model has unsupported operators: Det, STFT (export the model without them); "
-        "unsupported subgraphs: If (export it without control flow); "
-        "unsupported custom domains: com.example.Relu (export it with standard operators only)"
-    )
+    listed = "Det, If, STFT, com.example.Relu"
+    assert refusal(model_of(nodes, X)) == f"the model has operators that lossd's graph lacks ({listed})"
 
 
 def test_the_manual_lists_the_supported_operators():

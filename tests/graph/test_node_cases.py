@@ -45,8 +45,10 @@ def check(case):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
             # The cases' own tolerance is less than one step of a 16-bit float; allow two.
             rtol = max(case.rtol, {"float16": 2**-9, "bfloat16": 2**-6}.get(want.dtype.name, 0))
+            # This one spells out 1 + erf(x), which cancels and so magnifies the last bit of erf.
+            atol = 1e-6 if re.match(r"test_geglu.*_expanded", case.name) else case.atol
             if "float" in want.dtype.name:
-                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol, err_msg=case.name)
+                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol, err_msg=case.name)
             else:
                 np.testing.assert_array_equal(got, want, case.name)
 

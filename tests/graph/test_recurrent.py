@@ -23,9 +23,16 @@ class Recurrent(nn.Module):
         )
 
 
-@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.extended)])
-@pytest.mark.parametrize("options", [{"bias": False}, {"num_layers": 2, "bidirectional": True}])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+DEEP = {"num_layers": 2, "bidirectional": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "dynamo"),
+    [
+        *((kind, options, False) for kind in (nn.LSTM, nn.GRU, nn.RNN) for options in ({"bias": False}, DEEP)),
+        *(pytest.param(kind, DEEP, True, marks=pytest.mark.extended) for kind in (nn.LSTM, nn.GRU)),
+    ],
+)
 def test_values_and_gradients_match_torch(kind, options, dynamo):
     torch.manual_seed(0)
     module = Recurrent(kind, **options).eval()

@@ -22,7 +22,7 @@ def test_a_network_from_put_to_delete(cli, server, name, definition, tmp_path, r
 
     assert network("put", name, definition) == f"stored {name} as version 1, with 9 parameters\n"
     assert "saved version 1" in network("save", name, tmp_path / "w.pickle")
-    assert json.loads(network("load", name, tmp_path / "w.pickle", "--json")) == {"version": 2}
+    assert json.loads(network("load", name, tmp_path / "w.pickle", "--json")) == {"version": 2, "warnings": []}
     assert name in [each["name"] for each in json.loads(network("list", "--json"))["networks"]]
     assert "parameters" in network("list")
     shown = [line.split() for line in network("show", name).splitlines()]
@@ -41,7 +41,7 @@ def test_a_network_from_put_to_delete(cli, server, name, definition, tmp_path, r
         (["put", "net", "absent.json"], "absent.json: No such file"),
         (["put", "net", "net.json", "--base-version", "5"], "newest version of net is 1"),
         (["load", "net", "net.json"], "neither safetensors nor a pickle"),
-        (["save", "net", "absent/w.safetensors"], "absent/w.safetensors: No such file"),
+        (["save", "net", "absent/w.safetensors"], "absent/w.safetensors cannot be written"),
         (["save", "net", "w.pt"], "name the file .safetensors"),
         (["list", "--store", "folder", "--url", "http://127.0.0.1"], "not both"),
     ],

@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lossd import spec
 from lossd.engine import catalogue, compute
 from lossd.limits import Limits
-from lossd.networks.cache import Cache
-from lossd.spec import Kind
+from lossd.networks.stored import BlobCache
+from lossd.spec.declaration import LOSSES
 from lossd_client.errors import LossdError
 
 RANDOM = np.random.default_rng(0)
@@ -78,17 +79,17 @@ def test_losses_and_gradients_match_torch(networks, request_fields, formula):
 )
 def test_any_loss_answers_for_a_network_as_it_does_alone(networks, loss):
     example = catalogue.example(loss)
-    prediction = next(name for name, each in loss.inputs.items() if each.role.kind is Kind.PREDICTION)
-    alone = compute.prepare(loss.name, example | {"grad": [prediction], "dtype": "float32"}, Limits()).run()
     targets = dict(example["inputs"])
-    x = targets.pop(prediction)
+    x = np.array(targets.pop(loss.prediction), np.float32)
+    call = example | {"inputs": targets | {loss.prediction: x}, "grad": [loss.prediction]}
+    alone = compute.prepare(loss.name, call, Limits()).run()
     networks.put("net", ECHO | {"inputs": {"x": {"shape": list(np.shape(x)[1:])}}}).run()
     chosen = {"name": loss.name, "params": example["params"]}
     reply = networks.evaluate("net", {"inputs": {"x": x}, "targets": targets, "loss": chosen, "grad": ["x"]}).run()
     losses = alone["outputs"]["loss"]
     averaged = "reduction" not in loss.params
     np.testing.assert_allclose(reply["outputs"]["loss"], losses.mean() if averaged else losses, rtol=1e-6)
-    expected_grad = alone["grads"][prediction] / (losses.size if averaged else 1)
+    expected_grad = alone["grads"][loss.prediction] / (losses.size if averaged else 1)
     np.testing.assert_allclose(reply["grads"]["x"], expected_grad, rtol=1e-6)
 
 
@@ -128,6 +129,98 @@ def test_accuracy_leaves_out_ignored_labels_and_counts_nan_as_wrong(networks):
     assert metrics([0, 1, 0, 0, -100]) == {"accuracy": 2 / 4}
     assert metrics([0, 1, 1, 0, 2], ignore_index=0) == {"accuracy": 1 / 3}
     assert metrics([-100] * 5) == {}
+
+
+@pytest.mark.parametrize(
+    ("loss", "x", "targets", "correct", "counted"),
+    [
+        ("binary_cross_entropy_with_logits", [[0.2, -1, 0], [3, "NaN", -2]], {"target": [[1, 0, 0], [0, 0, 1]]}, 3, 6),
+        ("binary_cross_entropy", [[0.2, 0.6, 0.9]], {"target": [[0, 1, 0]]}, 2, 3),
+        ("keras.BinaryCrossentropy", [[0.2, 0.4, 0.9]], {"y_true": [[1, 1, 1]]}, 1, 3),
+        (
+            {"name": "keras.BinaryCrossentropy", "params": {"from_logits": True}},
+            [[0.2, 0.4, -1]],
+            {"y_true": [[1] * 3]},
+            2,
+            3,
+        ),
+        ("soft_margin_loss", [[0.2, -1, 2]], {"target": [[1, -1, -1]]}, 2, 3),
+        ("optax.softmax_cross_entropy_with_integer_labels", [[9, 2, 1]], {"labels": [1], "where": [[0, 1, 1]]}, 1, 1),
+        ("cross_entropy", [[1, 2, 3]], {"target": [-100]}, 0, 0),
+        ("log_loss", [[0.2, 0.5, 0.3]], {"y_true": [1]}, 1, 1),
+        ("mse_loss", [[1, 0, 0]], {"target": [[1, 0, 0]]}, None, None),
+    ],
+)
+def test_accuracy_comes_with_counts_wherever_the_roles_show_labels(networks, loss, x, targets, correct, counted):
+    networks.put("net", ECHO).run()
+    reply = networks.evaluate("net", {"inputs": {"x": x}, "targets": targets, "loss": loss}).run()
+    assert (reply["totals"].get("correct"), reply["totals"].get("counted")) == (correct, counted)
+    assert reply["metrics"] == ({"accuracy": correct / counted} if counted else {})
+
+
+@pytest.mark.parametrize(
+    ("loss", "x", "targets"),
+    [
+        ("causal_lm_loss", np.eye(4)[None], {"labels": [[3, 0, 1, 0]]}),
+        ("causal_lm_loss", np.eye(4)[None], {"labels": [[3, 3, 3, 3]], "shift_labels": [[0, 1, 0, -100]]}),
+        ("log_loss", np.array([0.2, 0.6, 0.7]), {"y_true": [0, 1, 0]}),
+    ],
+)
+def test_accuracy_of_next_tokens_and_of_one_column_of_probabilities(networks, loss, x, targets):
+    networks.put("net", ECHO | {"inputs": {"x": {"shape": list(x.shape[1:])}}}).run()
+    totals = networks.evaluate("net", {"inputs": {"x": x}, "targets": targets, "loss": loss}).run()["totals"]
+    assert (totals["correct"], totals["counted"]) == (2, 3)
+
+
+def test_a_loss_of_the_users_own_evaluates_and_trains_by_its_roles(networks, request):
+    @spec.loss("acme.surprise", formula="", shapes="z: B K, y: B", example={"z": [[0, 1]], "y": [0]})
+    def surprise(
+        z: spec.Logits, y: spec.ClassIds, *, skip: spec.IgnoreIndex = 2, how: spec.Reduction = "mean"
+    ) -> spec.Terms:
+        return spec.Terms(F.cross_entropy(z, y, ignore_index=skip, reduction="none"), how, (y != skip).double())
+
+    request.addfinalizer(lambda: LOSSES.pop("acme.surprise"))
+    networks.put("net", LINEAR | {"loss": "acme.surprise"}).run()
+    ours = {"inputs": {"x": X}, "targets": {"y": Y}}
+    built_in = ours | {"targets": {"target": Y}, "loss": {"name": "cross_entropy", "params": {"ignore_index": 2}}}
+    reply = networks.evaluate("net", ours | {"grad": True}).run()
+    assert_close(reply, *in_torch(networks, lambda head: entropy(head("dense"), ignore_index=2)))
+    assert reply["totals"] == pytest.approx(networks.evaluate("net", built_in).run()["totals"])
+    assert networks.evaluate("net", ours | {"loss": {"params": {"how": "none"}}}).run()["outputs"]["loss"].shape == (6,)
+    networks.train("net", ours | {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 3}).run()
+    assert networks.evaluate("net", ours).run()["outputs"]["loss"] < reply["outputs"]["loss"]
+
+
+@pytest.mark.parametrize("target", [[[257, 0, 0]], np.array([[257, 0, 0]]), np.array([[257.0, 0, 0]], np.float32)])
+def test_targets_are_not_rounded_to_the_networks_type(networks, target):
+    networks.put(
+        "net", ECHO | {"dtype": "bfloat16", "loss": {"name": "mse_loss", "params": {"reduction": "sum"}}}
+    ).run()
+    reply = networks.evaluate(
+        "net", {"inputs": {"x": [[256, 0, 0]]}, "targets": {"target": target}, "grad": ["x"]}
+    ).run()
+    assert reply["outputs"]["loss"].dtype == ml_dtypes.bfloat16
+    assert (reply["outputs"]["loss"], reply["grads"]["x"].tolist(), reply["warnings"]) == (1, [[-2, 0, 0]], [])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields", "codes"),
+    [
+        ("bfloat16", {"inputs": {"x": [[257, 0, 0]]}}, ["rounded"]),
+        ("float32", {"inputs": {"x": [[1700000001, 0, 0]]}}, ["rounded"]),
+        ("float32", {"inputs": {"x": [[257, 0, 0]]}, "dtype": "bfloat16"}, []),
+        ("float32", {"inputs": {"x": [[0.1, 0, 0]]}}, []),
+        ("float32", {"inputs": {"x": [[0, 0, 0]]}, "training": True}, ["no_effect"]),
+    ],
+)
+def test_an_input_that_is_rounded_or_an_option_that_is_idle_gets_a_warning(networks, dtype, fields, codes):
+    networks.put("net", ECHO | {"dtype": dtype}).run()
+    assert [each["code"] for each in networks.forward("net", fields).run()["warnings"]] == codes
+
+
+def test_an_input_declared_wider_than_the_network_is_refused(networks):
+    with pytest.raises(LossdError, match="would be rounded"):
+        networks.put("net", ECHO | {"inputs": {"x": {"shape": [3], "dtype": "float64"}}, "dtype": "float32"})
 
 
 def test_totals_add_up_over_batches(networks):
@@ -177,6 +270,9 @@ def test_threads_share_weights_but_never_gradients(networks):
         ({"grad_outputs": {"loss": 1}}, "grad", "grad"),
         ({"loss": {"params": {"reduction": "max"}}}, "param", "loss.params.reduction"),
         ({"loss": {"output": "nowhere"}}, "param", "loss.output"),
+        ({"seed": 1}, "param", "seed"),
+        ({"targets": [{"target": Y}]}, "input", "targets"),
+        ({"loss": {"name": "cross_entropy", "weight": 2}}, "invalid", "loss.weight"),
         ({"device": "cuda:99"}, "device", "device"),
         ({"target": Y}, "invalid", "target"),
     ],
@@ -253,7 +349,7 @@ def test_weights_are_set_all_or_none(networks, change, cause):
 
 
 def test_the_cache_drops_what_was_used_longest_ago():
-    cache, loads = Cache(budget=10), []
+    cache, loads = BlobCache(budget=10), []
     for key in "abacab":
         assert cache.get(key, 5, lambda key=key: loads.append(key) or key) == key
     assert loads == list("abcb")

@@ -79,7 +79,7 @@ def test_two_relus_evaluate_to_the_known_mean(http, path):
     reply = ok(http.post(f"{path}/evaluate", json=request))
     expected = (math.log(1 + math.e) + 2 * math.log(2)) / 3
     assert reply["outputs"]["loss"] == {"dtype": "float32", "shape": [], "data": [pytest.approx(expected)]}
-    assert reply["totals"] == {"sum": pytest.approx(3 * expected), "weight": 3}
+    assert reply["totals"] == {"sum": pytest.approx(3 * expected), "weight": 3, "correct": 2, "counted": 3}
     assert reply["version"] == 1
 
 

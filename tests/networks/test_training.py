@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -191,6 +192,10 @@ SQUARED = {"loss": {"name": "mse_loss"}, "targets": {"target": np.full((10, 3), 
         ({"optimizer": SGD | {"lr": -1}}, "param", "optimizer.lr"),
         ({"optimizer": SGD | {"lr": float("nan")}}, "param", "optimizer.lr"),
         ({"optimizer": SGD | {"nesterov": True}}, "param", "needs a momentum"),
+        ({"optimizer": SGD | {"dampening": 0.5}}, "param", "dampening has no effect"),
+        ({"shuffle": True}, "param", "shuffle has no effect"),
+        ({"seed": 1, "training": False}, "param", "seed has no effect"),
+        ({"loss": {"output": "x"}, "grad": ["out.bias"]}, "grad", "does not depend on out.bias"),
         ({"loss": {"params": {"reduction": "none"}}}, "param", "one loss a step"),
         ({"grad": ["x"]}, "grad", "only parameters"),
         ({"grad": False}, "grad", "nothing to train"),
@@ -230,3 +235,47 @@ def test_a_long_call_runs_once_beside_a_stream_of_short_ones(restart, monkeypatc
     assert len(long.result()["losses"]) == 200
     assert sum(long_runs) == 1
     assert networks.describe("net")["steps"] == 200 + short
+
+
+def narrowed(networks, name, dtype, stored_as):
+    """A network whose weights are numbers of `dtype`, held in the type `stored_as`."""
+    networks.put(name, definition()).run()
+    weights = networks.weights(name)["weights"]
+    rounded = {key: each.astype(dtype).astype(stored_as) if each.ndim else each for key, each in weights.items()}
+    networks.put_weights(name, {"weights": rounded}).run()
+
+
+@pytest.mark.parametrize("optimizer", [{"name": "adam", "lr": 1e-4}, {"name": "sgd", "lr": 1e-4, "momentum": 0.9}])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_weights_train_as_float32_ones_do_also_in_short_calls(restart, dtype, optimizer):
+    """Each update is smaller than a step of most of these weights."""
+    narrowed(restart(), "half", dtype, dtype)
+    narrowed(restart(), "wide", dtype, np.float32)
+    calls = [{"epochs": 10}] * 2 + [{"grad": ["out.bias"]}, {"optimizer": SGD | {"lr": 1e-4}}, {"epochs": 10}]
+    for call in calls:
+        half, wide = (restart().train(name, DATA | {"optimizer": optimizer} | call).run() for name in ("half", "wide"))
+        assert half["losses"] == wide["losses"]
+    half, wide = (restart().weights(name)["weights"] for name in ("half", "wide"))
+    for key, weight in wide.items():
+        np.testing.assert_array_equal(half[key], weight.astype(dtype) if weight.ndim else weight, strict=True)
+
+
+@pytest.mark.parametrize(("own", "asked"), [(ml_dtypes.bfloat16, "bfloat16"), (np.float32, "float64")])
+def test_updates_below_the_weights_precision_add_up_in_any_requested_type(networks, own, asked):
+    layers = [{"name": "dense", "type": "dense", "units": 1, "bias": False}]
+    networks.put("net", {"inputs": {"x": {"shape": [1]}}, "layers": layers, "loss": {"output": "dense"}}).run()
+    networks.put_weights("net", {"weights": {"dense.weight": np.ones((1, 1), own)}}).run()
+    eps = float(ml_dtypes.finfo(own).eps)
+    for _ in range(8):
+        networks.train("net", {"inputs": {"x": [[1]]}, "optimizer": SGD | {"lr": eps / 8}, "dtype": asked}).run()
+    assert float(networks.weights("net")["weights"]["dense.weight"][0, 0]) == 1 - eps
+
+
+def test_what_has_no_effect_on_this_network_is_pointed_out(networks):
+    networks.put("net", definition()).run()
+    request = DATA | {"optimizer": {"name": "adamw"}, "loss": {"output": "tanh"}, "seed": 1}
+    seed, unused = (each["message"] for each in networks.train("net", request).run()["warnings"])
+    assert "seed has no effect" in seed
+    assert "does not depend on out.weight or 1 more" in unused
+    before, after = (networks.weights("net", version)["weights"]["out.weight"] for version in (1, 2))
+    np.testing.assert_array_equal(before, after)

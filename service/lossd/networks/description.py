@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from lossd.networks.graph import Port
-from lossd.networks.stored import Manifest, Structure, type_of
+from lossd.networks.graph import Port, type_of
+from lossd.networks.loss_choice import dump_losses
+from lossd.networks.stored import Manifest, Structure
 from lossd.store import Version
 from lossd_client.wire.json_form import Document
 
@@ -38,13 +39,18 @@ def describe(version: Version, structure: Structure) -> Document:
         }
         for node in graph.nodes
     )
+    outputs = ports(graph.outputs, batched)
+    for name, classes in structure.classes.items():
+        outputs[name]["classes"] = classes
     return summarize(version) | {
+        "runtime": "onnxruntime" if structure.obstacle else "graph",
+        "runtime_reason": structure.obstacle,
         "batched": batched,
         "inputs": ports(graph.inputs, batched),
-        "outputs": ports(graph.outputs, batched),
+        "outputs": outputs,
         "parameters": ports(graph.parameters),
         "buffers": ports(graph.buffers),
         "layers": structure.layers or list(nodes),
-        "loss": structure.loss and structure.loss.model_dump(),
+        "loss": dump_losses(structure.loss),
         "definition": structure.definition,
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter
 from lossd.limits import Limits
 from lossd.networks.operators import OPERATORS
 from lossd_client.errors import InvalidError, LossdError, StorageError, clip
-from lossd_client.wire.dtypes import Array
+from lossd_client.wire.dtypes import DTYPES, Array
 
 FORMAT = 1
 
@@ -42,7 +43,7 @@ class Node:
         try:
             yield
         except LossdError as error:
-            raise type(error)(f"{self}: {error}", error.field, error.code) from None
+            raise type(error)(f"{self}: {error}", error.field, error.code, error.index) from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,23 @@ class _Described:
 
 
 _STORED = TypeAdapter(_Described)
+
+
+def holds_floats(port: Port) -> bool:
+    return port.dtype is None or "float" in port.dtype
+
+
+def type_of(port: Port, float_type: str | None) -> str:
+    """A port's type in a network whose floats, if `float_type` is given, are all of that type."""
+    return (float_type if holds_floats(port) else None) or port.dtype or "float32"
+
+
+def elements_of(weight: Port) -> int:
+    return prod(int(size or 0) for size in weight.shape or ())
+
+
+def bytes_of(weight: Port, float_type: str | None = None) -> int:
+    return elements_of(weight) * DTYPES[type_of(weight, float_type)].itemsize
 
 
 def _define(name: str, defined: set[str]) -> None:

@@ -1,28 +1,29 @@
 """Every operation on stored networks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from lossd.devices import to_numpy
 from lossd.engine.task import Task
 from lossd.limits import Cost, Limits, checkpoint
-from lossd.networks.cache import Cache
+from lossd.networks import onnx_runtime
 from lossd.networks.description import describe, summarize
-from lossd.networks.evaluation import evaluate
+from lossd.networks.evaluation import evaluate, forward
+from lossd.networks.graph import bytes_of, elements_of
 from lossd.networks.layers import lower_definition
-from lossd.networks.objective import choose_objective
-from lossd.networks.passes import forward, not_finite
+from lossd.networks.objective import Objective
+from lossd.networks.passes import not_finite, rounded
 from lossd.networks.requests import PruneRequest, WeightsRequest
-from lossd.networks.stored import Manifest, StoredNetwork, Structure, bytes_of, elements_of
+from lossd.networks.stored import BlobCache, Manifest, StoredNetwork, Structure
 from lossd.networks.training import Training, read_train_request
 from lossd.networks.weights import fit_weights
-from lossd.store import Store, check_name
+from lossd.spec import InputWarning
+from lossd.store import Parts, Store, check_name, digest_of
 from lossd.validation import parse, read_tensors
 from lossd_client.errors import ConflictError, NotFoundError, StorageError
 from lossd_client.wire import safetensors
-from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
+from lossd_client.wire.tensors import values
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Networks:
 
     def __init__(self, store: Store, limits: Limits, device: str = "auto") -> None:
         self._store, self._limits, self._device = store, limits, device
-        self._cache = Cache(limits.max_memory // 4)
+        self._cache = BlobCache(limits.max_memory // 4)
 
     def listing(self) -> Document:
         networks = []
@@ -72,18 +73,38 @@ class Networks:
         check_name(name)
         lowered = lower_definition(definition, self._limits)
         read, graph = lowered.definition, lowered.graph
-        if read.loss:
-            choose_objective(graph, read.loss, None, self._limits)
         written = read.model_dump(by_alias=True, exclude_unset=True)
         structure = Structure(graph, written, lowered.layers, read.loss, read.seed)
-        return self._create(name, structure, lowered.initial_weights, base_version)
+        if read.loss:
+            Objective.of(structure, None, self._limits)
+        manifest = Manifest("layers", sum(map(elements_of, graph.parameters.values())))
 
-    def put_onnx(self, name: str, model: bytes, base_version: int | None = None) -> Task:
-        from lossd.networks.onnx_import import import_model
+        def run() -> Document:
+            blobs = structure.blobs() | {"weights": safetensors.encode(lowered.initial_weights())}
+            return self._create(name, manifest, structure, blobs, base_version, [])
+
+        return Task(self._price_storing(sum(map(bytes_of, (graph.parameters | graph.buffers).values()))), run)
+
+    def put_onnx(self, name: str, body: bytes, base_version: int | None = None) -> Task:
+        from lossd.networks.onnx_import import read_upload
 
         check_name(name)
-        graph, weights = import_model(model, self._limits)
-        return self._create(name, Structure(graph), lambda: weights, base_version)
+        upload = read_upload(body, self._limits)
+        structure = Structure(upload.graph, layers=upload.layers, obstacle=upload.obstacle, classes=upload.classes)
+        blobs = structure.blobs() | {"onnx": [upload.model], "weights": safetensors.encode(upload.weights)}
+
+        def run() -> Document:
+            if upload.obstacle:
+                digests = digest_of(blobs["onnx"]), digest_of(blobs["weights"])
+                onnx_runtime.OnnxModel(digests, lambda: blobs["onnx"], upload.classes).check(
+                    upload.obstacle, self._limits
+                )
+            warnings = not_finite({key: upload.weights[key] for key in upload.graph.parameters}, "the weight ")
+            return self._create(
+                name, Manifest("onnx", upload.parameter_count), structure, blobs, base_version, warnings
+            )
+
+        return Task(self._price_storing(sum(len(part) for parts in blobs.values() for part in parts)), run)
 
     def forward(self, name: str, document: Mapping[str, Any], version: int | None = None) -> Task:
         return self._with(name, version, lambda network: forward(network, document, self._device))
@@ -93,6 +114,7 @@ class Networks:
 
     def weights(self, name: str, version: int | None = None) -> Document:
         def read(network: StoredNetwork) -> Document:
+            _require_graph(network, "reading the weights")
             tensors = network.weights()
             return {
                 "weights": {key: to_numpy(tensors[key]) for key in network.ports},
@@ -106,12 +128,16 @@ class Networks:
         given = parse(WeightsRequest, read_tensors(document)).weights
 
         def prepare(network: StoredNetwork) -> Task:
+            _require_graph(network, "setting weights")
             weights, dtype = fit_weights(network, given)
             manifest = Manifest(network.manifest.source, network.manifest.parameter_count, "weights", dtype)
 
             def run() -> Document:
-                warnings = [notice._asdict() for notice in not_finite(weights, "the weight ")]
-                return {"version": network.write_next(manifest, {"weights": weights}).number, "warnings": warnings}
+                warnings = not_finite(weights, "the weight ")
+                for key in filter(given.__contains__, weights):
+                    warnings = warnings or rounded(values(given[key]), weights[key], key, "declare its dtype")
+                version = network.write_next(manifest, {"weights": weights})
+                return {"version": version.number, "warnings": [warning._asdict() for warning in warnings]}
 
             return Task(self._price_storing(sum(array.nbytes for array in weights.values())), run)
 
@@ -121,6 +147,7 @@ class Networks:
         request = read_train_request(document)
 
         def prepare(network: StoredNetwork) -> Task:
+            _require_graph(network, "training")
             training = Training(network, request, self._device)
             return Task(training.cost + Cost(work=_SYNC_WORK), training.run)
 
@@ -139,22 +166,17 @@ class Networks:
         )
 
     def _create(
-        self, name: str, structure: Structure, weights: Callable[[], Mapping[str, Array]], base_version: int | None
-    ) -> Task:
-        graph = structure.graph
-        ports = (graph.parameters | graph.buffers).values()
-        cost = self._price_storing(sum(map(bytes_of, ports)) + sum(each.nbytes for each in graph.constants.values()))
-        manifest = Manifest(
-            "layers" if structure.definition else "onnx", sum(map(elements_of, graph.parameters.values()))
-        )
-
-        def run() -> Document:
-            blobs = structure.blobs() | {"weights": safetensors.encode(weights())}
-            with self._store.lease(name):
-                version = self._store.write(name, asdict(manifest), blobs, base_version)
-            return describe(version, structure)
-
-        return Task(cost, run)
+        self,
+        name: str,
+        manifest: Manifest,
+        structure: Structure,
+        blobs: Mapping[str, Parts],
+        base_version: int | None,
+        warnings: list[InputWarning],
+    ) -> Document:
+        with self._store.lease(name):
+            version = self._store.write(name, manifest.dump(), blobs, base_version)
+        return describe(version, structure) | {"warnings": [warning._asdict() for warning in warnings]}
 
     def _price_storing(self, size: int) -> Cost:
         self._limits.check("max_reply", size, "the size of the weights")  # what is stored can be fetched again
@@ -188,3 +210,8 @@ class Networks:
                     checkpoint()
 
         return Task(first[1].cost, run)
+
+
+def _require_graph(network: StoredNetwork, purpose: str) -> None:
+    if network.structure.obstacle:
+        raise onnx_runtime.refusal(purpose, network.structure.obstacle)

@@ -36,9 +36,11 @@ class SGD(_Optimizer):
     copies: ClassVar[int] = 1  # of the parameters, held as state
 
     @model_validator(mode="after")
-    def _nesterov_has_momentum(self) -> Self:
+    def _has_momentum_if_needed(self) -> Self:
         if self.nesterov and (not self.momentum or self.dampening):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
+        if self.dampening and not self.momentum:
+            raise ValueError("dampening has no effect without a momentum above 0")
         return self
 
     def step(self, parameters: Mapping[str, Tensor], grads: Mapping[str, Tensor], state: State) -> None:

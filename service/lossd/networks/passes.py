@@ -1,27 +1,37 @@
-"""One pass through a network, forward and perhaps back; and `forward`, which is no more than that."""
+"""One pass through a network, forward and perhaps back."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lossd import devices
-from lossd.devices import NUMPY_DTYPES, to_numpy, to_torch
+from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.task import Task
 from lossd.limits import Cost
-from lossd.networks.execution import ExecutionPlan, RunResult
-from lossd.networks.requests import ForwardRequest, RunRequest
-from lossd.networks.stored import StoredNetwork, bytes_of, holds_floats, type_of
+from lossd.networks import onnx_runtime
+from lossd.networks.execution import ExecutionPlan, RunResult, check_inputs
+from lossd.networks.graph import bytes_of, holds_floats, type_of
+from lossd.networks.operators import Spec
+from lossd.networks.requests import RunRequest
+from lossd.networks.stored import StoredNetwork
+from lossd.numerics.backward import gradients
 from lossd.spec import InputWarning
-from lossd.validation import parse, read_tensors
-from lossd_client.errors import InvalidError, clip, suggest
-from lossd_client.wire.dtypes import DTYPES, Array
+from lossd_client.errors import DTypeError, InvalidError, clip, suggest
+from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import WireTensor, convert, values
+from lossd_client.wire.tensors import WireTensor, convert, first, values
+
+# Outputs, each with its upstream gradient or None for ones.
+Upstream: TypeAlias = Sequence[tuple[str, Tensor | None]]
+# Checks the rest of a request against the shapes of the outputs, and prices what is then done with them.
+Pricing: TypeAlias = Callable[[Mapping[str, Spec]], Cost]
+# Makes the reply, with at least its `warnings`.
+Finish: TypeAlias = Callable[["Trace"], Document]
 
 
 @dataclass(frozen=True)
@@ -32,30 +42,48 @@ class Pass:
     request: RunRequest
     inputs: dict[str, Tensor]  # on the CPU
     grad: tuple[str, ...]
-    dtype: torch.dtype | None  # of every float, if not what the graph declares
+    dtype: str | None  # of every float, if not what the graph declares
+    warnings: list[InputWarning]
 
     @classmethod
-    def of(cls, network: StoredNetwork, request: RunRequest) -> "Pass":
-        dtype = request.dtype or network.manifest.dtype
-        inputs = {}
+    def of(cls, network: StoredNetwork, request: RunRequest, default_dtype: str | None = None) -> "Pass":
+        dtype = request.dtype or default_dtype or network.manifest.dtype
+        inputs, warnings = {}, []
         for name, tensor in request.inputs.items():
             if tensor is not None:
                 array = values(tensor)
                 if port := network.graph.inputs.get(name):  # planning refuses the others
                     array = convert(array, DTYPES[type_of(port, dtype)], f"inputs.{name}")
+                    warnings += [] if request.dtype else rounded(values(tensor), array, name, "ask for a wider dtype")
                 inputs[name] = to_torch(array)
-        return cls(
-            network, request, inputs, _differentiated(network, request.grad), getattr(torch, dtype) if dtype else None
-        )
+        grad = () if network.structure.obstacle else _differentiated(network, request.grad)
+        return cls(network, request, inputs, grad, dtype, warnings)
+
+    def task(self, outputs: Sequence[str] | None, price: Pricing, finish: Finish, default_device: str) -> Task:
+        """On the graph if it can compute this call, and otherwise on onnxruntime."""
+        obstacle = self.network.structure.obstacle
+        if obstacle is None:
+            try:
+                plan = self.plan(outputs)
+            except (InvalidError, DTypeError) as error:
+                # Where axes are open, an operator can turn out to be unsupported only now.
+                if not (onnx_runtime.may_help(error) and self.network.has_onnx_model):
+                    raise
+                obstacle = str(error)
+            else:
+                return self._on_graph(plan, price, finish, default_device)
+        return self._on_onnxruntime(obstacle, list(outputs or self.network.graph.outputs), price, finish)
 
     def plan(self, outputs: Sequence[str] | None, inputs: Mapping[str, Tensor] | None = None) -> ExecutionPlan:
         """For all the inputs, or for a batch of them. A plan that is over the limits is refused."""
+        if obstacle := self.network.structure.obstacle:
+            raise onnx_runtime.refusal("this", obstacle)
         plan = self.network.executor.plan(
             self.inputs if inputs is None else inputs,
             training=self.request.training,
             gradients=bool(self.grad),
             outputs=outputs,
-            dtype=self.dtype,
+            dtype=self._torch_dtype,
         )
         self.network.limits.admit(plan.cost)
         return plan
@@ -65,18 +93,75 @@ class Pass:
         return devices.choose(self.request.device or default, cost.work, copied)
 
     def gradient_bytes(self) -> int:
-        parameters, float_type = self.network.graph.parameters, self.request.dtype or self.network.manifest.dtype
+        parameters = self.network.graph.parameters
         return sum(
-            bytes_of(parameters[name], float_type) if name in parameters else self.inputs[name].nbytes
+            bytes_of(parameters[name], self.dtype) if name in parameters else self.inputs[name].nbytes
             for name in self.grad
         )
 
     def run(self, plan: ExecutionPlan, weights: Mapping[str, Tensor], device: torch.device) -> "Trace":
-        """Run on all the inputs, so that gradients come in the type that the call computes in."""
+        """Run on all the inputs. Gradients come in the type that the call computes in."""
         tensors = {**weights, **self.inputs}
-        tensors |= {name: tensors[name].to(device, self.dtype) for name in self.grad}
+        tensors |= {name: tensors[name].to(device, self._torch_dtype) for name in self.grad}
         seed = secrets.randbits(63) if self.request.seed is None else self.request.seed
         return Trace.of(plan, tensors, self.grad, device, seed)
+
+    def check_mode(self, plan: ExecutionPlan, *, shuffled: bool = False) -> list[InputWarning]:
+        """Refuse a seed that the request itself leaves unused, and warn where the network ignores an option."""
+        request, warnings = self.request, []
+        if request.seed is not None and not (plan.random or shuffled):
+            if not request.training:
+                raise InvalidError("seed has no effect without training, as nothing is then random", "seed", "param")
+            warnings.append(InputWarning("no_effect", "seed has no effect, as the network has no dropout"))
+        if plan.in_training_mode and not request.training:
+            message = "the model was exported in train mode, so it drops out or normalises by the batch in every call"
+            warnings.append(InputWarning("training_mode", f"{message}; export it after model.eval()"))
+        return warnings
+
+    @property
+    def _torch_dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.dtype) if self.dtype else None
+
+    def _on_graph(self, plan: ExecutionPlan, price: Pricing, finish: Finish, default_device: str) -> Task:
+        warnings = self.check_mode(plan)
+        if self.request.training and not plan.in_training_mode:
+            warnings.append(
+                InputWarning("no_effect", "training has no effect, as the network has no dropout or batch norm")
+            )
+        cost = plan.cost + price(plan.outputs) + Cost(reply=self.gradient_bytes())
+        self.network.limits.admit(cost)
+        device = self.place(cost, default_device)
+        weights = self.network.weights(device)
+        return Task(cost, lambda: self._reply(finish(self.run(plan, weights, device)), device, "graph", warnings))
+
+    def _on_onnxruntime(self, obstacle: str, outputs: list[str], price: Pricing, finish: Finish) -> Task:
+        """The outputs' shapes are known only after the run, so the rest of the request is checked then."""
+        request, network = self.request, self.network
+        declared = {
+            port.dtype for port in (network.graph.inputs | network.graph.outputs).values() if holds_floats(port)
+        }
+        unavailable = {
+            "grad": request.grad,
+            "training": request.training,
+            "seed": request.seed is not None,
+            "dtype": self.dtype and declared != {self.dtype},
+            "device": request.device not in (None, "auto", "cpu"),
+        }
+        if option := next((option for option, asked in unavailable.items() if asked), None):
+            raise onnx_runtime.refusal(option, obstacle, option)
+        check_inputs(network.graph.inputs, self.inputs, network.limits, named_axes=False)
+        model, inputs = network.onnx_model(outputs), {name: to_numpy(tensor) for name, tensor in self.inputs.items()}
+
+        def run() -> Document:
+            tensors = {name: to_torch(array) for name, array in model.run(inputs, outputs, network.limits).items()}
+            network.limits.admit(price({name: Spec.of(tensor) for name, tensor in tensors.items()}))
+            return self._reply(finish(Trace(RunResult(tensors, {}), {})), CPU, "onnxruntime", [])
+
+        return Task(onnx_runtime.nominal_cost(inputs), run)
+
+    def _reply(self, reply: Document, device: torch.device, runtime: str, warnings: list[InputWarning]) -> Document:
+        reply["warnings"] = [warning._asdict() for warning in self.warnings + warnings] + reply["warnings"]
+        return reply | {"version": self.network.version.number, "device": str(device), "runtime": runtime}
 
 
 @dataclass(frozen=True)
@@ -91,56 +176,15 @@ class Trace:
         cls, plan: ExecutionPlan, tensors: Mapping[str, Tensor], grad: Sequence[str], device: torch.device, seed: int
     ) -> "Trace":
         leaves = {name: tensors[name].detach().requires_grad_() for name in grad}
-        generator = (
-            torch.Generator(device).manual_seed(seed) if any(step.operation.random for step in plan.steps) else None
-        )
+        generator = torch.Generator(device).manual_seed(seed) if plan.random else None
         with torch.set_grad_enabled(bool(grad)):
             return cls(plan.run({**tensors, **leaves}, device, generator), leaves)
 
-    def backward(self, upstream: Sequence[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """The gradients of the leaves that these outputs depend on."""
-        outputs = self.result.outputs
-        reached = [(outputs[name], grad) for name, grad in upstream if outputs[name].requires_grad]
-        if not reached:
-            return {}
-        # Given upstream gradients instead of scalars, autograd would import sympy, which takes seconds.
-        with torch.enable_grad():
-            roots = [(output * grad.to(output.device, output.dtype)).sum() for output, grad in reached]
-        grads = torch.autograd.grad(roots, list(self.leaves.values()), allow_unused=True)
-        return {name: grad for name, grad in zip(self.leaves, grads, strict=True) if grad is not None}
-
-    def gradients(self, upstream: Sequence[tuple[str, Tensor]]) -> dict[str, Array]:
+    def gradients(self, upstream: Upstream) -> dict[str, Tensor]:
         """The gradient of every leaf, which is zero where the outputs do not depend on it."""
-        grads = self.backward(upstream)
-        return {
-            name: to_numpy(grads[name].contiguous() if name in grads else torch.zeros_like(leaf))
-            for name, leaf in self.leaves.items()
-        }
-
-
-def forward(network: StoredNetwork, document: Mapping[str, Any], default_device: str) -> Task:
-    request = parse(ForwardRequest, read_tensors(document))
-    call = Pass.of(network, request)
-    plan = call.plan(request.outputs)
-    upstream = _upstream(plan, request)
-    cost = plan.cost + Cost(reply=sum(spec.nbytes for spec in plan.outputs.values()) + call.gradient_bytes())
-    network.limits.admit(cost)
-    device = call.place(cost, default_device)
-    weights = network.weights(device)
-
-    def run() -> Document:
-        trace = call.run(plan, weights, device)
-        outputs = {name: to_numpy(tensor) for name, tensor in trace.result.outputs.items()}
-        grads = trace.gradients(upstream)
-        warnings = not_finite(outputs) or not_finite(grads, "the gradient of ")
-        return {"outputs": outputs, "grads": grads, **closing(network.version.number, device, warnings)}
-
-    return Task(cost, run)
-
-
-def closing(version: int, device: torch.device, warnings: Sequence[InputWarning]) -> Document:
-    """The fields that end every reply of a run."""
-    return {"version": version, "device": str(device), "warnings": [notice._asdict() for notice in warnings]}
+        outputs = self.result.outputs
+        pairs = ((outputs[name], grad if grad is None else grad.to(outputs[name])) for name, grad in upstream)
+        return gradients(pairs, self.leaves) if self.leaves else {}
 
 
 def not_finite(arrays: Mapping[str, Array], title: str = "") -> list[InputWarning]:
@@ -149,6 +193,20 @@ def not_finite(arrays: Mapping[str, Array], title: str = "") -> list[InputWarnin
             cause = "look for NaN, infinity or very large numbers in the inputs and weights"
             return [InputWarning("not_finite", f"{title}{clip(name)} is not finite; {cause}")]
     return []
+
+
+def rounded(given: Array, converted: Array, name: str, fix: str) -> list[InputWarning]:
+    """Warn where a tensor lost more than its last digits: it became a 16-bit float, or moved by half a unit."""
+    if given is converted or converted.dtype not in FLOATS:
+        return []
+    with np.errstate(invalid="ignore"):
+        error = np.abs(np.subtract(given, converted, dtype=np.float64))
+        changed = error > 0 if converted.itemsize == 2 else error >= 0.5
+    if not changed.any():
+        return []
+    place, value, index = first(changed, given, name)
+    message = f"{place} is {value}, which the network's {converted.dtype} rounds to {float(converted[index])}; {fix}"
+    return [InputWarning("rounded", message)]
 
 
 def read_upstream(name: str, tensor: WireTensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -168,14 +226,6 @@ def given_upstream(given: Mapping[str, WireTensor | None] | None, grad: object, 
             problem = f"{clip(name)} is not a differentiable output; {suggest(name, known)}"
             raise InvalidError(problem, f"grad_outputs.{name}", "grad")
     return upstream
-
-
-def _upstream(plan: ExecutionPlan, request: ForwardRequest) -> list[tuple[str, Tensor]]:
-    specs = {name: spec for name, spec in plan.outputs.items() if spec.dtype.is_floating_point}
-    if given := given_upstream(request.grad_outputs, request.grad, list(specs)):
-        return [(name, read_upstream(name, each, specs[name].shape, specs[name].dtype)) for name, each in given.items()]
-    wanted = specs if request.grad else {}
-    return [(name, torch.ones((), dtype=spec.dtype).expand(spec.shape)) for name, spec in wanted.items()]
 
 
 def _differentiated(network: StoredNetwork, asked: bool | list[str]) -> tuple[str, ...]:

@@ -1,16 +1,20 @@
 """The requests of the network operations."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
-from lossd.networks.layers import LossChoice, Seed
+from lossd.networks.layers import Seed
+from lossd.networks.loss_choice import MOST_TERMS, Losses, read_losses
 from lossd.networks.optimizers import Optimizer
-from lossd.validation import Model, TensorField
+from lossd.validation import Model, TensorField, parse, read_tensors
+from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import FloatName
 
 _Names = Annotated[list[str], Field(fail_fast=True)]
 _Count = Annotated[int, Field(ge=1, lt=2**53)]
+_PLACES = {str(place): place for place in range(MOST_TERMS)}
 
 
 class RunRequest(Model):
@@ -28,8 +32,10 @@ class ForwardRequest(RunRequest):
 
 
 class LossRequest(RunRequest):
-    targets: dict[str, TensorField] = Field(default_factory=dict, description="The loss's other inputs, by its names.")
-    loss: LossChoice | None = Field(None, description="Instead of the network's own; without a name, on top of it.")
+    targets: dict[str, TensorField] | list[dict[str, TensorField]] = Field(
+        default_factory=dict, description="The loss's other inputs, by its names. A list, for a list of losses."
+    )
+    loss: Losses | None = Field(None, description="Instead of the network's own; without a name, on top of it.")
 
 
 class EvaluateRequest(LossRequest):
@@ -54,3 +60,19 @@ class WeightsRequest(Model):
 
 class PruneRequest(Model):
     keep: _Count = Field(description="How many of the newest versions stay.")
+
+
+Request = TypeVar("Request", bound=LossRequest)
+
+
+def read_loss_request(model: type[Request], document: Mapping[str, Any]) -> Request:
+    targets, document = document.get("targets"), read_losses(document)
+    if isinstance(targets, Mapping) and targets and targets.keys() <= _PLACES.keys():  # a list, sent as safetensors
+        targets = [targets.get(str(place)) for place in range(1 + max(map(_PLACES.__getitem__, targets)))]
+    if not isinstance(targets, list | tuple):
+        return parse(model, read_tensors(document))
+    if len(targets) > MOST_TERMS or not all(isinstance(each, Mapping | None) for each in targets):
+        raise InvalidError("targets should be an object, or a list with an object for each loss", "targets", "input")
+    entries = {f"targets.{place}": each or {} for place, each in enumerate(targets)}
+    decoded = list(read_tensors(entries, tuple(entries)).values())
+    return parse(model, read_tensors({**document, "targets": decoded}))

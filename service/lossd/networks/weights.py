@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from lossd.networks.graph import Port
+from lossd.networks.graph import Port, holds_floats, type_of
 from lossd.networks.layers import widest
-from lossd.networks.stored import StoredNetwork, holds_floats, type_of
+from lossd.networks.stored import StoredNetwork
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, convert, values

@@ -6,11 +6,11 @@ from pathlib import Path
 from lossd.limits import Limits
 from lossd.store.backend import Parts
 from lossd.store.local import LocalBackend
-from lossd.store.records import Blob, Version, check_name
+from lossd.store.records import Blob, Version, check_name, digest_of
 from lossd.store.store import Store
 from lossd_client.errors import InvalidError
 
-__all__ = ["DEFAULT_LOCATION", "Blob", "Parts", "Store", "Version", "check_name", "open_store"]
+__all__ = ["DEFAULT_LOCATION", "Blob", "Parts", "Store", "Version", "check_name", "digest_of", "open_store"]
 
 DEFAULT_LOCATION = "~/.local/share/lossd"
 

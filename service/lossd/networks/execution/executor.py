@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from lossd.devices import to_torch
@@ -26,8 +27,7 @@ class Executor:
         self.graph = graph
         self._limits = limits
         self._weights = {name: _fixed(port) for name, port in (graph.parameters | graph.buffers).items()}
-        self._plans: dict[Hashable, ExecutionPlan] = {}
-        self._most_plans = 1 + min(64, _CACHED_NODES // (1 + len(graph.nodes)))
+        self._plans: LRUCache[Hashable, ExecutionPlan] = LRUCache(1 + min(64, _CACHED_NODES // (1 + len(graph.nodes))))
         self._lock = threading.Lock()
 
     def plan(
@@ -45,18 +45,16 @@ class Executor:
         """
         wanted = tuple(self.graph.outputs if outputs is None else outputs)
         key = (*((name, each.shape, each.dtype) for name, each in inputs.items()), training, gradients, wanted, dtype)
-        if plan := self._plans.get(key):
-            return plan
-        self._check_outputs(wanted)
+        with self._lock:
+            if plan := self._plans.get(key):
+                return plan
         # Tensors made in inference mode could not be used by a later run that wants gradients.
         with torch.inference_mode(False), torch.no_grad():
-            planner = self._planner(self._check_inputs(inputs), inputs, training, dtype)
+            planner = self._planner(check_inputs(self.graph.inputs, inputs, self._limits), inputs, training, dtype)
             plan = replace(planner.plan(self.graph.nodes, wanted, gradients), buffers=frozenset(self.graph.buffers))
         if planner.reusable:
             with self._lock:
                 self._plans[key] = plan
-                if len(self._plans) > self._most_plans:
-                    del self._plans[next(iter(self._plans))]
         return plan
 
     def dry_run(self) -> None:
@@ -76,47 +74,43 @@ class Executor:
         constants = {name: to_torch(array) for name, array in self.graph.constants.items()}
         return Planner(given, inputs, constants, self._limits, training, dtype)
 
-    def _check_outputs(self, wanted: Sequence[str]) -> None:
-        graph = self.graph
-        values = {*graph.outputs, *graph.inputs, *(name for node in graph.nodes for name in node.outputs if name)}
-        for name in wanted:
-            if name not in values:
-                raise InvalidError(f"the network has no output {clip(name)}; {suggest(name, graph.outputs)}")
 
-    def _check_inputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Spec]:
-        ports = self.graph.inputs
-        for name in inputs:
-            if name not in ports:
-                problem = f"the network has no input {clip(name)}; {suggest(name, ports)}"
-                raise InvalidError(problem, f"inputs.{name}", "input")
-        specs: dict[str, Spec] = {}
-        named_sizes: dict[str, int] = {}
-        for name, port in ports.items():
-            field = f"inputs.{name}"
-            if name not in inputs:
-                raise InvalidError(f"the input {clip(name)} is required", field, "input")
-            spec = Spec.of(inputs[name])
-            self._limits.check("max_rank", spec.rank, f"the rank of {clip(name)}", field)
-            if fault := _shape_fault(spec, port, named_sizes):
-                raise InvalidError(f"{clip(name)} has shape {spec}, but {fault}", field, "shape")
-            dtype = getattr(torch, port.dtype) if port.dtype else spec.dtype
-            if spec.dtype != dtype and not (spec.dtype.is_floating_point and dtype.is_floating_point):
-                raise DTypeError(f"{clip(name)} is {type_name(spec.dtype)}, but the network takes {port.dtype}", field)
-            specs[name] = spec.typed(dtype)
-        return specs
+def check_inputs(
+    ports: Mapping[str, Port], inputs: Mapping[str, Tensor], limits: Limits, *, named_axes: bool = True
+) -> dict[str, Spec]:
+    """The inputs' shapes, and the types that they are read as. With `named_axes`, axes of one name have one size."""
+    for name in inputs:
+        if name not in ports:
+            problem = f"the network has no input {clip(name)}; {suggest(name, ports)}"
+            raise InvalidError(problem, f"inputs.{name}", "input")
+    specs: dict[str, Spec] = {}
+    named_sizes: dict[str, int] | None = {} if named_axes else None
+    for name, port in ports.items():
+        field = f"inputs.{name}"
+        if name not in inputs:
+            raise InvalidError(f"the input {clip(name)} is required", field, "input")
+        spec = Spec.of(inputs[name])
+        limits.check("max_rank", spec.rank, f"the rank of {clip(name)}", field)
+        if fault := _shape_fault(spec, port, named_sizes):
+            raise InvalidError(f"{clip(name)} has shape {spec}, but {fault}", field, "shape")
+        dtype = getattr(torch, port.dtype) if port.dtype else spec.dtype
+        if spec.dtype != dtype and not (spec.dtype.is_floating_point and dtype.is_floating_point):
+            raise DTypeError(f"{clip(name)} is {type_name(spec.dtype)}, but the network takes {port.dtype}", field)
+        specs[name] = spec.typed(dtype)
+    return specs
 
 
 def _fixed(port: Port) -> Spec:
     return Spec(tuple(int(size or 0) for size in port.shape or ()), getattr(torch, port.dtype or "float32"))
 
 
-def _shape_fault(spec: Spec, port: Port, named_sizes: dict[str, int]) -> str | None:
+def _shape_fault(spec: Spec, port: Port, named_sizes: dict[str, int] | None) -> str | None:
     if port.shape is None:
         return None
     pairs = list(zip(port.shape, spec.shape, strict=False))
     if spec.rank != len(port.shape) or any(isinstance(due, int) and due != size for due, size in pairs):
         return "the network takes " + shown(["any" if due is None else due for due in port.shape]).replace("'", "")
     for due, size in pairs:
-        if isinstance(due, str) and named_sizes.setdefault(due, size) != size:
+        if named_sizes is not None and isinstance(due, str) and named_sizes.setdefault(due, size) != size:
             return f"its axis {clip(due)} is {named_sizes[due]} elsewhere"
     return None

@@ -60,7 +60,7 @@ class Step:
 @dataclass(frozen=True, slots=True)
 class RunResult:
     outputs: dict[str, Tensor]
-    buffers: dict[str, Tensor]  # the new values of those that training changed
+    buffers: dict[str, Tensor]  # the new values of those that training changed, unrounded
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +71,15 @@ class ExecutionPlan:
     outputs: dict[str, Spec]
     cost: Cost
     buffers: frozenset[str] = frozenset()
+
+    @property
+    def random(self) -> bool:
+        return any(step.operation.random for step in self.steps)
+
+    @property
+    def in_training_mode(self) -> bool:
+        """Whether it drops out, or normalises by the batch."""
+        return any(step.operation.random or step.operation.updates for step in self.steps)
 
     def run(
         self, tensors: Mapping[str, Tensor], device: torch.device, generator: torch.Generator | None = None
@@ -91,7 +100,7 @@ class ExecutionPlan:
                 check_deadline_in_backward(values[name])
             for name in self.buffers.intersection(updates):
                 values[name] = updates[name]
-                buffers[name] = updates[name].to(tensors[name].dtype)
+                buffers[name] = updates[name].to(torch.promote_types(tensors[name].dtype, updates[name].dtype))
             for name in step.frees:
                 del values[name]
         return RunResult({name: values[name] for name in self.outputs}, buffers)

@@ -127,19 +127,16 @@ class Planner:
         if name in self._known:
             return self._known[name]
         plan = self._plan_for([name], gradients=False)
-        spent = self._lookahead
-        self._lookahead = Cost(spent.memory + plan.cost.memory, spent.work + plan.cost.work)
-        self._limits.admit(self._lookahead)
-        if self._lookahead.memory > _LOOKAHEAD.memory or self._lookahead.work > _LOOKAHEAD.work:
-            raise LimitError(f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead")
-        require(
-            not any(step.operation.random for step in plan.steps), "its shape depends on random values", "unsupported"
-        )
+        require(not plan.random, "its shape depends on random values", "unsupported")
         for source in plan.sources:
             if source not in self._inputs:
                 problem = f"its shape depends on the values of {clip(source)}, which are not known before a run"
                 raise InputsNeededError(problem, code="unsupported")
             self.reusable = False
+        self._lookahead += plan.cost
+        self._limits.admit(self._lookahead)
+        if self._lookahead.memory > _LOOKAHEAD.memory or self._lookahead.work > _LOOKAHEAD.work:
+            raise LimitError(f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead")
         return plan.run(self._inputs, CPU).outputs[name]
 
     def _plan_for(self, outputs: Sequence[str], gradients: bool) -> ExecutionPlan:

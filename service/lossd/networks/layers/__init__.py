@@ -1,5 +1,5 @@
 """JSON layers into the graph form."""
 
-from lossd.networks.layers.definition import Definition, LossChoice, Seed, lower_definition, widest
+from lossd.networks.layers.definition import Definition, Seed, lower_definition, widest
 
-__all__ = ["Definition", "LossChoice", "Seed", "lower_definition", "widest"]
+__all__ = ["Definition", "Seed", "lower_definition", "widest"]

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from lossd.devices import to_numpy
 from lossd.limits import Limits, checkpoint
@@ -15,6 +15,7 @@ from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
 from lossd.networks.layers.lowering import GraphBuilder, Value, lower
 from lossd.networks.layers.options import Concat, Embedding, Flatten, Identity, Layer, Name, Size, Split, read_layer
+from lossd.networks.loss_choice import Losses, read_losses
 from lossd.networks.operators.spec import type_name
 from lossd.validation import Model, parse
 from lossd_client.errors import InvalidError, LossdError, clip, suggest
@@ -33,28 +34,13 @@ class Input(Model):
     )
 
 
-class LossChoice(Model):
-    """The loss on a network's output. A string is short for its name."""
-
-    name: str | None = Field(None, min_length=1, description="Leave it out if the output is a loss already.")
-    params: dict[str, Any] = Field(default_factory=dict)
-    output: str | dict[str, str] | None = Field(
-        None, description="The output that is the prediction; or several, by the names of the loss's inputs."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
-
-
 class Definition(Model):
     inputs: dict[Name, Input] = Field(min_length=1)
     layers: list[Annotated[Layer, Field(discriminator="type")]] = Field(min_length=1)
     outputs: Annotated[list[Name], Field(fail_fast=True)] | None = Field(
         None, min_length=1, description="By default the layers that nothing reads."
     )
-    loss: LossChoice | None = None
+    loss: Losses | None = None
     dtype: FloatName | None = Field(None, description="The weights' type; float32 unless an input declares another.")
     seed: Seed = Field(0, description="For the first weights, and for dropout and shuffling in training.")
 
@@ -119,7 +105,7 @@ def _read(document: Mapping[str, Any], limits: Limits) -> Definition:
     if isinstance(layers, list | tuple):
         limits.check("max_nodes", len(layers), "the number of layers", "layers")
         document = {**document, "layers": [read_layer(given, f"layers.{index}") for index, given in enumerate(layers)]}
-    return parse(Definition, document)
+    return parse(Definition, read_losses(document))
 
 
 def _read_input(name: str, given: Any) -> Input:
@@ -165,6 +151,9 @@ def _outputs(definition: Definition, sources: Mapping[str, list[str]]) -> list[s
 
 def _float_type(definition: Definition) -> str:
     declared = {each.dtype for each in definition.inputs.values() if each.dtype and "float" in each.dtype}
+    if definition.dtype and widest({*declared, definition.dtype}) != definition.dtype:
+        problem = f"an input is declared {widest(declared)}, but would be rounded to the network's {definition.dtype}"
+        raise InvalidError(f"{problem}; declare one type for both", "dtype", "dtype")
     return definition.dtype or widest(declared or {"float32"})
 
 

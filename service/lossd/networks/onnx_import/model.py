@@ -1,23 +1,22 @@
-"""From the bytes of an ONNX model to a checked graph and its weights."""
+"""From an ONNX model to a checked graph and its weights."""
 
 from collections.abc import Iterable
 
-from onnx import ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from lossd.limits import Limits
 from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
 from lossd.networks.onnx_import.nodes import read_nodes
-from lossd.networks.onnx_import.protos import parse_model, read_name, read_port, read_tensor
+from lossd.networks.onnx_import.protos import read_name, read_port, read_tensor
 from lossd.networks.onnx_import.weights import Kind, sort_tensors, untie_copies
 from lossd.networks.operators.spec import require
 from lossd_client.errors import clip
 from lossd_client.wire.dtypes import NAMES, Array
 
 
-def import_model(body: bytes | memoryview, limits: Limits) -> tuple[Graph, dict[str, Array]]:
+def import_model(model: ModelProto, limits: Limits) -> tuple[Graph, dict[str, Array]]:
     """The graph, and its parameters and buffers under the file's own names."""
-    model = parse_model(body, limits)
     nodes, literals = read_nodes(model, limits)
     require(not model.graph.sparse_initializer, "sparse initializers are not supported", "unsupported")
     limits.check("max_nodes", len(model.graph.initializer), "the number of initializers")

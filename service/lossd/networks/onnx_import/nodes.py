@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, defs
+from onnx import ModelProto, NodeProto, defs
 
 from lossd.limits import Limits, checkpoint
 from lossd.networks.graph import Node
@@ -19,7 +19,7 @@ OLDEST_OPSET, NEWEST_OPSET = 11, 29
 SUPPORTED = frozenset({*OPERATORS, "Constant", "SplitToSequence"})
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_MOST_LISTED = 100  # more than the standard has of unsupported operators
+_MOST_LISTED = 20
 _SEQUENCES = "the only use of a sequence that is supported is SequenceAt on the output of SplitToSequence"
 _CONSTANT_TYPES = {
     "value": None,
@@ -70,26 +70,15 @@ def read_nodes(model: ModelProto, limits: Limits) -> tuple[list[Node], dict[str,
 
 
 def _refuse_unsupported(protos: Iterable[NodeProto]) -> None:
-    found: dict[str, set[str]] = {"operators": set(), "subgraphs": set(), "custom domains": set()}
+    found = set()
     for proto in protos:
         op = clip(read_name(proto.op_type), 40)
         if proto.domain not in _STANDARD_DOMAINS:
-            found["custom domains"].add(f"{clip(proto.domain, 40)}.{op}")
-        elif any(each.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS) for each in proto.attribute):
-            found["subgraphs"].add(op)
+            found.add(f"{clip(proto.domain, 40)}.{op}")
         elif op not in SUPPORTED:
-            found["operators"].add(op)
-    fixes = {
-        "operators": "export the model without them",
-        "subgraphs": "export it without control flow",
-        "custom domains": "export it with standard operators only",
-    }
-    problems = [f"unsupported {kind}: {_listed(ops)} ({fixes[kind]})" for kind, ops in found.items() if ops]
-    require(not problems, "the model has " + "; ".join(problems), "unsupported")
-
-
-def _listed(ops: set[str]) -> str:
-    return ", ".join(sorted(ops)[:_MOST_LISTED]) + ", ..." * (len(ops) > _MOST_LISTED)
+            found.add(op)
+    listed = ", ".join(sorted(found)[:_MOST_LISTED]) + ", ..." * (len(found) > _MOST_LISTED)
+    require(not found, f"the model has operators that lossd's graph lacks ({listed})", "unsupported")
 
 
 def _opset(model: ModelProto) -> int:
@@ -101,7 +90,9 @@ def _opset(model: ModelProto) -> int:
         and all(defs.has(op, opset) and defs.get_schema(op, OLDEST_OPSET).since_version <= opset for op in ops)
     ):
         return opset
-    problem = f"the model has opset {opset}; export it with an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
+    problem = (
+        f"the model has opset {opset}, and lossd's graph needs an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
+    )
     raise InvalidError(problem, code="unsupported")
 
 

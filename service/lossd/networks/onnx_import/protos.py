@@ -1,6 +1,7 @@
 """Untrusted protocol buffers into plain values."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,17 @@ _FIELDS_PER_NODE = 64  # torch's exporter writes about 45, most of them notes on
 _LONGEST_NAME = 1024
 _PACKED_INTEGERS = (FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_UINT64)
 _VARINT, _LENGTH_PREFIXED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+_ATTRIBUTE_FIELDS = AttributeProto.DESCRIPTOR.fields_by_number
+_EXTERNAL_DATA = TensorProto.DESCRIPTOR.fields_by_name["external_data"]
+# A run of an attribute's floats, integers or short strings, each under its own tag. A forest has millions.
+_SHORT_STRINGS = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(16))
+_LIST_ENTRIES = re.compile(rb"(?:\x3d.{4}|\x40[\x80-\xff]{0,9}[\x00-\x7f]|\x4a(?:%s))++" % _SHORT_STRINGS, re.DOTALL)
+_RUN_BYTES = 1 << 20  # a longer match would hold the GIL too long
 
 
 def parse_model(body: bytes | memoryview, limits: Limits) -> ModelProto:
     try:
-        _price_parsing(memoryview(body), limits)
+        _check_before_parsing(memoryview(body), limits)
         model: ModelProto = ModelProto.FromString(body)
     except (DecodeError, IndexError, KeyError):
         raise UnreadableError(_UNREADABLE) from None
@@ -32,8 +39,8 @@ def parse_model(body: bytes | memoryview, limits: Limits) -> ModelProto:
     return model
 
 
-def _price_parsing(body: memoryview, limits: Limits) -> None:
-    """Two bytes of a file can parse to a hundred in memory, so its fields are counted before protobuf sees it."""
+def _check_before_parsing(body: memoryview, limits: Limits) -> None:
+    """Refuse a tensor that names a file, wherever it stands, and count the fields: two bytes can parse to a hundred."""
     pending: list[tuple[Any, int, int]] = [(ModelProto.DESCRIPTOR.fields_by_number, 0, len(body))]
     memory, nodes, fields_left = 2 * len(body), 0, _FIELDS_PER_NODE * max(limits.max_nodes, 1000)
     while pending:
@@ -42,6 +49,10 @@ def _price_parsing(body: memoryview, limits: Limits) -> None:
         while at < end:
             if (fields_left := fields_left - 1) < 0:
                 raise LimitError("the model holds more entries than its operators could need (LOSSD_MAX_NODES)")
+            if known is _ATTRIBUTE_FIELDS and (run := _LIST_ENTRIES.match(body, at, min(end, at + _RUN_BYTES))):
+                memory, at = memory + 16 * (run.end() - at), run.end()
+                checkpoint()
+                continue
             tag, at = _varint(body, at)
             if tag & 7 not in (_VARINT, _LENGTH_PREFIXED):
                 at += _FIXED_BYTES[tag & 7]
@@ -49,8 +60,17 @@ def _price_parsing(body: memoryview, limits: Limits) -> None:
             length, at = _varint(body, at)
             if tag & 7 == _VARINT:
                 continue
-            if (field := known.get(tag >> 3)) and field.message_type:
-                pending.append((field.message_type.fields_by_number, at, at + length))
+            if (field := known.get(tag >> 3)) is _EXTERNAL_DATA:
+                raise _external_data("a tensor of the model")
+            if field and field.message_type:
+                inner = field.message_type
+                pending.append(
+                    (
+                        _ATTRIBUTE_FIELDS if inner is AttributeProto.DESCRIPTOR else inner.fields_by_number,
+                        at,
+                        at + length,
+                    )
+                )
                 nodes += field.message_type is NodeProto.DESCRIPTOR
                 limits.check("max_nodes", nodes, "the count of operators so far")
             elif field and field.type in _PACKED_INTEGERS:
@@ -102,13 +122,14 @@ def read_port(value: ValueInfoProto) -> Port:
     return Port(dtype, shape if declared.HasField("shape") else None)
 
 
+def _external_data(subject: str) -> InvalidError:
+    fix = "upload with `lossd network put`, which inlines it, or export with external_data=False"
+    return InvalidError(f"{subject} is external data, kept in another file; {fix}", code="unsupported")
+
+
 def read_tensor(tensor: TensorProto, name: str, limits: Limits) -> Array:
-    if tensor.data_location == TensorProto.EXTERNAL or tensor.external_data:
-        raise InvalidError(
-            f"{clip(name)} is external data, kept in another file; upload with `lossd network put`, which inlines it, "
-            "or export with external_data=False",
-            code="unsupported",
-        )
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise _external_data(clip(name))
     dtype = _element_type(tensor.data_type, name)
     limits.check("max_rank", len(tensor.dims), f"the rank of {clip(name)}")
     limits.check("max_memory", math.prod(max(size, 1) for size in tensor.dims), f"the tensor {clip(name)}")

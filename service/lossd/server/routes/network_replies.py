@@ -4,10 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lossd.networks.layers import Definition, LossChoice
-from lossd.server.routes.openapi import CallWarning, ComputeReply
+from lossd.networks.layers import Definition
+from lossd.networks.loss_choice import Losses
+from lossd.server.routes.openapi import CallWarning
 from lossd.validation import TensorField
 
+_Runtime = Literal["graph", "onnxruntime"]
+_Number = float | Literal["NaN", "Infinity", "-Infinity"]
 _Shape = list[int | str | None] | None
 
 
@@ -36,6 +39,10 @@ class TensorType(BaseModel):
     shape: _Shape = Field(description="An axis of any length is null or a name.")
 
 
+class OutputType(TensorType):
+    classes: list[int | str] | None = Field(None, description="What its columns, or its indices, stand for.")
+
+
 class DescribedLayer(BaseModel):
     """A layer with all its options, or a node of an ONNX model."""
 
@@ -48,14 +55,20 @@ class DescribedLayer(BaseModel):
 
 
 class Network(VersionSummary):
+    runtime: _Runtime
+    runtime_reason: str | None = Field(description="What lossd's graph cannot hold, if onnxruntime runs the model.")
     batched: bool = Field(description="Whether the shapes of inputs, layers and outputs leave out the batch axis.")
     inputs: dict[str, TensorType]
-    outputs: dict[str, TensorType]
+    outputs: dict[str, OutputType]
     parameters: dict[str, TensorType]
     buffers: dict[str, TensorType]
     layers: list[DescribedLayer]
-    loss: LossChoice | None
+    loss: Losses | None
     definition: Definition | None
+
+
+class NetworkStored(Network):
+    warnings: list[CallWarning]
 
 
 class NetworkWithHistory(Network):
@@ -70,13 +83,33 @@ class _Ran(BaseModel):
 
 
 class ForwardReply(_Ran):
+    runtime: _Runtime
     outputs: dict[str, TensorField]
     grads: dict[str, TensorField]
 
 
-class EvaluateReply(ComputeReply):
-    version: int
+class NetworkTotals(BaseModel):
+    """Each adds up across batches. `sum` and `weight` are absent where rows interact, the counts without labels."""
+
+    sum: _Number | None = None
+    weight: _Number | None = None
+    correct: int | None = None
+    counted: int | None = None
+
+
+class LossTerm(BaseModel):
+    name: str | None
+    output: str
+    weight: float
+    loss: _Number = Field(description="Before its weight.")
+    totals: NetworkTotals | None = None
+    metrics: dict[str, float]
+
+
+class EvaluateReply(ForwardReply):
+    totals: NetworkTotals | None = None
     metrics: dict[str, float] = Field(description="`accuracy`, where the targets are class labels.")
+    terms: list[LossTerm] | None = Field(None, description="For a list of losses.")
 
 
 class TrainReply(_Ran):

@@ -49,7 +49,7 @@ _EXAMPLE = {
 }
 _INPUTS = {"inputs": {"x": [[0.5, -1.0], [2.0, 0.0]]}}
 _BATCH = _INPUTS | {"targets": {"target": [0, 2]}}
-_PUT_SCHEMAS = schemas(Definition, replies.Network, binary=False, example=_EXAMPLE)
+_PUT_SCHEMAS = schemas(Definition, replies.NetworkStored, binary=False, example=_EXAMPLE)
 _PUT_SCHEMAS["requestBody"]["content"][ONNX_MEDIA_TYPE] = BINARY
 
 

@@ -56,14 +56,15 @@ class _Reader:
                         raise ValueError
                     value = self._read_tensor(value, exact=declared in ("int64", "INT64", "UINT64"))
                 else:
-                    value = self._read_list(value)
+                    value = self._read_list(value, of_sections=key == "targets")
             document[key] = value
         return document
 
-    def _read_list(self, source: Any) -> list[Any]:
+    def _read_list(self, source: Any, *, of_sections: bool) -> list[Any]:
         self.arrays += 1
         return [
-            self.read_object(item, holds_tensors=False) if type(item) is simdjson.Object else item for item in source
+            self.read_object(item, holds_tensors=of_sections) if type(item) is simdjson.Object else item
+            for item in source
         ]
 
     def _read_tensor(self, source: Any, *, exact: bool) -> UntypedTensor:
