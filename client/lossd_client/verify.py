@@ -115,13 +115,20 @@ def compare(
 
 
 def vectors(
-    name: str, *, dtype: Any = "float32", seed: int = 0, strict: bool = False, timeout: Timeout = ...
+    name: str,
+    *,
+    dtype: Any = "float32",
+    seed: int = 0,
+    strict: bool = False,
+    grad: Sequence[str] | None = None,
+    timeout: Timeout = ...,
 ) -> Call[list[Document]]:
     """Test vectors, as JSON values. Each has a `request`, the numbers to `expect`, and the error `allowed`.
 
-    `strict` adds kinks, a mean over nothing, and inputs on which common kernels lose their accuracy.
+    `strict` adds kinks, a mean over nothing, and inputs on which common kernels lose their accuracy. `grad`
+    names the inputs whose gradients are asked for, if not the predictions that training changes.
     """
-    query = option({"dtype": dtype, "seed": seed, "strict": strict})
+    query = option({"dtype": dtype, "seed": seed, "strict": strict}) | ({"grad": list(grad)} if grad else {})
     return Call(
         "GET /v1/losses/{name}/vectors", itemgetter("vectors"), timeout, name, query=query, decode=_decode_lines
     )

@@ -1,134 +1,148 @@
 """Checking a loss written in Python, in one line of a test."""
 
-import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Literal, TypeAlias, get_args
 
-import torch
-
-from lossd.devices import to_torch
 from lossd.engine.catalogue import find
 from lossd.limits import default_limits
 from lossd.spec.declaration import Loss
 from lossd.verify import diagnosis, vectors
-from lossd.verify.suite import BreakdownError, SuiteResult
+from lossd.verify.python_function import PythonFunction
+from lossd.verify.suite import SuiteResult
+from lossd.verify.user_function import FunctionLoss, as_loss
 from lossd_client.errors import InvalidError, clip
 from lossd_client.verify import Verdict
 from lossd_client.wire.dtypes import name_of
 from lossd_client.wire.json_form import Document
 
-__all__ = ["assert_loss"]
+__all__ = ["assert_loss", "verify"]
+
+Arrays: TypeAlias = Literal["torch", "numpy", "jax"]
+LossOrFunction: TypeAlias = str | Callable[..., Any]
 
 
 def assert_loss(
     function: Callable[..., Any],
-    name: str,
+    name: LossOrFunction,
     *,
-    arrays: Literal["torch", "numpy"] = "torch",
-    dtype: Any = "float32",
+    inputs: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    arrays: Arrays = "torch",
+    dtype: Any = None,
     device: str = "cpu",
-    grad: bool = True,
+    grad: bool | str | Sequence[str] = True,
     strict: bool = False,
     seed: int = 0,
-) -> None:
-    """Run the test vectors of the loss `name` through `function`, and fail with a diagnosis if any answer is wrong.
+) -> SuiteResult:
+    """Run test vectors through `function`, and fail with a diagnosis if any answer is wrong.
+
+    `name` is a loss's name, whose vectors are run, and the call of `inputs` and `params` too if they are given. Or it
+    is your own torch function, which is run in float64 on `inputs` and on variations of them.
 
     `function` gets the required inputs in order, and optional inputs and parameters by keyword. A vector is skipped
-    if it needs a keyword that `function` lacks, or if `function` raises NotImplementedError.
+    if it needs a keyword that `function` lacks, or if `function` raises NotImplementedError. A pass prints and returns
+    how many were.
 
-    With torch, the tensors are on `device` and gradients come from autograd. With numpy, `function` returns the loss,
-    or the loss and the gradients of its sum: an array for the first prediction, or a dict by input name.
+    `grad` is true, false or the names of the inputs to check. With torch and JAX, gradients come from autograd. With
+    numpy, `function` returns the loss, or the loss and the gradients of its sum: an array for the first prediction, or
+    a dict by input name. `dtype` is by default that of `inputs`, or float32.
     """
     __tracebackhide__ = True
-    if arrays not in ("torch", "numpy"):
-        raise InvalidError(f"arrays is {clip(arrays)!r}, but must be 'torch' or 'numpy'", "arrays", "param")
-    loss, limits = find(name), default_limits()
-    chosen = vectors.prepare(name, name_of(dtype) or dtype, seed, limits, strict=strict).run()["vectors"]
-    caller = _Caller(function, loss)
+    if arrays not in get_args(Arrays):
+        raise InvalidError(f"arrays is {clip(arrays)!r}, but must be 'torch', 'numpy' or 'jax'", "arrays", "param")
+    if params and not inputs:
+        raise InvalidError("params belong to the call that inputs give; pass inputs too", "params", "param")
+    loss, limits = _loss_of(name, inputs, params), default_limits()
+    own = loss if isinstance(loss, FunctionLoss) else None
+    dtype, checked = dtype and (name_of(dtype) or dtype), _checked(grad, inputs if own else None)
+
+    chosen: Iterable[Document] = ()
+    if inputs:
+        chosen = list(vectors.of_call(loss, inputs, params or {}, limits, dtype=dtype, seed=seed, grad=checked))
+    if not own:
+        dtype = dtype or next((name_of(each["request"]["inputs"][loss.prediction].dtype) for each in chosen), "float32")
+        vectors.check_choices(loss, dtype, seed, checked)
+        chosen = chain(chosen, _declared(loss, dtype, seed, strict, checked))
 
     def judge(request: Document, candidate: Document) -> Verdict:
-        return Verdict._of(diagnosis.prepare(name, request | {"candidate": candidate}, limits, "cpu").run())
+        return Verdict._of(diagnosis.prepare(loss, request | {"candidate": candidate}, limits, "cpu").run())
 
     result = SuiteResult()
-    implementation = partial(_with_torch, caller, device) if arrays == "torch" else partial(_with_numpy, caller)
-    result.run((vector for vector in chosen if grad or not vector["request"]["grad"]), implementation, judge)
+    tested = PythonFunction(function, loss, arrays, device, own.constants if own else {}, not isinstance(grad, bool))
+    result.run(chosen, tested.answer, judge)
+    title = getattr(function, "__name__", "the function")
     if not result.ok:
         raise AssertionError(
-            f"{getattr(function, '__name__', 'the function')} is not {name}\n{result}"
-        ) from caller.error
+            f"{title} is not {loss.name}\n{result}{_gradient_hint(result, own, checked)}"
+        ) from tested.first_error
+    values_only = "; autograd cannot go through the reference, so only values were checked"
+    print(f"{title} against {loss.name}{values_only * bool(own and grad and not own.differentiable)}\n{result}")
+    return result
 
 
-class _Caller:
-    def __init__(self, function: Callable[..., Any], loss: Loss) -> None:
-        self.function, self.loss = function, loss
-        self.error: Exception | None = None
-        # A module's own signature takes any keyword, whatever its forward does.
-        signed = function.forward if isinstance(function, torch.nn.Module) else function
-        try:
-            self.takes = dict(inspect.signature(signed).parameters)
-        except ValueError:  # written in C
-            self.takes = {"": inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)}
-
-    def __call__(self, inputs: dict[str, Any], keywords: dict[str, Any], hint: str = "") -> Any:
-        """The function's result, or NotImplemented."""
-        required = [inputs[name] for name, declared in self.loss.inputs.items() if declared.required]
-        keywords = keywords | {name: value for name, value in inputs.items() if not self.loss.inputs[name].required}
-        if not (keywords.keys() <= self.takes.keys() or any(p.kind is p.VAR_KEYWORD for p in self.takes.values())):
-            return NotImplemented
-        # Where the function has a default of its own, that is under test too.
-        defaults = {name: None for name, declared in self.loss.inputs.items() if not declared.required}
-        defaults |= {name: param.default for name, param in self.loss.params.items()}
-        unset = list(self.takes.values())[len(required) :]
-        keywords = {p.name: defaults[p.name] for p in unset if p.default is p.empty and p.name in defaults} | keywords
-        try:
-            return self.function(*required, **keywords)
-        except NotImplementedError:
-            return NotImplemented
-        except Exception as error:
-            self.error = error
-            raise BreakdownError(f"raised {type(error).__name__}: {clip(error, 200)}{hint}") from None
-
-
-def _with_torch(call: _Caller, device: str, vector: Document) -> Document | None:
-    request = vector["request"]
-    inputs = {name: to_torch(array.copy()).to(device) for name, array in request["inputs"].items()}
-    leaves = {name: inputs[name].requires_grad_() for name in request["grad"]}
-    with torch.enable_grad():
-        # Copies, since fused kernels often write the gradient over their input.
-        result = call({name: tensor.clone() for name, tensor in inputs.items()}, request["params"], _NUMPY_HINT)
-    if result is NotImplemented:
-        return None
-    outputs = dict(zip(call.loss.outputs, result if isinstance(result, tuple) else (result,), strict=False))
-    main = outputs.get(call.loss.outputs[0])
-    if not isinstance(main, torch.Tensor):
-        raise BreakdownError(f"returned a {type(main).__name__}, not a torch tensor{_NUMPY_HINT}")
-    if not leaves:
-        return {"outputs": outputs}
-    if not main.requires_grad:
-        raise BreakdownError("returned a loss that autograd cannot differentiate; grad=False checks values alone")
-    upstream = torch.ones_like(main)
-    for array in request.get("grad_outputs", {}).values():
-        if array.size == main.numel():  # otherwise the output's shape is wrong, and will be reported
-            upstream = to_torch(array).to(main).reshape(main.shape)
-    grads = torch.autograd.grad(main, list(leaves.values()), upstream, materialize_grads=True)
-    return {"outputs": outputs, "grads": dict(zip(leaves, grads, strict=True))}
+def verify(
+    reference: LossOrFunction,
+    inputs: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    *,
+    candidate: Mapping[str, Mapping[str, Any]],
+    grad: Sequence[str] | bool = False,
+    grad_outputs: Mapping[str, Any] | None = None,
+    hessian: Sequence[str] | bool = False,
+    dtype: Any = None,
+    device: str | None = None,
+    decimals: int | None = None,
+    input_decimals: int | None = None,
+) -> Verdict:
+    """`Client.verify` in this process, where the reference may also be your own torch function."""
+    loss = _loss_of(reference, inputs, params)
+    if isinstance(loss, FunctionLoss):
+        params = loss.options(params or {})
+        if not loss.differentiable and isinstance(candidate, Mapping) and candidate.get("grads"):
+            message = f"autograd cannot go through the reference {loss.name}, so it has no gradient to compare with"
+            raise InvalidError(message, "candidate.grads", "candidate")
+    request = {
+        "inputs": dict(inputs),
+        "params": dict(params or {}),
+        "candidate": candidate,
+        "grad": grad,
+        "grad_outputs": grad_outputs,
+        "hessian": hessian,
+        "dtype": dtype,
+        "device": device,
+        "decimals": decimals,
+        "input_decimals": input_decimals,
+    }
+    return Verdict._of(diagnosis.prepare(loss, request, default_limits(), "cpu").run())
 
 
-_NUMPY_HINT = '; for a numpy function, pass arrays="numpy"'
+@lru_cache(maxsize=4)
+def _declared(loss: Loss, dtype: str, seed: int, strict: bool, grad: tuple[str, ...] | None) -> list[Document]:
+    """Tests often try several kernels against one loss."""
+    task = vectors.prepare(loss.name, dtype, seed, default_limits(), strict=strict, grad=grad)
+    return list(task.run()["vectors"])
 
 
-def _with_numpy(call: _Caller, vector: Document) -> Document | None:
-    request = vector["request"]
-    upstream = {"grad_outputs": request["grad_outputs"][call.loss.outputs[0]]} if "grad_outputs" in request else {}
-    result = call({name: array.copy() for name, array in request["inputs"].items()}, request["params"] | upstream)
-    if result is NotImplemented:
-        return None
-    parts, count = result if isinstance(result, tuple) else (result,), len(call.loss.outputs)
-    outputs = dict(zip(call.loss.outputs, parts, strict=False))
-    if not request["grad"]:
-        return {"outputs": outputs}
-    if len(parts) <= count:
-        return None
-    grads = parts[count] if isinstance(parts[count], dict) else {request["grad"][0]: parts[count]}
-    return {"outputs": outputs, "grads": grads}
+def _loss_of(reference: LossOrFunction, inputs: Mapping[str, Any] | None, params: Mapping[str, Any] | None) -> Loss:
+    if inputs is not None and not isinstance(inputs, Mapping):
+        raise InvalidError("inputs must be a dict of tensors by name, in the order of the arguments", "inputs", "input")
+    if not callable(reference):
+        return find(reference)
+    if not inputs:
+        raise InvalidError("a function as the reference needs inputs, which show how to call it", "inputs", "input")
+    return as_loss(reference, inputs, params or {})
+
+
+def _checked(grad: bool | str | Sequence[str], inputs: Mapping[str, Any] | None) -> tuple[str, ...] | None:
+    """The inputs whose gradients are checked, or None for the usual ones. A user's own inputs may say which."""
+    if not isinstance(grad, bool):
+        return (grad,) if isinstance(grad, str) else tuple(grad or ())
+    marked = [name for name, value in (inputs or {}).items() if getattr(value, "requires_grad", False)]
+    return (tuple(marked) or None) if grad else ()
+
+
+def _gradient_hint(result: SuiteResult, own: FunctionLoss | None, checked: Collection[str] | None) -> str:
+    several = own and checked is None and any(len(failure.request["grad"]) > 1 for failure in result.failures)
+    return "\nthe gradient by every float input was checked; grad=[...] names those that matter" if several else ""

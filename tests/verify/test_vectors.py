@@ -1,57 +1,32 @@
-from unittest.mock import patch
-
 import mpmath
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from lossd.engine.call import bind
 from lossd.engine.catalogue import losses
 from lossd.testing import assert_loss
 from lossd.verify import vectors
-from lossd.verify.faults import FAULTS
-from lossd.verify.reference import Reference
 from lossd_client.wire import json_form
 from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
 
 TORCH_HAS = [name for name in losses() if hasattr(functional, name)]
 COMMON = ("cross_entropy", "binary_cross_entropy_with_logits", "huber_loss")
-UNEXPOSED = {
-    # The other frameworks agree on every vector that translates.
-    **{name: {"framework"} for name in ("softmax", "hinge_embedding_loss", "multi_margin_loss", "pml.NTXentLoss")},
-    **{name: {"framework"} for name in ("supervised_contrastive_loss", "torch.cosine_embedding_loss")},
-    "paddle.dice_loss": {"framework", "upstream-misapplied"},
-    # A mean with ignored labels is refused.
-    "paddle.nll_loss": {"ignored-counted-in-mean"},
-    # Gaps in the vectors or in the fault.
-    **{f"{prefix}.triplet_margin_loss": {"grad-at-zero"} for prefix in ("optax", "paddle", "torch")},
-    "keras.Dice": {"upstream-misapplied"},
-    "keras.Tversky": {"upstream-misapplied"},
-    "paddle.huber_loss": {"broadcast-all-pairs"},
-    "paddle.npair_loss": {"exp-overflow"},
-}
+UNEXPOSED = {}
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 
 def unexposed(name, dtype):
     """The faults that no vector shows. Each vector's own answer must pass on the way."""
-    loss, made = losses()[name], vectors_of(name, dtype, strict=True)
-    hidden = {slug: fault for slug, fault in FAULTS.items() if fault.applies_to(loss)}
+    made, hidden = vectors_of(name, dtype, strict=True), None
     for case, vector in made.items():
-        if hidden and not (case.endswith("/forward") and case.removesuffix("/forward") in made):
-            with patch("lossd.verify.search.FAULTS", hidden):  # a fault that has shown need not be tried again
-                reply = verify(name, vector["request"], vector["expect"])
+        twin = case.endswith("/forward") and case.removesuffix("/forward") in made
+        if hidden != set() and not twin and vector["group"] != "large":
+            reply = verify(name, vector["request"], vector["expect"])
             assert reply["verdict"] == "pass", vector["id"]
-            applied = {slug for slug, fault in hidden.items() if fault.applies_to(loss, family_in(name, vector))}
-            hidden = {slug: hidden[slug] for slug in hidden if slug not in applied or slug in reply["undetectable"]}
-    return set(hidden)
-
-
-def family_in(name, vector):
-    """An option can change which loss a name stands for, as from_logits does."""
-    return Reference(bind(losses()[name], vector["request"], LIMITS), {}, LIMITS).family
+            hidden = set(reply["undetectable"]) if hidden is None else hidden & set(reply["undetectable"])
+    return hidden
 
 
 @pytest.mark.parametrize("name", every_loss("cross_entropy"))

@@ -1,10 +1,11 @@
 """`lossd verify`, `lossd compare`, `lossd vectors` and `lossd check`."""
 
+import runpy
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -13,7 +14,8 @@ from lossd import local
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
 from lossd.verify.program import Program
-from lossd.verify.suite import BreakdownError, SuiteResult
+from lossd.verify.suite import BreakdownError, Judge, SuiteResult
+from lossd_client.client import Methods
 from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.output_files import output_file
 from lossd_client.verify import Verdict
@@ -24,11 +26,16 @@ from lossd_client.wire.tensors import read_tensor, values
 commands = typer.Typer()
 
 Name = Annotated[str, typer.Argument(help="The loss.")]
+NameOrFunction = Annotated[str, typer.Argument(help="The loss, or your own torch function as FILE.py:FUNCTION.")]
 Case = Annotated[
     typer.FileBinaryRead, typer.Argument(help="A request, as JSON or .safetensors; - reads JSON from stdin.")
 ]
-VectorType = Annotated[str, typer.Option("--dtype", help="float64, float32, float16 or bfloat16.")]
+VectorType = Annotated[str | None, typer.Option("--dtype", help="float64, float32 (the default), float16 or bfloat16.")]
 Seed = Annotated[int, typer.Option(help="Another seed gives other numbers in the same cases.")]
+Grad = Annotated[list[str] | None, typer.Option(help="An input whose gradient is checked, in place of the usual ones.")]
+Inputs = Annotated[
+    typer.FileBinaryRead | None, typer.Option(help="A request of your own to run too. A function needs one.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Add kinks, empty means, and inputs on which torch is wrong.")]
 
 _FIELDS = (
@@ -48,7 +55,7 @@ _LONGEST_VECTOR = 16 << 20  # bytes
 
 
 @commands.command()
-def verify(name: Name, case: Case, url: Url = None, as_json: AsJson = False) -> None:
+def verify(name: NameOrFunction, case: Case, url: Url = None, as_json: AsJson = False) -> None:
     """Judge another implementation's numbers, and name the cause if they are wrong.
 
     The case holds `inputs`, `params` and your `candidate`, with its `outputs` and `grads`.
@@ -58,8 +65,14 @@ def verify(name: Name, case: Case, url: Url = None, as_json: AsJson = False) -> 
       lossd verify cross_entropy case.json
     """
     request = _read(case, required=("inputs", "candidate"))
-    with common.connect(url) as client:
-        verdict = client.verify(name, **request)
+    if function := _function(name):
+        from lossd import testing
+
+        verdict = testing.verify(function, **request)
+        common.print_warnings(verdict.warnings)
+    else:
+        with common.connect(url) as client:
+            verdict = client.verify(name, **request)
     if as_json:
         common.print_json(asdict(verdict))
     else:
@@ -91,10 +104,12 @@ def compare(name: Name, case: Case, url: Url = None, as_json: AsJson = False) ->
 
 @commands.command()
 def vectors(
-    name: Name,
-    dtype: VectorType = "float32",
+    name: NameOrFunction,
+    dtype: VectorType = None,
     seed: Seed = 0,
     strict: Strict = False,
+    grad: Grad = None,
+    inputs: Inputs = None,
     out: Annotated[Path | None, typer.Option(help="A file to write, instead of standard output.")] = None,
     force: Force = False,
     url: Url = None,
@@ -108,9 +123,8 @@ def vectors(
     """
     common.check_force(force, out)
     with common.connect(url) as client:
-        lines = [
-            json_form.encode(vector) + b"\n" for vector in client.vectors(name, dtype=dtype, seed=seed, strict=strict)
-        ]
+        chosen, _ = _suite(client, name, inputs, dtype, seed, strict, grad)
+        lines = [json_form.encode(vector) + b"\n" for vector in chosen]
     if out:
         with output_file(out, is_ours=_is_vectors, force=force) as draft:
             draft.write_bytes(b"".join(lines))
@@ -121,11 +135,13 @@ def vectors(
 
 @commands.command()
 def check(
-    name: Name,
+    name: NameOrFunction,
     command: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARGUMENT]...", help="Your implementation.")],
-    dtype: VectorType = "float32",
+    dtype: VectorType = None,
     seed: Seed = 0,
     strict: Strict = False,
+    grad: Grad = None,
+    inputs: Inputs = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for each answer.")] = 20,
     url: Url = None,
     as_json: AsJson = False,
@@ -138,15 +154,12 @@ def check(
     \b
     Example:
       lossd check cross_entropy --dtype float32 -- node examples/kernel.js
+      lossd check reference.py:my_loss --inputs case.json -- ./my-kernel
     """
     result = SuiteResult()
     # The vectors are unusual on purpose, so warnings about them say nothing of the program.
     with local.connect(url, on_warning=lambda _: None) as client:
-
-        def judge(request: Document, candidate: Document) -> Verdict:
-            return client.verify(name, **request, candidate=candidate)
-
-        chosen = client.vectors(name, dtype=dtype, seed=seed, strict=strict)
+        chosen, judge = _suite(client, name, inputs, dtype, seed, strict, grad)
         with Program(command, timeout) as program:
             result.run(chosen, program.answer, judge)
             try:
@@ -156,6 +169,68 @@ def check(
                 result.breakdown = f"it {error}"
     common.print_json(result.document()) if as_json else print(result)
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _suite(
+    client: Methods,
+    name: str,
+    case: typer.FileBinaryRead | None,
+    dtype: str | None,
+    seed: int,
+    strict: bool,
+    grad: list[str] | None,
+) -> tuple[list[Document], Judge]:
+    """The vectors of a loss or of the user's function, and what gives verdicts on them."""
+
+    def judge(request: Document, candidate: Document) -> Verdict:
+        return client.verify(name, **request, candidate=candidate)
+
+    function = _function(name)
+    if function and not case:
+        raise InvalidError("a function as the reference needs --inputs, which show how to call it")
+    declared = [] if function else client.vectors(name, dtype=dtype or "float32", seed=seed, strict=strict, grad=grad)
+    if not case:
+        return declared, judge
+
+    from lossd.engine.catalogue import find
+    from lossd.limits import default_limits
+    from lossd.verify import diagnosis
+    from lossd.verify.user_function import FunctionLoss, as_loss
+    from lossd.verify.vectors import of_call
+
+    request = _read(case, required=("inputs",))
+    inputs, params = request["inputs"], request.get("params") or {}
+    loss = as_loss(function, inputs, params) if function else find(name)
+    grad = grad or (request["grad"] if isinstance(request.get("grad"), list) else None)
+    dtype = dtype or request.get("dtype")
+    given = list(of_call(loss, inputs, params, default_limits(), dtype=dtype, seed=seed, grad=grad))
+    if not isinstance(loss, FunctionLoss):
+        return given + declared, judge
+    # The program is told every parameter, also those that the search leaves alone.
+    told = [vector | {"request": vector["request"] | {"params": params}} for vector in given]
+    return told, lambda request, candidate: Verdict._of(
+        diagnosis.prepare(
+            loss, request | {"params": loss.options(params), "candidate": candidate}, default_limits(), "cpu"
+        ).run()
+    )
+
+
+def _function(name: str) -> Callable[..., Any] | None:
+    """The function that FILE.py:FUNCTION names. It runs in this process, never on a server."""
+    file, colon, attribute = name.rpartition(":")
+    if not colon:
+        return None
+    if not Path(file).is_file():
+        raise InvalidError(f"there is no file {clip(file)}; name a function as FILE.py:FUNCTION")
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    try:
+        names = runpy.run_path(file)
+    except Exception as error:
+        raise InvalidError(f"{clip(file)} raised {type(error).__name__}: {clip(error, 200)}") from None
+    functions = {key: value for key, value in names.items() if callable(value)}
+    if attribute not in functions:
+        raise InvalidError(f"{clip(file)} has no function {clip(attribute)}; {suggest(attribute, functions)}")
+    return functions[attribute]
 
 
 def _is_vectors(path: Path) -> bool:
@@ -176,8 +251,9 @@ def _read(case: typer.FileBinaryRead, required: Collection[str]) -> Document:
     for field in required:
         if field not in request:
             raise InvalidError(f"{source} has no {field}")
-    if not isinstance(request.get("params") or {}, dict):
-        raise InvalidError(f"the params in {source} must be an object")
+    for field in ("inputs", "params"):
+        if not isinstance(request.get(field) or {}, dict):
+            raise InvalidError(f"the {field} in {source} must be an object")
     return request
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, TypeAlias
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from lossd.spec import PLUS_OR_MINUS_ONE, Content, Kind, Role, When
+from lossd.spec import PLUS_OR_MINUS_ONE, Content, Kind, Option, Role, When
 from lossd.spec.roles import BINARY_LOGITS, CLASS_IDS, LOGITS, PROBABILITIES, TARGET_DISTRIBUTION
 from lossd_client.wire.dtypes import FloatName
 
@@ -18,7 +18,9 @@ def _nonzero(number: float) -> float:
 
 
 Nonzero: TypeAlias = Annotated[float, AfterValidator(_nonzero)]
-Axes: TypeAlias = Annotated[int | list[int] | None, Field(description="The axis or axes to reduce; null for all.")]
+Axes: TypeAlias = Annotated[
+    int | list[int] | None, Field(description="The axis or axes to reduce; null for all."), Option.AXIS
+]
 Cast: TypeAlias = Annotated[FloatName | None, Field(description="The type to convert to first.")]
 LogTarget: TypeAlias = Annotated[bool, Field(description="Whether the target holds logarithms.")]
 ZeroInfinity: TypeAlias = Annotated[bool, Field(description="Replace an infinite loss by 0.")]

@@ -24,9 +24,10 @@ class Option(Enum):
     Z_LOSS = "lse_square_scale"
     BLANK = "blank"
     OUTPUT_TYPE = "dtype"
+    AXIS = "dim"
 
 
-Axis = Annotated[int, Field(description="The class axis.")]
+Axis = Annotated[int, Field(description="The class axis."), Option.AXIS]
 Blank = Annotated[int, Field(description="The class that stands for no label."), Option.BLANK]
 Delta = Annotated[float, Field(ge=0, description="The error at which the square gives way to a line.")]
 Epsilon = Annotated[float, Field(description="A small number, placed as the formula shows.")]

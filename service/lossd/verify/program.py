@@ -15,7 +15,7 @@ from lossd_client.errors import InvalidError, clip
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
 
-_LONGEST_ANSWER = 16 << 20  # bytes; the longest right one is under 2 MiB
+_LONGEST_ANSWER = 64 << 20  # bytes
 _CHUNK = 1 << 16
 _STDERR_BYTES, _STDERR_LINES = 2000, 8
 _POLL_SECONDS = 0.2

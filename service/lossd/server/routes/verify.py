@@ -80,6 +80,7 @@ class _VectorsQuery(BaseModel):
     dtype: FloatName = "float32"
     seed: int = Field(0, ge=0, lt=1 << 63)
     strict: bool = Field(False, description="Add kinks, empty means, and inputs on which torch is wrong.")
+    grad: list[str] | None = Field(None, description="The inputs whose gradients are asked for, if not the usual ones.")
 
 
 _EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "dtype": "float32"}
@@ -111,7 +112,7 @@ async def compare_loss(name: Name) -> Response:
 )
 async def loss_vectors(name: Name, query: Annotated[_VectorsQuery, Query()]) -> Response:
     def prepare(service: Service, _: Incoming) -> Task:
-        return vectors.prepare(name, query.dtype, query.seed, service.settings, strict=query.strict)
+        return vectors.prepare(name, query.dtype, query.seed, service.settings, strict=query.strict, grad=query.grad)
 
     return Job(prepare, _as_lines)
 

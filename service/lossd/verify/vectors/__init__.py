@@ -1,5 +1,6 @@
-"""Seeded test vectors for any loss, made from its declaration alone."""
+"""Seeded test vectors for any loss, made from its declaration alone or from a call that the user brings."""
 
-from lossd.verify.vectors.answers import prepare
+from lossd.verify.vectors.answers import check_choices, prepare
+from lossd.verify.vectors.variations import of_call
 
-__all__ = ["prepare"]
+__all__ = ["check_choices", "of_call", "prepare"]

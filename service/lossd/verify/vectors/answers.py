@@ -1,10 +1,8 @@
-"""From plans to vectors: a request, the right numbers, and the error that each is allowed."""
+"""From requests to vectors: the right numbers, and the error that each is allowed."""
 
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator
 from importlib.metadata import version
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,123 +11,140 @@ from lossd.engine.call import Call, bind
 from lossd.engine.catalogue import find
 from lossd.engine.evaluation import evaluate
 from lossd.engine.task import Task
-from lossd.limits import Cost, Limits
-from lossd.spec import Kind
+from lossd.limits import Cost, Limits, checkpoint
+from lossd.spec import Content, Kind
 from lossd.spec.declaration import Loss
 from lossd.verify import tolerance
 from lossd.verify.diagnosis import price
 from lossd.verify.reference import Reference
-from lossd.verify.vectors.drawing import Draw
-from lossd.verify.vectors.plans import Plan, optional_inputs, plans
-from lossd.verify.vectors.shaping import proposals
-from lossd_client.errors import DTypeError, InvalidError, LimitError, clip, suggest
+from lossd.verify.vectors.requests import LIMITS, MOST_ELEMENTS, MOST_WORK, Sample, samples
+from lossd_client.errors import DTypeError, InvalidError, clip, suggest
+from lossd_client.wire import json_form
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
 
-Sections: TypeAlias = dict[str, dict[str, Array]]  # `outputs` and `grads`, each by name
+# The text of a loss's vectors, within which those above a certain size are taken in order.
+_MOST_BYTES, _SMALL_BYTES, _ALLOWED_BYTES = 18e6, 5e4, 8
+_COST = Cost(memory=400 * MOST_ELEMENTS, work=3 * tolerance.PASSES * MOST_WORK, reply=_MOST_BYTES)
 
 
-class _Case(NamedTuple):
-    name: str
-    request: Document
-    call: Call
-    strict: bool
+def prepare(
+    name: str, dtype: str, seed: int, limits: Limits, *, strict: bool = False, grad: Collection[str] | None = None
+) -> Task:
+    """The reply holds `vectors`. They are worked out on the CPU, so that a seed means the same on any server.
 
-
-def prepare(name: str, dtype: str, seed: int, limits: Limits, *, strict: bool = False) -> Task:
-    """The reply holds `vectors`. They are worked out on the CPU, so that a seed means the same on any server."""
+    `grad` names the inputs whose gradients are asked for; by default, the predictions that training changes.
+    """
     loss = find(name)
+    check_choices(loss, dtype, seed, grad)
+    limits.admit(_COST)
+    chosen = samples(loss, DTYPES[dtype], seed, strict=strict, grad=grad)
+    return Task(_COST, lambda: {"vectors": list(answered(loss, _within_budget(loss, chosen), LIMITS))})
+
+
+def check_choices(loss: Loss, dtype: str, seed: int, grad: Collection[str] | None) -> None:
     if DTYPES.get(dtype) not in FLOATS:
         raise DTypeError(f"dtype is {clip(dtype)}; {suggest(dtype, (NAMES[each] for each in FLOATS))}", "dtype")
     if seed < 0:
         raise InvalidError(f"seed is {clip(seed)}, but must be 0 or more", "seed", "param")
-    chosen = (plan for plan in plans(loss, half=dtype == "float16") if strict or not plan.strict)
-    cases = list(_cases(loss, chosen, DTYPES[dtype], seed, limits))
-    costs = [price(case.call, tolerance.PASSES) + Cost(reply=8 * 4 * case.call.layout.elements) for case in cases]
-    cost = sum(costs, Cost())
-    limits.admit(cost)
-    return Task(cost, lambda: {"vectors": list(_vectors(cases, limits))})
+    able = [name for name, declared in loss.inputs.items() if (declared.role.dense or declared.role).differentiable]
+    for name in grad or ():
+        if name not in able:
+            raise InvalidError(f"{loss.name} has no gradient by {clip(name)}; {suggest(name, able)}", "grad", "grad")
 
 
-def _cases(loss: Loss, chosen: Iterable[Plan], dtype: np.dtype[Any], seed: int, limits: Limits) -> Iterator[_Case]:
-    for plan in chosen:
-        # Some options mean nothing without an optional input, and some inputs need an option.
-        helped = replace(plan, optional=optional_inputs(loss))
-        if plan.soft and "soft_label" in loss.params:
-            helped = replace(plan, params={**plan.params, "soft_label": True})
-        if request := _request(loss, plan, dtype, seed, limits) or _request(loss, helped, dtype, seed, limits):
-            yield _Case(plan.name, request, bind(loss, request, limits, "cpu"), plan.strict)
+def _within_budget(loss: Loss, chosen: Iterable[Sample]) -> Iterator[Sample]:
+    """A sample whose gradients do not fit may still do without them."""
+    left = _MOST_BYTES
+    for sample in chosen:
+        forward = {"inputs": sample.request["inputs"], "params": sample.request["params"], "grad": []}
+        for each in (sample, sample._replace(request=forward)):
+            if (size := _bytes(loss, each.request)) <= max(left, _SMALL_BYTES) or sample.strict:
+                left -= size * (not sample.strict)
+                yield each
+                break
 
 
-def _request(loss: Loss, plan: Plan, dtype: np.dtype[Any], seed: int, limits: Limits) -> Document | None:
-    # `dim` is always spelt out, since torch's default for it depends on the rank.
-    spelt = {name for name, param in loss.params.items() if param.default is param.empty or name == "dim"}
-    defaults = {name: param.default for name, param in loss.params.items() if param.default is not param.empty}
-    params = {name: defaults[name] if name in defaults else loss.example[name] for name in spelt} | dict(plan.params)
-    for shapes in proposals(loss, plan):
-        random = np.random.default_rng([seed, zlib.crc32(plan.name.encode())])
-        try:
-            layout = loss.layout(defaults | params, shapes)
-            inputs = Draw(loss, plan, defaults | params, shapes, layout, dtype, random).inputs()
-            request: Document = {"inputs": inputs, "params": params}
-            call = bind(loss, request | {"grad": True}, limits, "cpu")
-        except LimitError:
-            raise
-        except InvalidError:
-            continue
-        request["grad"] = [
-            name for name in call.grad if plan.every_gradient or call.roles[name].kind is Kind.PREDICTION
-        ]
-        if plan.upstream:
-            shape = evaluate(call).outputs[loss.outputs[0]].shape
-            upstream = random.uniform(0.3, 3, shape) * random.choice([-1, 1], shape)
-            request["grad_outputs"] = {loss.outputs[0]: np.asarray(upstream).astype(dtype)}
-        return request
-    return None
+def _bytes(loss: Loss, request: Document) -> float:
+    """About how long the text of a vector and its forward twin will be."""
+    inputs, prediction = request["inputs"], request["inputs"][loss.prediction]
+    heads = {name: array.ravel()[:256] for name, array in inputs.items() if array.size}
+    given = sum(len(json_form.encode({"": head})) * inputs[name].size / head.size for name, head in heads.items())
+    number = _ALLOWED_BYTES + (23 if prediction.dtype == np.float64 else 14)
+    call = bind(loss, request, LIMITS, "cpu")
+    outputs = sum(output.size for output in evaluate(call).outputs.values())
+    gradients = sum(inputs[name].size for name in request["grad"])
+    return float((given + number * outputs) * (2 if gradients else 1) + number * gradients)
 
 
-def _vectors(cases: list[_Case], limits: Limits) -> Iterator[Document]:
+def answered(loss: Loss, chosen: Iterable[Sample], limits: Limits) -> Iterator[Document]:
     source = f"lossd {version('lossd')}"
-    for case in cases:
-        expect, allowed = _answer(case.call, limits)
-        finite = {section: all(np.isfinite(each).all() for each in named.values()) for section, named in expect.items()}
-        empty = not any(output.size for output in expect["outputs"].values())
-        if empty or not (case.strict or all(finite.values())):
+    for sample in chosen:
+        checkpoint()
+        call = bind(loss, sample.request, limits, "cpu")
+        limits.admit(price(call, tolerance.PASSES))
+        answer = _answer(call, sample, limits)
+        finite = {
+            section: all(np.isfinite(each).all() for each in named.values())
+            for section, named in answer["expect"].items()
+        }
+        if not any(output.size for output in answer["expect"]["outputs"].values()):
             continue
-        heading = {"source": source, "loss": case.call.loss.name}
-        name = f"{case.call.loss.name}/{case.name}"
-        if finite["grads"]:
-            yield {"id": name, **heading, "request": case.request, **_judgement(expect, allowed, case.call.dtype)}
+        heading = {"source": source, "loss": loss.name, "group": sample.group}
+        name = f"{loss.name}/{sample.name}"
+        if call.grad and finite["grads"] and (finite["outputs"] or sample.strict):
+            yield {"id": name, **heading, "request": sample.request, **answer, **_tolerances(answer, call.dtype)}
         # A twin without gradients, so that a kernel that has no backward pass is tested as well.
-        if "grad_outputs" not in case.request:
-            request: Document = {**case.request, "grad": []}
-            judgement = _judgement(expect | {"grads": {}}, allowed | {"grads": {}}, case.call.dtype)
-            yield {"id": f"{name}/forward", **heading, "request": request, **judgement}
+        if "grad_outputs" not in sample.request and (finite["outputs"] or sample.strict):
+            answer = {field: sections | {"grads": {}} for field, sections in answer.items()}
+            request = {**sample.request, "grad": []}
+            yield {"id": f"{name}/forward", **heading, "request": request, **answer, **_tolerances(answer, call.dtype)}
 
 
-def _answer(call: Call, limits: Limits) -> tuple[Sections, Sections]:
+def _answer(call: Call, sample: Sample, limits: Limits) -> Document:
+    """`expect`, `allowed` and `allowed_sums`, each with `outputs` and `grads` by name."""
     paths = [*(f"outputs.{name}" for name in call.loss.outputs), *(f"grads.{name}" for name in call.grad)]
-    expected = tolerance.expected(Reference(call, dict.fromkeys(paths, call.dtype), limits))
-    expect: Sections = {"outputs": {}, "grads": {}}
-    allowed: Sections = {"outputs": {}, "grads": {}}
+    # A kernel that takes 16-bit predictions beside float32 weights is a 16-bit kernel.
+    predictions = [sample.request["inputs"][name] for name, role in call.roles.items() if role.kind is Kind.PREDICTION]
+    dtype = min((array.dtype for array in predictions), key=lambda each: each.itemsize)
+    expected = tolerance.expected(Reference(call, dict.fromkeys(paths, dtype), limits))
+    answer: Document = {field: {"outputs": {}, "grads": {}} for field in ("expect", "allowed", "allowed_sums")}
     for path in paths:
         section, _, name = path.partition(".")
         exact = to_numpy(expected.want[path])
         with np.errstate(all="ignore"):
-            expect[section][name] = exact.astype(call.dtype)
-            rounding = np.nan_to_num(np.abs(expect[section][name].astype(np.float64) - exact), posinf=0)
-        allowed[section][name] = np.asarray(to_numpy(expected.allowed[path]) + rounding)
-    return expect, allowed
+            answer["expect"][section][name] = exact.astype(dtype)
+            further = np.nan_to_num(np.abs(exact.astype(dtype).astype(np.float64) - exact), posinf=0)
+        if (
+            sample.clamped
+            and section == "grads"
+            and call.roles[name].content in (Content.PROBABILITIES, Content.DISTRIBUTION)
+        ):
+            further = further + np.where(np.isin(call.inputs[name].astype(np.float64), (0, 1)), np.abs(exact), 0)
+        answer["allowed"][section][name] = _rounded_up(to_numpy(expected.allowed[path]) + further)
+        if path in expected.sums:
+            axis, allowed = expected.sums[path]
+            sums = _rounded_up(to_numpy(allowed).sum(axis) + further.sum(axis))
+            answer["allowed_sums"][section][name] = {"axis": axis, "allowed": sums}
+    return answer
 
 
-def _judgement(expect: Sections, allowed: Sections, dtype: np.dtype[Any]) -> Document:
+def _rounded_up(allowed: Array) -> Array:
+    """To two digits, which keeps the text short."""
+    usable = np.clip(np.nan_to_num(allowed), 1e-306, 1e306)
+    powers = np.floor(np.log10(usable)) - 1
+    codes, places = np.unique(1000 * powers + np.ceil(usable / 10**powers), return_inverse=True)
+    return np.array([float(f"{code % 1000:.0f}e{code // 1000:.0f}") for code in codes])[places.ravel()].reshape(
+        usable.shape
+    )
+
+
+def _tolerances(answer: Document, dtype: np.dtype[Any]) -> Document:
     """`rtol` and `atol` are for runners that take only those two. They admit all that `allowed` does."""
-    rtol = 2 * tolerance.ROUNDINGS * tolerance.format_of(dtype).roundoff
-    atol = max(
-        float(
-            np.max(allowed[section][name] - rtol * np.nan_to_num(np.abs(want.astype(np.float64)), posinf=0), initial=0)
-        )
-        for section, named in expect.items()
+    rtol = 8 * tolerance.ROUNDINGS * tolerance.format_of(dtype).roundoff
+    beyond = (
+        answer["allowed"][section][name] - rtol * np.nan_to_num(np.abs(want.astype(np.float64)), posinf=0)
+        for section, named in answer["expect"].items()
         for name, want in named.items()
     )
-    return {"expect": expect, "allowed": allowed, "rtol": rtol, "atol": atol}
+    return {"rtol": rtol, "atol": max(float(np.max(each, initial=0)) for each in beyond)}
