@@ -23,6 +23,7 @@ class Verdict:
     undetectable: list[str]
     device: str
     warnings: list[dict[str, str]]
+    tiebreak: Document | None = None  # where different causes fit: a small `request`, and their `results` on it
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"

@@ -131,6 +131,12 @@ def under(deadline: Deadline) -> Iterator[None]:
         _deadline.reset(token)
 
 
+def share_of_time_used() -> float:
+    """For work that can stop early and still give an answer."""
+    deadline = _deadline.get()
+    return 0 if deadline is None else (time.monotonic() - deadline.started) / deadline.seconds
+
+
 def checkpoint() -> None:
     """Stop a job that is out of time or that nobody waits for. Long loops call this between steps."""
     deadline = _deadline.get()

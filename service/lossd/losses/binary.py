@@ -23,7 +23,13 @@ from lossd.spec import (
 )
 
 PositiveWeight = Annotated[
-    Tensor, Role(Kind.CONSTANT, "A weight for the positive term, usually one for each class.", content=Content.WEIGHTS)
+    Tensor,
+    Role(
+        Kind.CONSTANT,
+        "A weight for the positive term, usually one for each class.",
+        content=Content.WEIGHTS,
+        positives_only=True,
+    ),
 ]
 
 

@@ -25,11 +25,15 @@ class Option(Enum):
     BLANK = "blank"
     OUTPUT_TYPE = "dtype"
     AXIS = "dim"
+    ITEM_COUNT = "num_items_in_batch"  # what a mean divides by instead, under gradient accumulation
+    HUBER_THRESHOLD = "huber_threshold"  # torch's `delta` and `beta` mean other things in other losses
 
 
 Axis = Annotated[int, Field(description="The class axis."), Option.AXIS]
 Blank = Annotated[int, Field(description="The class that stands for no label."), Option.BLANK]
-Delta = Annotated[float, Field(ge=0, description="The error at which the square gives way to a line.")]
+Delta = Annotated[
+    float, Field(ge=0, description="The error at which the square gives way to a line."), Option.HUBER_THRESHOLD
+]
 Epsilon = Annotated[float, Field(description="A small number, placed as the formula shows.")]
 Gamma = Annotated[float, Field(description="The focusing exponent; 0 gives the cross-entropy.")]
 IgnoreIndex = Annotated[int, Field(description="Targets with this id are left out."), Option.IGNORE_INDEX]

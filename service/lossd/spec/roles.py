@@ -88,6 +88,7 @@ class Role:
     frozen: bool = False
     # Along the last axis, each value is the target of the position before it, as a language model's labels are.
     shifted: bool = False
+    positives_only: bool = False  # a weight for the positive term of a binary loss alone
     dense: "Role | None" = None  # the role instead, when the input has the class axis
     when: tuple[When, ...] = ()
 

@@ -1,6 +1,7 @@
 """`verify`: whether a candidate's numbers are right, and if not, why."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lossd.engine.call import Call
@@ -10,21 +11,16 @@ from lossd.engine.task import Task
 from lossd.limits import STEP_WORK, Cost, Limits
 from lossd.spec import elementwise_cost
 from lossd.spec.declaration import Loss
-from lossd.verify.candidate import Candidate, assess, read
+from lossd.verify import causes, tolerance
+from lossd.verify.candidate import Assessment, Candidate, assess, read
+from lossd.verify.causes import Explanation
 from lossd.verify.checks import check
-from lossd.verify.search import Search, Suspect
+from lossd.verify.search import WORK_OF_PAIRS, Search
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import values
+from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
-UNEXPLAINED = {
-    "slug": "unexplained",
-    "explanation": "No known fault reproduces these numbers.",
-    "fix": "Compare unreduced losses on a few rows, starting from the worst element, and add one option at a time.",
-    "detail": "",
-}
-
-# Passes, forward or backward: about this many try every single cause. Pairs get a fixed amount of work on top.
-_SINGLE_PASSES, _FEWEST_PAIR_PASSES, _PAIR_WORK = 180, 30, 6e9
+# The search gets a fixed amount of work, and more for a large input: at least enough for the known faults.
+_SEARCH_WORK, _MOST_SEARCH_WORK, _SEARCH_PASSES, _FEWEST_SEARCH_PASSES = 2.2e10, 4.5e10, 200, 100
 _PASS_OVERHEAD = 40 * STEP_WORK
 _BYTES_PER_ELEMENT = 24 * 8  # the candidate, the reference and the allowance, beside a variant and its errors
 
@@ -32,10 +28,12 @@ _BYTES_PER_ELEMENT = 24 * 8  # the candidate, the reference and the allowance, b
 def prepare(loss: Loss | str, document: Mapping[str, Any], limits: Limits, device: str = "auto") -> Task:
     candidate = read(find(loss) if isinstance(loss, str) else loss, document, limits, device)
     call, size = candidate.call, sum(values(tensor).size for tensor in candidate.tensors.values())
-    passes = max(int(_PAIR_WORK / (call.cost.work + _PASS_OVERHEAD)), _FEWEST_PAIR_PASSES)
-    cost = price(call, _SINGLE_PASSES + passes) + Cost(memory=8 * size)
+    verdict = price(call, tolerance.PASSES) + Cost(memory=8 * size, work=WORK_OF_PAIRS)
+    wanted = min(_SEARCH_WORK + _SEARCH_PASSES * call.cost.work, _MOST_SEARCH_WORK, limits.max_work - verdict.work)
+    work = max(wanted, price(call, _FEWEST_SEARCH_PASSES).work)
+    cost = verdict + Cost(work=work)
     limits.admit(cost)
-    return Task(cost, lambda: _diagnose(candidate, limits, passes))
+    return Task(cost, lambda: _diagnose(candidate, limits, work))
 
 
 def price(call: Call, passes: int) -> Cost:
@@ -46,25 +44,50 @@ def price(call: Call, passes: int) -> Cost:
     return Cost(memory, passes * (call.cost.work + _PASS_OVERHEAD))
 
 
-def _diagnose(candidate: Candidate, limits: Limits, passes: int) -> Document:
+def _diagnose(candidate: Candidate, limits: Limits, work: float) -> Document:
     # The engine's own run refuses upstream gradients of the wrong shape, and has the warnings about the result.
     computed = answer(candidate.call)
-    reference, expected, got, warnings, doubtful = assess(candidate, limits)
-    search = Search(reference, expected, got, passes)
+    assessment = reference, expected, got, warnings, doubtful = assess(candidate, limits)
     checks = {path: check(expected, path, tensor, reference.precisions[path]) for path, tensor in got.items()}
-    failed = not all(each["ok"] for each in checks.values())
-    suspects, explained = search.causes() if failed else (search.suspicions(), True)
-    verdict = "fail" if failed else "suspect" if suspects or doubtful else "pass"
+    undetectable = []
+    if all(each["ok"] for each in checks.values()):
+        search = Search(reference, expected, got, work)
+        explanation = causes.describe(search.reference, search.suspicions())
+        verdict = "suspect" if explanation.causes or doubtful else "pass"
+        undetectable = search.undetectable() if verdict == "pass" else []
+    else:
+        verdict, explanation = "fail", _explain(candidate, assessment, limits, work)
     return {
         "verdict": verdict,
         "checks": checks,
-        "causes": [_cause(suspect) for suspect in suspects] + ([] if explained else [dict(UNEXPLAINED)]),
-        "undetectable": search.undetectable() if verdict == "pass" else [],
+        "causes": explanation.causes,
+        **({"tiebreak": explanation.tiebreak} if explanation.tiebreak else {}),
+        "undetectable": undetectable,
         "device": computed["device"],
-        "warnings": computed["warnings"] + [warning._asdict() for warning in warnings],
+        "warnings": computed["warnings"] + [each._asdict() for each in (*warnings, *explanation.warnings)],
     }
 
 
-def _cause(suspect: Suspect) -> Document:
-    fault = suspect.fault
-    return {"slug": fault.slug, "explanation": fault.explanation, "fix": fault.fix, "detail": suspect.variant.detail}
+def _explain(candidate: Candidate, assessment: Assessment, limits: Limits, work: float) -> Explanation:
+    """A tensor with as many numbers as are due is put in the due shape first, so that its numbers can be judged."""
+    shapes = {
+        path: (list(got.shape), list(assessment.expected.want[path].shape)) for path, got in assessment.got.items()
+    }
+    misshapen = {
+        path: (shape, due)
+        for path, (shape, due) in shapes.items()
+        if shape != due and assessment.got[path].numel() == assessment.expected.want[path].numel()
+    }
+    if misshapen:
+        reshaped = {path: _reshaped(candidate.tensors[path], due) for path, (_, due) in misshapen.items()}
+        assessment = assess(replace(candidate, tensors={**candidate.tensors, **reshaped}), limits)
+    wrong = assessment.wrong()
+    found = causes.of_failure(Search(*assessment[:3], work)) if wrong else Explanation()
+    of_shapes = [causes.wrong_shape(path, *pair, numbers_right=path not in wrong) for path, pair in misshapen.items()]
+    return replace(found, causes=found.causes + of_shapes)
+
+
+def _reshaped(tensor: WireTensor, shape: list[int]) -> WireTensor:
+    array = values(tensor)
+    array = array.T.copy() if list(array.shape) == shape[::-1] else array.reshape(shape)
+    return UntypedTensor(array) if isinstance(tensor, UntypedTensor) else array

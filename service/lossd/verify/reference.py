@@ -1,77 +1,34 @@
-"""A call held in float64, and the variants of it that faults describe."""
+"""A call held in float64, which gives the right numbers and those of any variant."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lossd.devices import to_torch
+from lossd.devices import CPU, to_torch
 from lossd.engine.call import Call, bind
 from lossd.limits import Limits, checkpoint
+from lossd.numerics.backward import gradients
 from lossd.numerics.hessian import hessian_diagonal
-from lossd.spec import Content, Kind, Option, Params, Role, Terms
+from lossd.spec import Content, Kind, Option, Params, Terms
 from lossd.spec.declaration import Loss
+from lossd.verify.edits.steps import Edit, Operation, Step
+from lossd.verify.edits.tracing import FATAL, Trace, record
 from lossd.verify.printing import Printing
+from lossd.verify.variants import RIGHT, Numbers, Tensors, Variant
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-Tensors: TypeAlias = dict[str, Tensor]
-Numbers: TypeAlias = dict[str, Tensor]  # float64, by dotted path: `outputs.loss`, `grads.input`
+__all__ = ["RIGHT", "Numbers", "Precisions", "Reference", "Tensors", "Variant"]
+
 Precisions: TypeAlias = Mapping[str, np.dtype[Any]]  # by dotted path
-Formula: TypeAlias = Callable[[Tensors, Params], Terms]
+Result = TypeVar("Result")
 
-_LOGIT_FAMILIES = {
-    "cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "soft_margin_loss",
-    "softmax",
-    "log_softmax",
-}
-# The options by which frameworks say that the prediction holds logits rather than probabilities.
-LOGIT_SWITCHES = ("from_logits", "with_logits", "use_softmax")
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A change to how a loss is computed. The fields are its stages, in order; adding two applies both."""
-
-    detail: str = ""
-    feeds: tuple[Callable[[Tensors], Tensors], ...] = ()
-    params: Params = field(default_factory=dict)
-    formula: Formula | None = None
-    edits: tuple[Callable[[Terms, Tensors], Terms], ...] = ()
-    upstreams: tuple[Callable[[Tensor, Terms], Tensor], ...] = ()
-    regrades: tuple[Callable[[Tensors], Tensors], ...] = ()
-    # One of the less usual members of a sweep. It needs more evidence, and has no say in what is undetectable.
-    rare: bool = False
-    # The type that its results are accurate to, where that is not the claimed one.
-    precision: np.dtype[Any] | None = None
-    # For a fault that cannot be reproduced digit by digit: whether the candidate and the right numbers bear its mark.
-    telltale: Callable[[Numbers, Numbers], bool] | None = None
-
-    def __add__(self, other: "Variant") -> "Variant":
-        return Variant(
-            feeds=self.feeds + other.feeds,
-            params={**self.params, **other.params},
-            formula=self.formula or other.formula,
-            edits=self.edits + other.edits,
-            upstreams=self.upstreams + other.upstreams,
-            regrades=self.regrades + other.regrades,
-            rare=self.rare or other.rare,
-            precision=self.precision or other.precision,
-        )
-
-    @property
-    def front(self) -> tuple[object, ...]:
-        """What decides the formula's result. Variants with equal fronts share one forward pass."""
-        return self.feeds, self.params, self.formula
-
-
-RIGHT = Variant()
+_BACKWARD_PASSES, _HESSIAN_PASSES, _TERMS_PASSES = 2, 10, 0.2  # as multiples of a forward pass
 
 
 class Reference:
@@ -80,168 +37,178 @@ class Reference:
     def __init__(self, call: Call, precisions: Precisions, limits: Limits) -> None:
         self.call, self.precisions, self.limits = call, precisions, limits
         self.loss, self.params, self.main = call.loss, call.params, call.loss.outputs[0]
+        self.prediction = call.loss.prediction
         self.inputs = {name: self.widened(array) for name, array in call.inputs.items()}
         self.upstream = {name: self.widened(array) for name, array in call.grad_outputs.items()}
+        self.differentiates = bool(call.grad or call.hessian)
         self.printing = Printing()
-        self.passes = 0  # forward and backward, so far
+        self.passes = 0.0  # so far
         self._latest: tuple[tuple[object, ...], Tensors, Terms] | None = None
 
     def widened(self, array: Array) -> Tensor:
         tensor = to_torch(array, self.call.device)
         return tensor.double() if tensor.is_floating_point() else tensor
 
-    @cached_property
-    def family(self) -> str:
-        """The plain name of what this call computes."""
-        family = family_of(self.loss)
-        logits = next((self.params[name] for name in LOGIT_SWITCHES if name in self.params), None)
-        if logits is not None and family.startswith("binary_cross_entropy"):
-            return "binary_cross_entropy_with_logits" if logits else "binary_cross_entropy"
-        return "cross_entropy_of_probabilities" if family == "cross_entropy" and logits is False else family
-
-    @cached_property
-    def takes_logits(self) -> bool:
-        return means_logits(self.family, self.call.roles[self.prediction])
-
     def named(self, *kinds: Kind) -> list[str]:
         """The inputs given that are of these kinds, in the order declared."""
         return [name for name, role in self.call.roles.items() if role.kind in kinds]
 
-    @cached_property
-    def prediction(self) -> str:
-        return self.named(Kind.PREDICTION)[0]
+    def holding(self, *contents: Content) -> list[str]:
+        return [name for name, role in self.call.roles.items() if role.content in contents]
 
-    @cached_property
-    def target(self) -> str | None:
-        return next(iter(self.named(Kind.TARGET, Kind.INTEGER) + self.named(Kind.CONSTANT)), None)
+    @property
+    def floats(self) -> list[str]:
+        return self.named(Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
+
+    @property
+    def claimed(self) -> np.dtype[Any]:
+        return next(iter(self.precisions.values()))
+
+    @property
+    def ignored_id(self) -> int | None:
+        ignored: int | None = self.loss.option(Option.IGNORE_INDEX, self.params)
+        return ignored
+
+    @property
+    def empty(self) -> bool:
+        return not self.right.values.numel() or not all(tensor.numel() for tensor in self.inputs.values())
 
     def class_axis(self, name: str) -> int:
         """Where an input has its classes or features: as declared, or else last."""
-        axes = self.call.layout.axes[name]
-        return axes.index("C") if "C" in axes else len(axes) - 1
+        return self.call.layout.class_axes.get(name, self.inputs[name].ndim - 1)
 
-    @cached_property
-    def ignored_id(self) -> int | None:
-        return self.loss.option(Option.IGNORE_INDEX, self.params)
+    def scored_ids(self, name: str) -> Tensor:
+        """Class ids, lined up with the positions that are scored against them."""
+        ids = self.inputs[name]
+        shifted = self.call.roles[name].shifted
+        return torch.nn.functional.pad(ids[..., 1:], (0, 1), value=self.ignored_id) if shifted else ids
 
     @cached_property
     def right(self) -> Terms:
         return self.terms(RIGHT)
 
-    def formula(self, inputs: Tensors, params: Params) -> Terms:
-        return terms_of(self.loss, inputs, params)
+    @cached_property
+    def trace(self) -> Trace[Terms]:
+        with torch.no_grad():
+            return record(self.loss.terms, self.inputs, self.params)
 
-    def rebound(self, loss: Loss, inputs: Mapping[str, Array], params: Params) -> Call | None:
-        """Another call on this data, or None if the engine would refuse it: torch must never see such a call."""
+    def results_of(self, steps: tuple[Step, ...]) -> list[Tensor]:
+        results: list[Tensor] = []
+
+        def keep(operation: Operation) -> Tensor:
+            results.append(operation.run())
+            return results[-1]
+
+        if steps:
+            self.terms(Variant(edits=(Edit(steps, keep),)))
+        return results
+
+    def rebound(self, loss: Loss, inputs: Mapping[str, Array], params: Params, **rest: Any) -> Call | None:
+        """Another call, or None if the engine would refuse it: torch must never see such a call."""
+        document = {"inputs": dict(inputs), "params": dict(params), **rest}
         try:
-            return bind(loss, {"inputs": dict(inputs), "params": dict(params)}, self.limits, str(self.call.device))
+            return bind(loss, document, self.limits, str(self.call.device))
         except InvalidError:
             return None
 
-    def terms(self, variant: Variant, inputs: Tensors | None = None) -> Terms:
-        return self._forward(variant, inputs)[1]
+    def accepts(self, params: Params) -> bool:
+        return self.rebound(self.loss, self.call.inputs, {**self.params, **params}) is not None
+
+    def on_other_call(self, inputs: Mapping[str, Array], params: Params) -> "Reference | None":
+        call = self.rebound(self.loss, inputs, params, grad=list(self.call.grad), hessian=list(self.call.hessian))
+        return Reference(call, self.precisions, self.limits) if call else None
+
+    def on_cpu(self) -> "Reference":
+        """An edited formula may index out of bounds, which on a GPU would spoil the whole process."""
+        if self.call.device == CPU:
+            return self
+        moved = Reference(replace(self.call, device=CPU), self.precisions, self.limits)
+        sections = (self.printing.candidate, self.printing.inputs)
+        moved.printing = Printing(*({key: half.cpu() for key, half in each.items()} for each in sections))
+        return moved
+
+    @staticmethod
+    def attempt(function: Callable[..., Result], *arguments: Any) -> Result | None:
+        """None if it raises: a program with such a fault would have given no numbers."""
+        try:
+            return function(*arguments)
+        except FATAL:
+            raise
+        except Exception:  # a plug-in or a user's function may raise anything
+            return None
+
+    def terms(self, variant: Variant) -> Terms:
+        with torch.no_grad():
+            return self._forward(variant, None)[1]
 
     def outputs(self, variant: Variant) -> Numbers:
-        return self._judged("outputs", self._reduced(self.terms(variant)))
+        return self._judged("outputs", self._reduced(variant, self.terms(variant)))
 
     def numbers(self, variant: Variant, inputs: Tensors | None = None) -> Numbers:
-        leaves, terms = self._forward(variant, inputs)
-        outputs = self._reduced(terms)
-        grads = self._backward(variant, leaves, terms, outputs) if self.call.grad else {}
+        with torch.set_grad_enabled(bool(self.call.grad)):
+            leaves, terms = self._forward(variant, inputs)
+            outputs = self._reduced(variant, terms)
+        grads = self._gradients(variant, leaves, terms, outputs) if self.call.grad else {}
         hessians = {name: self._hessian(variant, inputs or self.inputs, name) for name in self.call.hessian}
         return self._judged("outputs", outputs) | self._judged("grads", grads) | self._judged("hessians", hessians)
 
-    def upstreams(self, variant: Variant, terms: Terms) -> Tensors:
-        given = self.upstream or {self.main: torch.ones((), dtype=torch.float64, device=self.call.device)}
-        for change in variant.upstreams:
-            given = {name: change(upstream, terms) for name, upstream in given.items()}
-        return given
-
     def _forward(self, variant: Variant, inputs: Tensors | None) -> tuple[Tensors, Terms]:
         checkpoint()
-        with torch.set_grad_enabled(bool(self.call.grad)):
-            if inputs is None and self._latest and self._latest[0] == variant.front:
-                _, leaves, terms = self._latest
-            else:
-                self.passes += 1
-                given = inputs or self.inputs
-                leaves = given | {name: given[name].detach().requires_grad_() for name in self.call.grad}
-                terms = self._unedited(variant, leaves)
-                if inputs is None:
-                    self._latest = variant.front, leaves, terms
-            for edit in variant.edits:
-                terms = edit(terms, leaves)
-        return leaves, terms
+        key = (*variant.forward, torch.is_grad_enabled())
+        if inputs is None and self._latest and self._latest[0] == key:
+            _, leaves, terms = self._latest
+        else:
+            given = inputs or self.inputs
+            leaves = given | {name: given[name].detach().requires_grad_() for name in self.call.grad}
+            terms = self._formula(variant, leaves)
+            if inputs is None:
+                self._latest = key, leaves, terms
+        return leaves, self._changed(variant, terms, leaves)
 
-    def _unedited(self, variant: Variant, inputs: Tensors) -> Terms:
-        for feed in variant.feeds:
-            inputs = feed(inputs)
-        return (variant.formula or self.formula)(inputs, {**self.params, **variant.params})
+    def _formula(self, variant: Variant, inputs: Tensors) -> Terms:
+        self.passes += 1
+        for change in variant.on_inputs:
+            inputs = change(inputs)
+        params = {**self.params, **variant.params}
+        if variant.edits:
+            return self.trace.replay(variant.edits, inputs, params)
+        return (variant.formula or self.loss.terms)(inputs, params)
+
+    def _changed(self, variant: Variant, terms: Terms, inputs: Tensors) -> Terms:
+        for change in variant.on_terms:
+            self.passes += _TERMS_PASSES
+            terms = change(terms, inputs)
+        return terms
+
+    def _reduced(self, variant: Variant, terms: Terms) -> Tensors:
+        main = terms.reduced()
+        rescaled = main if (variant.factor, variant.offset) == (1, 0) else main * variant.factor + variant.offset
+        return {self.main: rescaled, **(terms.extras or {})}
+
+    def _with_upstreams(self, variant: Variant, terms: Terms, outputs: Tensors) -> list[tuple[Tensor, Tensor | None]]:
+        given = self.upstream or {self.main: torch.ones((), dtype=torch.float64, device=self.call.device)}
+        for change in variant.on_upstream:
+            given = {name: change(upstream, terms) for name, upstream in given.items()}
+        return [(outputs[name], upstream.expand(outputs[name].shape)) for name, upstream in given.items()]
+
+    def _gradients(self, variant: Variant, leaves: Tensors, terms: Terms, outputs: Tensors) -> Tensors:
+        self.passes += _BACKWARD_PASSES
+        wanted = {name: leaves[name] for name in self.call.grad}
+        grads = gradients(self._with_upstreams(variant, terms, outputs), wanted, retain_graph=True)
+        for change in variant.on_grads:
+            grads = change(grads)
+        return grads
 
     def _hessian(self, variant: Variant, inputs: Tensors, name: str) -> Tensor:
         def outputs(leaf: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-            terms = self._unedited(variant, inputs | {name: leaf})
-            for edit in variant.edits:
-                terms = edit(terms, inputs | {name: leaf})
-            reduced = self._reduced(terms)
-            return [(reduced[output], upstream) for output, upstream in self.upstreams(variant, terms).items()]
+            leaves = inputs | {name: leaf}
+            terms = self._changed(variant, self._formula(variant, leaves), leaves)
+            return self._with_upstreams(variant, terms, self._reduced(variant, terms))
 
+        self.passes += _HESSIAN_PASSES
         logits = self.call.roles[name].content is Content.LOGITS
         return hessian_diagonal(outputs, inputs[name], self.call.layout.class_axes.get(name) if logits else None)
-
-    def _reduced(self, terms: Terms) -> Tensors:
-        with torch.enable_grad():
-            return {self.main: reduce(terms), **(terms.extras or {})}
-
-    def _backward(self, variant: Variant, leaves: Tensors, terms: Terms, outputs: Tensors) -> Tensors:
-        self.passes += 1
-        wanted = [leaves[name] for name in self.call.grad]
-        upstreams = {name: up for name, up in self.upstreams(variant, terms).items() if outputs[name].requires_grad}
-        if upstreams:
-            with torch.enable_grad():  # handing autograd the upstream tensors instead would make it import sympy
-                totals = [(outputs[name] * up.expand(outputs[name].shape)).sum() for name, up in upstreams.items()]
-            found = torch.autograd.grad(totals, wanted, retain_graph=True, materialize_grads=True)
-        else:
-            found = tuple(torch.zeros_like(leaf) for leaf in wanted)
-        grads = dict(zip(self.call.grad, found, strict=True))
-        for regrade in variant.regrades:
-            grads = regrade(grads)
-        return grads
 
     def _judged(self, section: str, tensors: Tensors) -> Numbers:
         paths = {f"{section}.{name}": tensor for name, tensor in tensors.items()}
         return {path: tensor.detach().double() for path, tensor in paths.items() if path in self.precisions}
-
-
-def family_of(loss: Loss) -> str:
-    """A loss that mines its own pairs from labelled embeddings has little in common with its plain namesake."""
-    return loss.like if loss.like and "embeddings" not in loss.inputs else loss.name
-
-
-def means_logits(family: str, role: Role) -> bool:
-    return family in _LOGIT_FAMILIES or any(word in role.description.lower() for word in ("score", "logit"))
-
-
-def terms_of(loss: Loss, inputs: Tensors, params: Params) -> Terms:
-    result = loss.function(**inputs, **params)
-    return result if isinstance(result, Terms) else Terms(result)
-
-
-def addends(terms: Terms) -> Tensor:
-    """What the reduction adds up."""
-    return terms.summands if terms.reduction == "mean" and terms.summands is not None else terms.values
-
-
-def divisor(terms: Terms) -> Tensor:
-    """What the reduction divides by."""
-    if terms.reduction == "mean" and terms.weights is not None:
-        return terms.weights.sum(dtype=torch.float64)
-    count = terms.values.numel() if terms.reduction == "mean" else 1
-    return torch.tensor(count, dtype=torch.float64, device=terms.values.device)
-
-
-def reduce(terms: Terms) -> Tensor:
-    if terms.reduction == "none":
-        return terms.values
-    weight = divisor(terms)
-    return addends(terms).sum(dtype=torch.float64) / weight if weight else weight.new_tensor(terms.empty_mean)

@@ -1,322 +1,303 @@
 """Finding the faults whose variants reproduce a candidate."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, reduce
 from itertools import combinations, product
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import torch
-from torch import Tensor
-
+from lossd.limits import share_of_time_used
+from lossd.spec.declaration import LOSSES
 from lossd.verify import tolerance
-from lossd.verify.faults import FAULTS, Fault
-from lossd.verify.reference import Numbers, Reference, Variant
-from lossd.verify.tolerance import Expected, errors, format_of
-from lossd_client.errors import LimitError
+from lossd.verify.evidence import SUSPICIOUS_FROM, Evidence, Match
+from lossd.verify.faults import FAULTS, Fault, Scope
+from lossd.verify.reference import Reference
+from lossd.verify.tolerance import Expected
+from lossd.verify.variants import RIGHT, Numbers, Variant
 
-# A fit counts only if luck is this unlikely to have produced it, given how many variants were tried.
-_LUCK, _LUCK_OF_PAIRS, _LUCK_OF_SUSPICION = 0.2, 0.05, 0.1
+# A fit counts only if the chance is below this that luck gave it, among all the hypotheses that are no rarer and
+# come as near. By rarity; the last is for two causes at once.
+_MOST_LUCK = (0.04, 0.004, 0.003, 0.001, 0.001)
+_MOST_LUCK_OF_SUSPICION = 0.1  # of a common mistake, where the difference is no more than a few roundings anyway
+_DECISIVE = 1e-5
 _MUCH_BETTER = 3
 _CONFIRMATIONS = 3  # the most variants whose own tolerance is worked out
-_SUSPICIOUS_FROM = 0.15  # of the allowed error
-_SCREEN_ROUNDINGS, _SCREEN_SHARE = 32, 1e-3
+_WORK_AFTER_A_FIT = 1.2e10  # to find the causes that coincide with it
+WORK_OF_PAIRS = 8e9
+_MOST_CONFIRMED = 32
+# The work of a forward pass: a fixed part, and so much for each call to torch and each element in its trace.
+_PASS_WORK, _CALL_WORK, _ELEMENT_WORK = 1e6, 8e4, 15
+_SHARE_OF_TIME = 0.8  # of the job's deadline, after which the verdict is sent with what has been found
 
 
-class Suspect(NamedTuple):
+class Hypothesis(NamedTuple):
     fault: Fault
     variant: Variant
+
+    @property
+    def rarity(self) -> int:
+        return self.fault.rarity + self.variant.rare
+
+
+Group: TypeAlias = tuple[Hypothesis, ...]  # one, or two at once
 
 
 @dataclass(frozen=True)
 class Fit:
-    suspects: tuple[Suspect, ...]
+    hypotheses: Group
     variant: Variant
-    misfit: float  # what remains of the candidate's error, as a share of it
-    luck: float  # the chance that an unrelated number would fit as well
-    whole: bool  # it also agrees with the numbers that are within tolerance
+    paths: tuple[str, ...]  # that it explains
+    match: Match
+
+    @property
+    def rarity(self) -> int:
+        return self.hypotheses[0].rarity if len(self.hypotheses) == 1 else len(_MOST_LUCK) - 1
+
+    @property
+    def scope(self) -> Scope:
+        return max(each.fault.scope for each in self.hypotheses)
 
 
 class Search:
-    def __init__(self, reference: Reference, expected: Expected, got: Numbers, passes: int) -> None:
-        """The search for two causes at once stops after `passes` passes."""
-        self.reference, self.got, self.passes = reference, got, passes
-        self.want, self.allowed = expected.want, expected.allowed
-        self.faults = [fault for fault in FAULTS.values() if fault.applies_to(reference.loss, reference.family)]
-        empty = not reference.right.values.numel() or not all(tensor.numel() for tensor in reference.inputs.values())
-        self.suspects = [
-            Suspect(fault, variant)
-            for fault in ([] if empty else self.faults)
-            if reference.call.grad or not fault.gradient_only
-            for variant in _variants(fault, reference)
-        ]
-        self.excess = {
-            path: errors(tensor, self.want[path], reference.precisions[path]) / self.allowed[path]
-            for path, tensor in got.items()
-            if tensor.shape == self.want[path].shape
-        }
-        self.worst = {path: _worst(self.excess[path]) if path in self.excess else math.inf for path in got}
-        self.distance = {path: _size(self.excess[path]) if path in self.excess else math.inf for path in got}
+    """It serves any reference: a built-in loss, a plug-in's, or a function that was wrapped as one."""
 
-    def causes(self) -> tuple[list[Suspect], bool]:
-        """The causes of a failure, best first, and whether they account for all of it."""
-        failed = [path for path, worst in self.worst.items() if worst > 1]
+    def __init__(
+        self,
+        reference: Reference,
+        expected: Expected,
+        got: Numbers,
+        work: float = math.inf,
+        faults: Iterable[Fault] | None = None,
+    ) -> None:
+        self.reference, self.evidence = reference.on_cpu(), Evidence(reference, expected, got)
+        self.faults = list(FAULTS.values() if faults is None else faults)
+        self.cut_short = False  # some single hypotheses were left untried, for lack of work or of time
+        self.lucky = 0  # hypotheses that fit, but no better than luck would
+        self._work_left, self._settled = work, False
+        self._hypotheses = cache(self._generate)
+        self._samples: dict[tuple[tuple[Variant, ...], str], list[float] | None] = {}
+
+    def causes(self) -> list[list[Fit]]:
+        """For each part of a failure, the fits that could explain it, best first."""
+        failed = self.evidence.beyond(1)
         found = self._singles(failed)
-        if not any(fit.whole for fit in found):
-            found = self._pairs(failed, whole=bool(found)) or found
-        if found:
-            return _named(found), True
+        if not any(fit.match.whole for fit in found):
+            found = self._pairs(failed, only_whole=bool(found)) or found
+        elif all(fit.scope is Scope.GENERAL and fit.variant.rare for fit in found):
+            # Two common mistakes are likelier than one far-fetched change that comes to the same.
+            found = [fit for fit in self._pairs(failed, only_whole=True) if fit.scope < Scope.GENERAL] or found
         # The forward and the backward pass are separate code, and may be wrong in separate ways.
-        sections = [[path for path in failed if path.startswith(section)] for section in ("outputs", "grads")]
-        fits = [self._singles(paths) for paths in sections] if all(sections) else [[]]
-        leading = [fit for found in fits for fit in found[:1]]
-        return _named([*leading, *(fit for found in fits for fit in found[1:])]), all(fits)
+        sections = dict.fromkeys(path.partition(".")[0] for path in failed)
+        if found or len(sections) < 2:
+            return [found]
+        return [self._singles([path for path in failed if path.startswith(section)]) for section in sections]
 
-    def suspicions(self) -> list[Suspect]:
-        """For a candidate within tolerance, the faults that fit it much better than the right formula."""
-        doubtful = [path for path, worst in self.worst.items() if worst > _SUSPICIOUS_FROM]
-        if not doubtful:
+    def suspicions(self) -> list[Fit]:
+        """For a candidate within tolerance, the known faults that fit it much better than the right formula."""
+        paths = self.evidence.beyond(SUSPICIOUS_FROM)
+        if not paths:
             return []
-        fits = (self._fit((suspect,), doubtful) for suspect in self._reproducible())
-        return _named(
-            self._ranked(
-                fit
-                for fit in fits
-                if fit and fit.whole and fit.misfit < 1 / _MUCH_BETTER and self._odds(fit) < _LUCK_OF_SUSPICION
-            )
-        )
+        groups, tried = ((each,) for each in self._hypotheses(False) if _is_reproducible(each)), list[Group]()
+        fits = [fit for fit in self._fits(groups, paths, tried) if fit.match.whole]
+        limits = (_MOST_LUCK_OF_SUSPICION, *_MOST_LUCK[1:])
+        close = (fit for fit in fits if fit.match.misfit < 1 / _MUCH_BETTER)
+        return self._ranked([fit for fit in close if self._odds(fit, tried) < limits[fit.rarity]])
 
     def undetectable(self) -> list[str]:
-        shown: set[Fault] = set()
-        for fault, variant in self.suspects:
-            if fault not in shown and not variant.rare and self._would_show(variant):
-                shown.add(fault)
-        return [fault.slug for fault in self.faults if fault not in shown]
-
-    def _reproducible(self) -> list[Suspect]:
-        return [each for each in self.suspects if not each.variant.telltale and not each.fault.alone]
+        """The known faults that would have passed on this input too."""
+        known = [fault for fault in self.faults if fault.scope < Scope.GENERAL and self._applies(fault)]
+        return [fault.slug for fault in known if not any(map(self._would_show, self._variants(fault)))]
 
     def _would_show(self, variant: Variant) -> bool:
-        for numbers in self._stages(variant):
-            if numbers and any(
-                self._gap(path, tensor, self.want[path], self.allowed) > 1 for path, tensor in numbers.items()
-            ):
-                return True
-        return False
+        if variant.rare:
+            return False
+        stages = (self.reference.outputs, self.reference.numbers)[: 1 + self.reference.differentiates]
+        return any(self.evidence.shows(self.reference.attempt(stage, variant) or {}) for stage in stages)
 
-    def _gap(self, path: str, got: Tensor, want: Tensor, allowed: Numbers) -> float:
-        if got.shape != want.shape:
-            return math.inf
-        return _worst(errors(got, want, self.reference.precisions[path]) / allowed[path])
+    def _applies(self, fault: Fault) -> bool:
+        return bool(self.reference.attempt(fault.applies_to, self.reference))
 
-    def _stages(self, variant: Variant) -> Iterator[Numbers | None]:
-        """The outputs, and only on demand the gradients too. None if the variant cannot be computed at all."""
-        stages = (self.reference.outputs, self.reference.numbers)[
-            : 1 + bool(self.reference.call.grad or self.reference.call.hessian)
-        ]
-        for stage in stages:
-            numbers = None
-            with _unless_refused():
-                numbers = stage(variant)
-            yield numbers
-            if numbers is None:
-                return
+    def _variants(self, fault: Fault) -> list[Variant]:
+        variants: list[Variant] = []
+        if not self.reference.empty and (self.reference.differentiates or not fault.gradient_only):
+            self.reference.attempt(lambda: variants.extend(fault.variants(self.reference)))
+        return variants
 
-    def _singles(self, failed: list[str]) -> list[Fit]:
-        fits = (self._fit((suspect,), failed) for suspect in self.suspects)
-        return self._confirmed((fit for fit in fits if fit and self._odds(fit) < _LUCK), failed)
+    def _generate(self, general: bool) -> list[Hypothesis]:
+        faults = [fault for fault in self.faults if (fault.scope is Scope.GENERAL) == general and self._applies(fault)]
+        hypotheses = [Hypothesis(fault, variant) for fault in faults for variant in self._variants(fault)]
+        return sorted(hypotheses, key=lambda each: each.rarity)
 
-    def _pairs(self, failed: list[str], whole: bool) -> list[Fit]:
-        fits, tried, last_pass = [], 0, self.reference.passes + self.passes
-        # An edit of the terms costs a share of a pass, by how many of them there are.
-        edit = min(self.reference.right.values.numel() / self.reference.call.layout.elements / 8 + 0.02, 1)
-        for pair in self._pairings():
-            if self.reference.passes + tried * edit > last_pass:
+    def _singles(self, paths: list[str]) -> list[Fit]:
+        tried: list[Group] = []
+        found: list[Fit] = []
+        # In the user's own function the line is worth finding, even where the mistake has a name.
+        built_in = self.reference.loss in LOSSES.values()
+        for general in (False, True):
+            fits = list(self._fits(((each,) for each in self._hypotheses(general)), paths, tried))
+            credible = [fit for fit in fits if self._odds(fit, tried) < _MOST_LUCK[fit.rarity]]
+            found += self._confirmed(credible)
+            self.lucky += sum(self._is_plainly_right(fit) for fit in fits[:8] if fit not in credible)
+            if built_in and any(fit.scope is Scope.SPECIFIC and fit.match.whole for fit in found):
                 break
-            tried += 1
-            if fit := self._fit(pair, failed):
-                fits.append(fit)
-        credible = [fit for fit in fits if fit.luck * tried < _LUCK_OF_PAIRS]
-        if whole:
-            # A narrow type has few numbers near the right one, so some pair is bound to round to the candidate.
-            credible = [fit for fit in credible if fit.whole and not self._fits_by_rounding(fit, failed)]
-        return self._confirmed(credible, failed)[:1]
+        return self._ranked(found)
 
-    def _fits_by_rounding(self, fit: Fit, failed: list[str]) -> bool:
-        return fit.variant.precision is not None and all(self.got[path].numel() == 1 for path in failed)
+    def _pairs(self, paths: list[str], only_whole: bool) -> list[Fit]:
+        """Pairs have a budget of their own, and are too many for anyone to expect all of them tried."""
+        saved = self._work_left, self.cut_short
+        self._work_left, tried = WORK_OF_PAIRS, list[Group]()
+        fits = [fit for fit in self._fits(self._pairings(), paths, tried) if fit.match.whole or not only_whole]
+        credible = [fit for fit in fits[:_MOST_CONFIRMED] if self._odds(fit, tried) < _MOST_LUCK[-1]]
+        credible.sort(key=lambda fit: sum(each.rarity + each.fault.scope for each in fit.hypotheses))
+        found = next(filter(None, (self._confirmed([fit]) for fit in credible[:_CONFIRMATIONS])), [])
+        self._work_left, self.cut_short = saved
+        return found
 
-    def _pairings(self) -> Iterator[tuple[Suspect, Suspect]]:
+    def _pairings(self) -> Iterator[Group]:
         """The cheap and the likely first. Pairs with the same first member share its forward pass."""
-        able = self._reproducible()
-        fronts = [each for each in able if any(each.variant.front)]
-        backs = [each for each in able if not any(each.variant.front)]
-        usual_fronts, usual_backs = ([each for each in group if not each.variant.rare] for group in (fronts, backs))
-        rounds: list[Iterable[tuple[Suspect, Suspect]]] = [
-            combinations(usual_backs, 2),
-            product(usual_fronts, usual_backs),
-            combinations(usual_fronts, 2),
-            product((each for each in able if each.variant.rare), usual_backs),
+        able = [each for each in (*self._hypotheses(False), *self._hypotheses(True)) if _is_reproducible(each)]
+        simple = [each for each in able if not each.variant.rare and each.rarity < 2]
+        known = [each for each in simple if each.fault.scope < Scope.GENERAL]
+        rescaling = [each for each in simple if each.variant.only_rescales]
+        later = [each for each in known if not any(each.variant.forward) and not each.variant.only_rescales]
+        common_later = [each for each in later if not each.rarity]
+        earlier, known_earlier = ([each for each in group if any(each.variant.forward)] for group in (simple, known))
+        rest = [each for each in able if each.rarity == 2 and not each.variant.only_rescales]
+        rounds: list[Iterable[tuple[Hypothesis, Hypothesis]]] = [
+            combinations([each for each in rescaling if each in known], 2),
+            product(later + earlier, rescaling),
+            combinations(later, 2),
+            product(known_earlier, later),
+            combinations(known_earlier, 2),
+            product(rest, [each for each in rescaling if each in known]),
+            product([each for each in earlier if each.fault.scope is Scope.GENERAL], common_later),
+            product([each for each in earlier if each.variant.params], earlier),
+            product(rest, common_later),
         ]
         for pairs in rounds:
             for one, other in pairs:
-                distinct = one.fault is not other.fault or one.fault.slug == "option-ignored"
-                if distinct and not (one.variant.formula and other.variant.formula):
+                distinct = one.fault is not other.fault or (one.variant.params and other.variant.params)
+                if distinct and one.variant.combines_with(other.variant):
                     yield one, other
 
-    def _fit(self, suspects: tuple[Suspect, ...], failed: Collection[str]) -> Fit | None:
-        """A cheap test that the variant comes much closer to the failed numbers than the right formula does."""
-        variant = suspects[0].variant if len(suspects) == 1 else suspects[0].variant + suspects[1].variant
-        if variant.telltale:
-            marked = variant.telltale({path: self.got[path] for path in failed if path in self.excess}, self.want)
-            return Fit(suspects, variant, 1.0, 0.0, False) if marked else None
-        shares: dict[str, float] = {}
-        numbers = None
-        for numbers in self._stages(variant):
-            if numbers is None:
-                return None
-            for path in numbers.keys() - shares.keys():
-                shares[path] = self._share(path, numbers[path], variant)
-                if path in failed and shares[path] >= 1:
-                    return None
-                # A usual fault may be in the backward pass alone. For the others that is not worth a pass.
-                if shares[path] == math.inf and (variant.rare or len(suspects) > 1):
-                    return None
-        if not numbers or not shares.keys() >= set(failed) or not self._breaks_alike(numbers):
-            return None
-        luck = math.prod(shares[path] ** min(self.got[path].numel(), 2) for path in failed)
-        whole = all(
-            self._residue(path, numbers[path], self.allowed) <= min(max(2 * self.worst[path], _SUSPICIOUS_FROM), 1)
-            for path in numbers.keys() - set(failed)
-        )
-        # Where the candidate is not finite, the variant that spoils most would always seem to fit best.
-        least = _SCREEN_SHARE if any(self.distance[path] == math.inf for path in failed) else 0
-        return Fit(suspects, variant, max(least, *(shares[path] for path in failed)), luck, whole)
-
-    def _share(self, path: str, faulty: Tensor, variant: Variant) -> float:
-        got, allowed = self.got[path], self.allowed[path]
-        if faulty.shape != got.shape:
-            return math.inf
-        gaps = self._gaps(path, faulty)
-        if not gaps.numel():
-            return 0.0
-        sizes = faulty.abs().nan_to_num(0, 0)
-        roundoff = format_of(variant.precision or self.reference.precisions[path]).roundoff
-        slack = max(_SCREEN_ROUNDINGS * roundoff, _SCREEN_SHARE) * (sizes + sizes.mean())
-        if (gaps > slack + (4 * allowed if path in self.excess else 0)).any():
-            return math.inf
-        if self.distance[path] == math.inf:
-            return _size(gaps / (sizes.mean() + format_of(self.reference.precisions[path]).negligible)) / gaps.numel()
-        # No fit can be known to be closer than the candidate's own rounding.
-        blur = format_of(self.reference.precisions[path]).roundoff / 2 * sizes
-        return _size(torch.maximum(gaps, blur) / allowed) / max(self.distance[path], 1e-300)
-
-    def _gaps(self, path: str, faulty: Tensor) -> Tensor:
-        """Once a variant overflows, whether NaN or infinity comes out, and what its gradient is, are accidents."""
-        got = self.got[path]
-        gaps = errors(got, faulty, self.reference.precisions[path])
-        if math.isfinite(float(gaps.sum())):
-            return gaps
-        broken, lost = ~faulty.isfinite(), ~got.isfinite() | (got == 0)  # a mask, or 1 / infinity, leaves 0
-        return gaps.masked_fill(broken if path.startswith("grads") else broken & lost, 0)
-
-    def _residue(self, path: str, faulty: Tensor, allowed: Numbers) -> float:
-        return _worst(self._gaps(path, faulty) / allowed[path]) if faulty.shape == self.got[path].shape else math.inf
-
-    def _breaks_alike(self, numbers: Numbers) -> bool:
-        return all(tensor.isfinite().all() for tensor in numbers.values()) or not all(
-            tensor.isfinite().all() for tensor in self.got.values()
-        )
-
-    def _odds(self, fit: Fit) -> float:
-        fault, variant = fit.suspects[0]
-        rivals = sum(each.fault is fault and each.variant.rare <= variant.rare for each in self.suspects)
-        return fit.luck * rivals
-
-    def _ranked(self, fits: Iterable[Fit]) -> list[Fit]:
-        """The best fit of each fault, without those that another fault beats by far."""
-        ordered = sorted(fits, key=lambda fit: fit.misfit)
-        best = {tuple(each.fault for each in fit.suspects): fit for fit in reversed(ordered)}
-        kept = [fit for fit in best.values() if not _beaten(fit, ordered)]
-        declared = list(FAULTS.values())
-        return sorted(
-            kept,
-            key=lambda fit: (
-                not fit.whole,
-                sum(each.fault.general for each in fit.suspects),
-                fit.misfit > 1.2 * ordered[0].misfit,
-                fit.variant.rare,
-                declared.index(fit.suspects[0].fault),
-            ),
-        )
-
-    def _confirmed(self, fits: Iterable[Fit], failed: list[str]) -> list[Fit]:
-        """Those that reproduce the failed numbers within their own tolerance, which is costly to work out."""
-        confirmed: list[Fit] = []
-        attempts = 0
-        for fit in sorted(fits, key=lambda fit: fit.misfit):
-            faults = [each.fault for each in fit.suspects]
-            if _beaten(fit, confirmed):
-                break
-            if any(faults == [each.fault for each in other.suspects] for other in confirmed):
+    def _fits(self, groups: Iterable[Group], paths: list[str], tried: list[Group]) -> Iterator[Fit]:
+        """Adds the groups that it could afford to `tried`."""
+        for group in groups:
+            if _to_run(group, paths[0]) not in self._samples and not self._can_go_on():
                 continue
-            numbers = self.reference.numbers(fit.variant)
-            if not self._within_rounding(numbers, failed):
-                if (attempts := attempts + 1) > _CONFIRMATIONS and not fit.variant.telltale:
-                    continue
-                precisions = {path: fit.variant.precision or self.reference.precisions[path] for path in failed}
-                allowed = tolerance.allowances(self.reference, fit.variant, numbers, precisions)
-                if any(self._residue(path, numbers[path], allowed) > 1 for path in failed):
-                    continue
-            confirmed.append(fit)
-        ranked = self._ranked(confirmed)
-        return [fit for fit in ranked if fit.whole] or ranked
+            tried.append(group)
+            if match := self._match(group, paths):
+                if match.whole and 0 < match.luck < _DECISIVE and not self._settled:
+                    self._settled, self._work_left = True, min(self._work_left, _WORK_AFTER_A_FIT)
+                yield Fit(group, _combined(each.variant for each in group), tuple(paths), match)
 
-    def _within_rounding(self, numbers: Numbers, failed: list[str]) -> bool:
-        """A shortcut: agreement to a few roundings is within any tolerance."""
-        formats = {path: format_of(self.reference.precisions[path]) for path in failed}
-        least = {
-            path: tolerance.ROUNDINGS * form.roundoff * numbers[path].abs().nan_to_num(0, 0) + form.negligible
-            for path, form in formats.items()
-        }
-        return all(self._residue(path, numbers[path], least) <= 1 for path in failed)
+    def _match(self, group: Group, paths: list[str]) -> Match | None:
+        evidence, first = self.evidence, group[0].variant
+        if first.symptom:
+            got = {path: evidence.got[path] for path in paths if path in evidence.excess}
+            return Match(1.0, 0.0, False) if first.symptom(got, evidence.want) else None
+        sample = self._sample(group, paths[0])
+        if sample is None or not evidence.comes_close(paths[0], sample, first):
+            return None
+        variant = _combined(each.variant for each in group)
+        if len(group) == 1 and not group[0].rarity and not any(sample):
+            variant = replace(variant, degenerate=True)  # a common mistake may well leave a hinge at 0
+        return evidence.match(self._numbers(variant) or {}, paths, variant) if self._can_go_on(-WORK_OF_PAIRS) else None
+
+    def _sample(self, group: Group, path: str) -> list[float] | None:
+        """The numbers where the witnesses stand. A factor or an offset takes no further pass."""
+        key = _to_run(group, path)
+        if key not in self._samples:
+            numbers = self._numbers(_combined(key[0]), outputs_only=path.startswith("outputs."))
+            self._samples[key] = self.evidence.sample(path, numbers or {})
+        sample = self._samples[key]
+        for _, variant in group:
+            if sample and variant.only_rescales:
+                offset = variant.offset * (path == f"outputs.{self.reference.main}")
+                sample = [value * variant.factor + offset for value in sample]
+        return sample
+
+    def _numbers(self, variant: Variant, outputs_only: bool = False) -> Numbers | None:
+        reference, before = self.reference, self.reference.passes
+        numbers = reference.attempt(reference.outputs if outputs_only else reference.numbers, variant)
+        self._spend(reference.passes - before)
+        return numbers
+
+    def _spend(self, passes: float) -> None:
+        trace = self.reference.trace
+        self._work_left -= passes * (_PASS_WORK + _CALL_WORK * trace.calls + _ELEMENT_WORK * trace.elements)
+
+    def _can_go_on(self, floor: float = 0) -> bool:
+        if self._work_left > floor and share_of_time_used() < _SHARE_OF_TIME:
+            return True
+        self.cut_short = self.cut_short or not self._settled
+        return False
+
+    def _odds(self, fit: Fit, tried: Iterable[Group]) -> float:
+        if not fit.match.luck:
+            return 0
+        rivals = (group for group in tried if group[0].rarity <= fit.rarity and not group[0].variant.symptom)
+        samples = filter(None, (self._sample(group, fit.paths[0]) for group in rivals))
+        return fit.match.luck * self.evidence.rivals(fit.paths[0], samples)
+
+    def _is_plainly_right(self, fit: Fit) -> bool:
+        numbers = self._numbers(fit.variant) or {}
+        return bool(numbers) and all(self.evidence.is_within_rounding(p, numbers[p], fit.variant) for p in fit.paths)
+
+    def _confirmed(self, fits: list[Fit]) -> list[Fit]:
+        """Those that reproduce the numbers within their own tolerance, which is costly to work out."""
+        confirmed: list[Fit] = []
+        judged: dict[object, bool] = {}  # fits that match alike give the same numbers
+        for fit in sorted(fits, key=lambda fit: (fit.match.misfit, fit.rarity))[:_MOST_CONFIRMED]:
+            if _is_beaten(fit, confirmed):
+                break
+            finite = all(self.evidence.worst[path] < math.inf for path in fit.paths)
+            key = f"{fit.match.misfit:.6g}" if finite and not fit.variant.precision else fit.variant
+            if key not in judged and not self._is_plainly_right(fit):
+                affordable = len(judged) < _CONFIRMATIONS or fit.variant.symptom
+                judged[key] = bool(affordable and self.reference.attempt(self._is_within_own_tolerance, fit))
+            if judged.get(key, True):
+                confirmed.append(fit)
+        return confirmed
+
+    def _is_within_own_tolerance(self, fit: Fit) -> bool:
+        reference, before = self.reference, self.reference.passes
+        numbers = reference.numbers(fit.variant)
+        precisions = {path: fit.variant.precision or reference.precisions[path] for path in fit.paths}
+        allowed = tolerance.allowances(reference, fit.variant, numbers, precisions)
+        self._spend(2 * (reference.passes - before))
+        return all(self.evidence.residue(path, numbers[path], allowed[path]) <= 1 for path in fit.paths)
+
+    def _ranked(self, fits: list[Fit]) -> list[Fit]:
+        kept = [fit for fit in fits if not _is_beaten(fit, fits)]
+        kept = [fit for fit in kept if fit.match.whole] or kept
+        least = min((fit.match.misfit for fit in kept), default=0)
+
+        def rank(fit: Fit) -> tuple[float, ...]:
+            first = fit.hypotheses[0]
+            rarity = first.rarity * (fit.scope is Scope.GENERAL)
+            return fit.scope, fit.match.misfit > 1.2 * least, rarity, first.variant.rare, self.faults.index(first.fault)
+
+        return sorted(kept, key=rank)
 
 
-@contextmanager
-def _unless_refused() -> Iterator[None]:
-    """Where torch refuses a variant's shapes or options, a program with that fault would have given no numbers."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, LimitError):
-        raise
-    except (RuntimeError, IndexError, ValueError):
-        pass
+def _to_run(group: Group, path: str) -> tuple[tuple[Variant, ...], str]:
+    """The variants that take a pass to show what they do at this path."""
+    acting = (variant for fault, variant in group if not (fault.gradient_only and path.startswith("outputs.")))
+    return tuple(variant for variant in acting if not variant.only_rescales), path
 
 
-def _variants(fault: Fault, reference: Reference) -> Iterator[Variant]:
-    with _unless_refused():
-        yield from fault.variants(reference)
+def _combined(variants: Iterable[Variant]) -> Variant:
+    return reduce(operator.add, list(variants) or [RIGHT])
 
 
-def _beaten(fit: Fit, others: Iterable[Fit]) -> bool:
+def _is_reproducible(hypothesis: Hypothesis) -> bool:
+    return not hypothesis.variant.symptom and not hypothesis.fault.standalone
+
+
+def _is_beaten(fit: Fit, others: Iterable[Fit]) -> bool:
     """A framework may match to the last bit, which says nothing against the fault that it has."""
-    return any(fit.misfit > _MUCH_BETTER * other.misfit for other in others if not other.suspects[0].fault.alone)
-
-
-def _named(fits: Iterable[Fit]) -> list[Suspect]:
-    """Each fault once, unless one fit has it twice, as with two options ignored."""
-    named: list[Suspect] = []
-    for fit in fits:
-        known = {each.fault for each in named}
-        named += sorted((each for each in fit.suspects if each.fault not in known), key=lambda each: each.fault.general)
-    return named
-
-
-def _worst(tensor: Tensor) -> float:
-    return float(tensor.max()) if tensor.numel() else 0.0
-
-
-def _size(tensor: Tensor) -> float:
-    """The Euclidean norm, which must not overflow."""
-    worst = _worst(tensor)
-    return worst * float((tensor / worst).norm()) if 0 < worst < math.inf else worst
+    rivals = (other for other in others if not other.hypotheses[0].fault.standalone)
+    return any(fit.match.misfit > _MUCH_BETTER * other.match.misfit for other in rivals)

@@ -16,7 +16,7 @@ from lossd.frameworks.mappings import cosine_mapping
 from lossd.frameworks.optax import optax
 from lossd.frameworks.quirks import normalised_before_broadcast
 from lossd.frameworks.shapes import ROWS_ARE_COMPARED, check_reducible, couples_rows, reduction_signature
-from lossd.spec import Embeddings, Groups, Mask, Params, Prediction, Target, pairwise_cost
+from lossd.spec import Embeddings, Groups, Mask, Option, Params, Prediction, Target, pairwise_cost
 from lossd_client.wire.dtypes import Array
 
 _EQUAL = "predictions: *S, targets: *S"
@@ -61,7 +61,9 @@ def l2_loss(predictions: Prediction, targets: Target | None = None) -> Tensor:
     _mapping("huber_loss"),
     _ZEROS,
 )
-def huber_loss(predictions: Prediction, targets: Target | None = None, *, delta: float = 1.0) -> Tensor:
+def huber_loss(
+    predictions: Prediction, targets: Target | None = None, *, delta: Annotated[float, Option.HUBER_THRESHOLD] = 1.0
+) -> Tensor:
     """Squared error near the target, absolute error beyond `delta`."""
     size = _errors(predictions, targets).abs()
     quadratic = at_most(size, delta)

@@ -19,12 +19,14 @@ from lossd.frameworks.arithmetic import (
 from lossd.frameworks.declaration import ArgumentMapping, Fixed, Precondition, Quirk
 from lossd.frameworks.paddle import NO_LABEL_GRADIENT, paddle
 from lossd.frameworks.quirks import capped_bce_quirks, zero_times_infinity
+from lossd.losses.binary import PositiveWeight
 from lossd.losses.divergences import KlReduction, KlTarget
 from lossd.spec import (
     BinaryLogits,
     Content,
     Kind,
     LogProbabilities,
+    Option,
     Prediction,
     Probabilities,
     Reduction,
@@ -84,7 +86,7 @@ def _sigmoid_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | No
     "This is the operator: it has no reduction and no default delta, and adds the output residual = label - input.",
     outputs=("loss", "residual"),
 )
-def huber_loss(input: Prediction, label: _FloatTarget, *, delta: float) -> Terms:
+def huber_loss(input: Prediction, label: _FloatTarget, *, delta: Annotated[float, Option.HUBER_THRESHOLD]) -> Terms:
     """The Huber loss of each element, and its residual."""
     residual = label - input
     return Terms(huber(residual, _to_float32(delta)), extras={"residual": residual})
@@ -101,7 +103,12 @@ def huber_loss(input: Prediction, label: _FloatTarget, *, delta: float) -> Terms
     Quirk("With is_huber=false a delta of 0 gives NaN.", lambda call: not call.is_huber and not call.delta),
 )
 def smooth_l1_loss(
-    input: Prediction, label: Target, *, reduction: Reduction = "mean", delta: float = 1.0, is_huber: bool = True
+    input: Prediction,
+    label: Target,
+    *,
+    reduction: Reduction = "mean",
+    delta: Annotated[float, Option.HUBER_THRESHOLD] = 1.0,
+    is_huber: bool = True,
 ) -> Terms:
     """The Huber loss, or smooth L1."""
     values = huber(label - input, _to_float32(delta))
@@ -172,7 +179,7 @@ def binary_cross_entropy_with_logits(
     logit: BinaryLogits,
     label: TargetProbabilities,
     weight: Weight | None = None,
-    pos_weight: Weight | None = None,
+    pos_weight: PositiveWeight | None = None,
     *,
     reduction: Reduction = "mean",
 ) -> Terms:

@@ -1,7 +1,7 @@
 """The routes of verify, compare and vectors."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
@@ -65,12 +65,23 @@ class Cause(BaseModel):
     explanation: str
     fix: str
     detail: str
+    location: str | None = Field(None, description="For an edit to the formula: its file and line.")
+    before: str | None = Field(None, description="That line, as the formula has it.")
+    after: str | None = Field(None, description="That line, as it gives the candidate's numbers.")
+
+
+class Tiebreak(BaseModel):
+    """Where different causes fit, a small call on which they differ."""
+
+    request: dict[str, Any] = Field(description="A compute request, to put to the implementation under test.")
+    results: list[dict[str, Any]] = Field(description="A `cause`'s position, its `slug`, and its numbers by path.")
 
 
 class VerifyReply(BaseModel):
     verdict: Literal["pass", "suspect", "fail"]
     checks: dict[str, Check]
     causes: list[Cause]
+    tiebreak: Tiebreak | None = None
     undetectable: list[str]
     device: str
     warnings: list[CallWarning]

@@ -1,7 +1,8 @@
-"""The known faults. Among causes that fit equally well, the one declared first is named first."""
+"""The causes that a wrong number can have. Among those that fit equally well, the first declared is named first."""
 
 # isort: off
-from lossd.verify.faults import arithmetic, reduction, meaning, formula, gradient, general, frameworks  # noqa: F401
-from lossd.verify.faults.registry import FAULTS, Fault
+from lossd.verify.faults import arithmetic, reduction, meaning, formula, gradient, broad, frameworks  # noqa: F401
+from lossd.verify.faults import options, neighbours, constants, inputs, one_edit  # noqa: F401
+from lossd.verify.faults.registry import FAULTS, Fault, Scope
 
-__all__ = ["FAULTS", "Fault"]
+__all__ = ["FAULTS", "Fault", "Scope"]

@@ -15,20 +15,25 @@ from lossd.frameworks.declaration import FRAMEWORK_LOSSES, ArgumentMapping, Argu
 from lossd.frameworks.translation import Translation, arguments_of, counterparts, to_framework, to_plain
 from lossd.spec import Params, Terms
 from lossd.spec.declaration import LOSSES, Loss
-from lossd.verify.faults.registry import fault
-from lossd.verify.reference import Reference, Tensors, Variant, family_of, terms_of
+from lossd.verify.faults.registry import Scope, fault
+from lossd.verify.reference import Reference
+from lossd.verify.variants import Tensors, Variant
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import FLOATS
 
 
-def _has_counterpart(loss: Loss) -> bool:
-    return any(dialect.loss is not loss for dialect, _ in counterparts(LOSSES[family_of(loss)]))
+def _has_counterpart(reference: Reference) -> bool:
+    loss = reference.loss
+    plain = LOSSES[loss.like] if loss.like else loss
+    return plain in LOSSES.values() and any(other.loss is not loss for other, _ in counterparts(plain))
 
 
 @fault(
-    needs=_has_counterpart,
-    general=True,
-    alone=True,
+    "framework",
+    _has_counterpart,
+    scope=Scope.BROAD,
+    rarity=1,
+    standalone=True,
     fix="Decide whose convention you want; `lossd compare` says how they differ on this input.",
 )
 def framework(reference: Reference) -> Iterator[Variant]:
@@ -37,17 +42,19 @@ def framework(reference: Reference) -> Iterator[Variant]:
         plain, arguments = _as_plain(reference.loss, {**reference.inputs, **reference.params})
     except InvalidError:
         return
-    for dialect, like in counterparts(plain):
-        tried: list[Params] = [reference.params] if dialect.loss is reference.loss else []
-        for compensate in (True, False) if like.precondition.holds(arguments) else ():
+    for theirs, mapping in counterparts(plain):
+        tried: list[Params] = [reference.params] if theirs.loss is reference.loss else []
+        for compensate in (True, False) if mapping.precondition.holds(arguments) else ():
             try:
-                translation = to_framework(dialect, like, arguments, compensate=compensate)
+                translation = to_framework(theirs, mapping, arguments, compensate=compensate)
             except InvalidError:
                 continue
-            call = _checked(reference, dialect.loss, translation)
+            call = _checked(reference, theirs.loss, translation)
             if call and call.params not in tried:
                 tried.append(call.params)
-                yield Variant(dialect.loss.name, formula=partial(_theirs, reference, dialect, like, compensate, call))
+                yield Variant(
+                    theirs.loss.name, formula=partial(_their_terms, reference, theirs, mapping, compensate, call)
+                )
 
 
 def _as_plain(loss: Loss, given: dict[str, Any]) -> tuple[Loss, Arguments]:
@@ -62,16 +69,18 @@ def _checked(reference: Reference, loss: Loss, translation: Translation) -> Call
     return reference.rebound(loss, {name: to_numpy(tensor) for name, tensor in inputs.items()}, params)
 
 
-def _theirs(
+def _their_terms(
     reference: Reference,
-    dialect: FrameworkLoss,
-    like: ArgumentMapping,
+    theirs: FrameworkLoss,
+    mapping: ArgumentMapping,
     compensate: bool,
     call: Call,
     inputs: Tensors,
     params: Params,
 ) -> Terms:
-    translation = to_framework(dialect, like, _as_plain(reference.loss, {**inputs, **params})[1], compensate=compensate)
+    translation = to_framework(
+        theirs, mapping, _as_plain(reference.loss, {**inputs, **params})[1], compensate=compensate
+    )
     # Some quirks, such as how 1 - 1e-7 rounds, exist only in float32.
     width = torch.float64 if reference.call.dtype == np.float64 else torch.float32
 
@@ -79,7 +88,7 @@ def _theirs(
         floats = call.inputs[name].dtype in FLOATS
         return translation.arguments[name].to(width) if floats else reference.widened(call.inputs[name])
 
-    terms = terms_of(dialect.loss, {name: typed(name) for name in call.inputs}, call.params)
+    terms = theirs.loss.terms({name: typed(name) for name in call.inputs}, call.params)
     if translation.then == "batchmean":
         return replace(terms, reduction="mean", weights=terms.values.new_tensor(reference.call.layout.rows))
     return replace(terms, reduction="sum" if translation.then == "sum" else "mean") if translation.then else terms

@@ -4,130 +4,214 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from lossd.spec import Content, Kind, Params, Terms
-from lossd.verify.faults.parts import fed, logits_of, with_log_probabilities
-from lossd.verify.faults.registry import (
-    BCE,
-    BCEL,
-    CE,
-    KL,
-    NLL,
-    NPAIR,
-    REGRESSIONS,
-    SOFTMAXES,
-    TRIPLET,
-    can_ignore,
-    fault,
-    has_class_ids,
-)
-from lossd.verify.reference import Reference, Tensors, Variant
+from lossd.spec import Content, Kind, Option, Params, Terms
+from lossd.verify.edits.steps import Edit, Key, Operation, Step, Value, axis_operand, on_result
+from lossd.verify.faults.parts import conversion, mapped, with_inputs
+from lossd.verify.faults.registry import fault
+from lossd.verify.faults.traits import SOFTMAXES, either, has_input, has_option, has_step
+from lossd.verify.reference import Reference
+from lossd.verify.variants import RIGHT, Tensors, Variant
 
 _MOST_PAIRS_FORMED = 1 << 16
+_SQUASHED = (Content.LOGITS, Content.DISTRIBUTION, Content.BINARY_LOGITS, Content.PROBABILITIES)
 
 
-@fault(CE, NPAIR, BCEL, BCE, *SOFTMAXES, fix="Remove the softmax or sigmoid in front of the loss.")
+def _squashed_predictions(reference: Reference) -> list[str]:
+    return [name for name in reference.holding(*_SQUASHED) if name in reference.named(Kind.PREDICTION)]
+
+
+@fault(
+    "softmax-twice",
+    either(_squashed_predictions, has_step(*SOFTMAXES)),
+    fix="Remove the softmax or sigmoid in front of the loss.",
+)
 def softmax_twice(reference: Reference) -> Iterator[Variant]:
     """The prediction went through a softmax or a sigmoid once too often."""
-    if reference.family in (BCE, BCEL):
-        yield fed(reference.prediction, torch.sigmoid)
-    elif found := logits_of(reference, reference.inputs):
-        if reference.family == NPAIR:
-            yield Variant(formula=with_log_probabilities(reference, lambda x, axis: x.softmax(axis).log_softmax(axis)))
-        else:
-            yield fed(reference.prediction, lambda logits: logits.softmax(found[1]))
+    for name in _squashed_predictions(reference)[:1]:
+        if name in reference.holding(Content.BINARY_LOGITS, Content.PROBABILITIES):
+            yield with_inputs([name], torch.sigmoid)
+            return
+        softmax = partial(torch.softmax, dim=reference.class_axis(name))
+        yield with_inputs([name], softmax)
+        if len(logits := reference.holding(Content.LOGITS)) > 1:
+            yield with_inputs(logits, softmax, " and ".join(logits))
+        return
+    for step in reference.trace.named(*SOFTMAXES):
+        edit = Edit((step,), partial(_softmax_first, axis_operand(step)), "", f"_.softmax({_axis(step)})", 0)
+        yield Variant(edits=(edit,))
 
 
-@fault(CE, NLL, KL, fix="Use log_softmax, not softmax.")
+def _axis(step: Step) -> Any:
+    axis = step.operands.get(axis_operand(step), Value()).constant
+    return -1 if axis is None else axis
+
+
+def _softmax_first(axis: Key, operation: Operation) -> Any:
+    return operation.run({0: operation.operands[0].softmax(operation.operands.get(axis, -1))})
+
+
+def _log_predictions(reference: Reference) -> list[str]:
+    return [name for name in reference.holding(Content.LOG_DISTRIBUTION) if name == reference.prediction]
+
+
+def _log_softmaxes(reference: Reference) -> tuple[Step, ...]:
+    return tuple(step for step in reference.trace.named("softmax", "log_softmax") if step.name == "log_softmax")
+
+
+@fault("missing-log", either(_log_predictions, _log_softmaxes), fix="Use log_softmax, not softmax.")
 def missing_log(reference: Reference) -> Iterator[Variant]:
     """Probabilities were used where their logarithms are due."""
-    if reference.family == CE:
-        yield Variant(formula=with_log_probabilities(reference, torch.softmax))
-    else:
-        yield fed(reference.prediction, torch.exp)
+    if names := _log_predictions(reference):
+        yield with_inputs(names, torch.exp)
+    for step in _log_softmaxes(reference):
+        yield Variant(edits=(Edit((step,), on_result(torch.exp), renamed="softmax"),))
 
 
-@fault(KL, BCE, BCEL, "poisson_nll_loss", TRIPLET, "triplet_margin_with_distance_loss", fix="Swap them back.")
+def _swaps(reference: Reference) -> Iterator[Variant]:
+    roles = reference.call.roles
+    for one, other in combinations(reference.named(Kind.PREDICTION, Kind.TARGET), 2):
+        if reference.inputs[one].shape == reference.inputs[other].shape:
+            # KL takes one distribution as logarithms, which a caller who confuses the two still does.
+            there, back = (conversion(roles[a].content, roles[b].content, -1) for a, b in ((one, other), (other, one)))
+            changes = (there, back) if there and back else (torch.positive, torch.positive)
+            yield Variant(f"{one} and {other}", on_inputs=(partial(_swapped, one, other, *changes),))
+
+
+def _swapped(one: str, other: str, there: Any, back: Any, inputs: Tensors) -> Tensors:
+    return inputs | {one: back(inputs[other]), other: there(inputs[one])}
+
+
+def _is_asymmetric(reference: Reference) -> bool:
+    """Tried with the prediction shrunk, since this call's inputs may be alike."""
+    shrunk = with_inputs([reference.prediction], lambda x: 0.75 * x)
+    terms = (reference.attempt(reference.terms, shrunk + swap) for swap in (RIGHT, *_swaps(reference)))
+    values = (each.values for each in terms if each)
+    first = next(values, None)
+    return first is not None and any(not torch.allclose(first, each, equal_nan=True) for each in values)
+
+
+@fault("swapped-arguments", _is_asymmetric, fix="Swap them back.")
 def swapped_arguments(reference: Reference) -> Iterator[Variant]:
     """Two inputs changed places."""
-    names = (
-        reference.named(Kind.PREDICTION)[1:]
-        if "triplet" in reference.family
-        else [reference.prediction, reference.target]
-    )
-    one, other = map(str, names)
-    detail = f"{one} and {other}"
-    # KL takes one distribution as logarithms, which a caller who confuses the two still does.
-    if reference.family == KL and not reference.params.get("log_target") and not reference.call.roles[one].domain:
-        yield Variant(detail, feeds=(lambda given: given | {one: given[other].log(), other: given[one].exp()},))
-    else:
-        yield Variant(detail, feeds=(lambda given: given | {one: given[other], other: given[one]},))
+    return _swaps(reference)
 
 
-@fault(CE, NPAIR, *SOFTMAXES, fix="Take the softmax along the class axis.")
+@fault("wrong-axis", has_step(*SOFTMAXES), fix="Take the softmax along the class axis.")
 def wrong_axis(reference: Reference) -> Iterator[Variant]:
     """The softmax ran along another axis than that of the classes."""
-    if found := logits_of(reference, reference.inputs):
-        for axis in sorted(set(range(found[0].ndim)) - {found[1]}):
-            yield Variant(f"axis {axis}", formula=with_log_probabilities(reference, partial(_along, axis)))
+    steps = reference.trace.named(*SOFTMAXES)
+    for group in [steps, *((step,) for step in steps if 1 < len(steps) <= 4)]:
+        key, rank = axis_operand(group[0]), len(group[0].operands[0].shape or ())
+        alike = tuple(step for step in group if axis_operand(step) == key)
+        for axis in range(rank):
+            if axis != _axis(group[0]) % rank:
+                edit = Edit(alike, partial(_along, key, axis), "", str(axis), key)
+                yield Variant(f"axis {axis}", edits=(edit,), rare=group is not steps)
 
 
-def _along(axis: int, logits: Tensor, _: int) -> Tensor:
-    return logits.log_softmax(axis)
+def _along(key: Key, axis: int, operation: Operation) -> Any:
+    return operation.run({key: axis})
 
 
-@fault(CE, NPAIR, *SOFTMAXES, fix="Fill the padding with -Infinity, not with 0.")
+@fault("padded-classes", has_step(*SOFTMAXES), rarity=1, fix="Fill the padding with -Infinity, not with 0.")
 def padded_classes(reference: Reference) -> Iterator[Variant]:
     """The classes were padded with logits of 0, which took part in the softmax."""
-    if found := logits_of(reference, reference.inputs):
-        classes = found[0].shape[found[1]]
-        for padding in sorted({-classes % (1 << power) for power in range(1, max(classes.bit_length(), 10) + 1)} - {0}):
-            formula = with_log_probabilities(reference, partial(_padded, padding))
-            yield Variant(f"from {classes} to {classes + padding}", formula=formula, rare=padding > max(classes, 32))
+    steps = reference.trace.named(*SOFTMAXES)
+    classes = (steps[0].operands[0].shape or (1,))[_axis(steps[0])]
+    for padding in sorted({-classes % (1 << power) for power in range(1, max(classes.bit_length(), 10) + 1)} - {0}):
+        edits = tuple(Edit((step,), partial(_padded, step, padding)) for step in steps)
+        yield Variant(f"from {classes} to {classes + padding}", edits=edits, rare=padding > max(classes, 32))
 
 
-def _padded(padding: int, logits: Tensor, axis: int) -> Tensor:
-    return logits - logits.logsumexp(axis, keepdim=True).logaddexp(logits.new_tensor(math.log(padding)))
+def _padded(step: Step, padding: int, operation: Operation) -> Any:
+    """One logit of log m weighs as much as m logits of 0."""
+    logits, axis = operation.operands[0], _axis(step)
+    extra = torch.full_like(logits.narrow(axis, 0, 1), math.log(padding))
+    result = operation.run({0: torch.cat([logits, extra], axis)})
+    return result if step.name == "logsumexp" else result.narrow(axis, 0, logits.shape[axis])
 
 
-@fault(CE, NLL, "linear_cross_entropy", needs=has_class_ids, fix="Count classes from 0 on both sides.")
+@fault("label-off-by-one", has_input(Content.CLASS_IDS), fix="Count classes from 0 on both sides.")
 def label_off_by_one(reference: Reference) -> Iterator[Variant]:
     """Each row was scored against the class next to its own."""
-    name = reference.target or ""
-    if reference.call.roles[name].content is not Content.CLASS_IDS:
-        return
-    classes, ids, ignored = reference.call.layout.classes, reference.inputs[name], reference.ignored_id
-    kept = torch.ones_like(ids, dtype=torch.bool) if ignored is None else ids != ignored
-    for step in (-1, 1):
-        moved = ids + step
-        for relabelled in (moved % classes, moved.clamp(0, classes - 1)):
-            yield fed(name, partial(relabelled.where, kept), f"class y {'-+'[step > 0]} 1")
-            if (relabelled == moved)[kept].all():
-                break
+    classes, ignored = reference.call.layout.classes, reference.ignored_id
+    for name in reference.holding(Content.CLASS_IDS) if classes > 1 else ():
+        ids = reference.inputs[name]
+        kept = ids >= 0 if ignored is None else ids != ignored
+        for step in (-1, 1):
+            moved = ids + step
+            for relabelled in (moved % classes, moved.clamp(0, classes - 1)):
+                yield with_inputs([name], partial(relabelled.where, kept), f"class y {'-+'[step > 0]} 1")
+                if (relabelled == moved)[kept].all():
+                    break
 
 
-@fault(CE, NLL, "linear_cross_entropy", needs=can_ignore, fix="Shift the targets exactly once, outside the loss.")
+@fault(
+    "target-shifted",
+    has_input(Content.CLASS_IDS),
+    has_option(Option.IGNORE_INDEX),
+    fix="Shift the targets exactly once.",
+)
 def target_shifted(reference: Reference) -> Iterator[Variant]:
     """Each position was scored against the target of the position next to it."""
-    name, ignored = reference.target or "", reference.ignored_id
-    ids = reference.inputs[name]
-    if ignored is not None and not ids.is_floating_point() and ids.ndim and ids.shape[-1] > 1:
-        yield fed(name, lambda ids: torch.nn.functional.pad(ids[..., 1:], (0, 1), value=ignored), "target i + 1")
-        yield fed(name, lambda ids: torch.nn.functional.pad(ids[..., :-1], (1, 0), value=ignored), "target i - 1")
+    for name in reference.holding(Content.CLASS_IDS)[-1:] if reference.ignored_id is not None else ():
+        ids, due = reference.inputs[name], int(reference.call.roles[name].shifted)
+        if ids.shape[-1:] <= (1,):
+            return
+        words = {0: "the shift is missing", 2: "the shift is made twice", -1: "the shift goes the wrong way"}
+        for shift in (due + 1, due - 1, *([-1] if due else [])):
+            shifted = functional.pad(ids, (-shift, shift), value=reference.ignored_id)
+            detail = words[shift] if due else f"target i {'-+'[shift > 0]} 1"
+            yield _scored_against(reference, name, shifted, detail)
+        if due:
+            without_last = functional.pad(ids[..., :-1], (0, 1), value=reference.ignored_id)
+            across = functional.pad(ids.flatten(), (-1, 1), value=reference.ignored_id).reshape(ids.shape)
+            yield _scored_against(reference, name, without_last, "the last position is dropped, with no shift")
+            yield _scored_against(reference, name, across, "the shift runs across the ends of the sequences")
+        yield replace(_scored_against(reference, name, ids.roll(-1, -1), "the shift wraps around"), rare=not due)
 
 
-@fault(*REGRESSIONS, fix="Give the prediction and the target the same shape, by squeezing the axis of size 1.")
+def _scored_against(reference: Reference, name: str, ids: Tensor, detail: str) -> Variant:
+    """Each position against its own one of `ids`. A loss that shifts them is given one more position to shift in."""
+    if not reference.call.roles[name].shifted:
+        return with_inputs([name], lambda _: ids, detail)
+    axes = reference.call.layout.axes
+    axis = axes[reference.prediction].index(axes[name][-1])
+    longer = with_inputs([reference.prediction], lambda x: torch.cat([x, x.detach().narrow(axis, 0, 1)], axis))
+    earlier = with_inputs([name], lambda _: functional.pad(ids, (1, 0), value=reference.ignored_id))
+
+    def shortened(terms: Terms, _: Tensors) -> Terms:
+        weights = None if terms.weights is None else terms.weights[..., :-1]
+        return replace(mapped(terms, lambda values: values[..., :-1]), weights=weights)
+
+    return replace(longer + earlier, detail=detail, on_terms=(shortened,))
+
+
+def _elementwise_pair(reference: Reference) -> list[str]:
+    """The prediction and the target of a loss that compares them element by element."""
+    names = [reference.prediction, *reference.named(Kind.TARGET)]
+    shapes = {reference.inputs[name].shape for name in names} | {reference.right.values.shape}
+    return names if len(names) == 2 and len({shape.numel() for shape in shapes}) == 1 else []
+
+
+@fault(
+    "broadcast-all-pairs",
+    _elementwise_pair,
+    lambda reference: not reference.holding(Content.LOG_DISTRIBUTION, Content.DISTRIBUTION),
+    fix="Give the prediction and the target the same shape, by squeezing the axis of size 1.",
+)
 def broadcast_all_pairs(reference: Reference) -> Iterator[Variant]:
     """A column [N, 1] was broadcast against a vector [N], so every prediction met every target."""
-    prediction, target = reference.prediction, reference.target
+    prediction, target = _elementwise_pair(reference)
     count = reference.inputs[prediction].numel()
-    if set(reference.inputs) != {prediction, target} or count < 2 or count not in reference.inputs[prediction].shape:
-        return
-    target = target or ""
-    if reference.inputs[target].numel() != count:
+    if len(reference.inputs) > 2 or count < 2 or count not in reference.inputs[prediction].shape:
         return
 
     def crossed(shape: tuple[int, int], inputs: Tensors) -> Tensors:
@@ -135,27 +219,25 @@ def broadcast_all_pairs(reference: Reference) -> Iterator[Variant]:
         return dict(zip((prediction, target), pair, strict=True))
 
     if count**2 <= _MOST_PAIRS_FORMED:
-        yield Variant(feeds=(partial(crossed, (-1, 1)),))
+        yield Variant(on_inputs=(partial(crossed, (-1, 1)),))
         if reference.right.reduction == "none":
-            yield Variant(feeds=(partial(crossed, (1, -1)),))
+            yield Variant(on_inputs=(partial(crossed, (1, -1)),))
     elif reference.right.reduction != "none":
-        yield Variant(formula=partial(_all_pairs, reference))
+        yield Variant(formula=partial(_all_pairs, reference, prediction, target))
 
 
-def _all_pairs(reference: Reference, inputs: Tensors, params: Params) -> Terms:
-    """Without forming the pairs: each of these losses is a square up to a threshold and a line beyond it."""
-    names = reference.prediction, reference.target or ""
-    centre = inputs[names[1]].detach().mean()
-    x, t = inputs[names[0]].flatten() - centre, inputs[names[1]].flatten().sort().values - centre
+def _all_pairs(reference: Reference, prediction: str, target: str, inputs: Tensors, params: Params) -> Terms:
+    """Without forming the pairs, for a loss that is a square of the error up to a threshold and a line beyond it."""
+    centre = inputs[target].detach().mean()
+    x, t = inputs[prediction].flatten() - centre, inputs[target].flatten().sort().values - centre
 
     def loss_at(error: float) -> Tensor:
-        probe = {names[0]: x.new_full((1, 1), error), names[1]: x.new_zeros(1, 1)}
-        return reference.formula(probe, params).values.sum()
+        probe = {prediction: x.new_full((1, 1), error), target: x.new_zeros(1, 1)}
+        return reference.loss.terms(probe, params).values.sum()
 
-    knee: float = params.get("delta", params.get("beta", 1.0))
-    threshold = {"mse_loss": math.inf, "l1_loss": 0.0}.get(reference.family, knee)
+    threshold = reference.loss.option(Option.HUBER_THRESHOLD, params, math.inf if loss_at(2) > 3 * loss_at(1) else 0)
     low, high = (torch.searchsorted(t.detach(), x.detach() + reach) for reach in (-threshold, threshold))
-    sums, squares = (torch.nn.functional.pad(power.cumsum(0), (1, 0)) for power in (t, t * t))
+    sums, squares = (functional.pad(power.cumsum(0), (1, 0)) for power in (t, t * t))
     totals = torch.zeros_like(x)
     if threshold > 0:
         near = (high - low) * x * x - 2 * x * (sums[high] - sums[low]) + squares[high] - squares[low]

@@ -1,8 +1,8 @@
-"""What faults are built from: changes to terms, and other log-probabilities inside a cross-entropy."""
+"""What faults are built from."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,106 +10,75 @@ import torch
 from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES
-from lossd.spec import Params, Terms
-from lossd.verify.faults.registry import NPAIR, SOFTMAXES
-from lossd.verify.reference import Formula, Reference, Tensors, Variant, addends
+from lossd.spec import Content, Terms
+from lossd.verify.edits.steps import Change, Edit, Step
+from lossd.verify.variants import Tensors, Variant
+
+Transform = Callable[[Tensor], Tensor]
 
 
-def mapped(terms: Terms, change: Callable[[Tensor], Tensor]) -> Terms:
+def mapped(terms: Terms, change: Transform) -> Terms:
     summands = None if terms.summands is None else change(terms.summands)
     return replace(terms, values=change(terms.values), summands=summands)
 
 
-def each_term(change: Callable[[Tensor], Tensor], detail: str = "", *, rare: bool = False) -> Variant:
-    return Variant(detail, edits=(lambda terms, _: mapped(terms, change),), rare=rare)
+def each_term(change: Transform, detail: str = "", *, rare: bool = False) -> Variant:
+    return Variant(detail, on_terms=(lambda terms, _: mapped(terms, change),), rare=rare)
 
 
-def scaled(factor: float, detail: str = "") -> Variant:
-    return each_term(lambda values: values * factor, detail)
+def reduced_as(reduction: Any) -> Variant:
+    return Variant(on_terms=(lambda terms, _: replace(terms, reduction=reduction),))
 
 
-def divided_by(count: float, detail: str = "") -> Variant:
+def divided_by(count: float, detail: str = "", *, rare: bool = False) -> Variant:
     """The sum of the terms over `count`, in place of the reduction."""
 
-    def edit(terms: Terms, _: Tensors) -> Terms:
-        parts = addends(terms)
+    def divide(terms: Terms, _: Tensors) -> Terms:
+        parts = terms.addends
         return replace(terms, values=parts, summands=None, reduction="mean", weights=parts.new_tensor(count))
 
-    return Variant(detail, edits=(edit,))
+    return Variant(detail, on_terms=(divide,), rare=rare)
 
 
-def fed(name: str, change: Callable[[Tensor], Tensor], detail: str = "", *, rare: bool = False) -> Variant:
-    return Variant(detail, feeds=(lambda inputs: inputs | {name: change(inputs[name])},), rare=rare)
+def with_inputs(names: Collection[str], change: Transform, detail: str = "", *, rare: bool = False) -> Variant:
+    def changed(inputs: Tensors) -> Tensors:
+        return {name: change(tensor) if name in names else tensor for name, tensor in inputs.items()}
+
+    return Variant(detail, on_inputs=(changed,), rare=rare)
 
 
-def spoilt(reference: Reference, marked: Tensor, detail: str = "") -> Variant:
-    """NaN in the marked terms and in the gradients behind them. Marks that match no term spoil all."""
+def with_steps(steps: tuple[Step, ...], change: Change, detail: str = "", *, rare: bool = False) -> Variant:
+    return Variant(detail, edits=(Edit(steps, change),), rare=rare)
 
-    def spoil(values: Tensor) -> Tensor:
-        marks = marked.reshape(values.shape) if marked.numel() == values.numel() else marked.any()
-        return values * torch.ones_like(values).masked_fill(marks, math.nan)
 
-    if reference.family in SOFTMAXES:
-        marked = marked.expand(reference.right.values.shape)
-    return each_term(spoil, detail)
+def straight_through(exact: Tensor, coarse: Tensor) -> Tensor:
+    """The values of `coarse`, with the gradient of `exact`."""
+    return coarse.detach().double() + (exact - exact.detach()).nan_to_num(0, 0, 0)
 
 
 def rounded(values: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """Rounded to a type and widened again. The gradient passes through."""
-    return values + (values.to(TORCH_DTYPES[dtype]).double() - values).nan_to_num(0, math.inf, -math.inf).detach()
+    return straight_through(values, values.to(TORCH_DTYPES[dtype]))
 
 
-def claimed(reference: Reference) -> np.dtype[Any]:
-    return next(iter(reference.precisions.values()))
+def coarse_sigmoids(dtype: np.dtype[Any]) -> Iterator[Change]:
+    """Near 1 a sigmoid's last bit decides log(1 - p), and depends on how the sigmoid was written."""
+
+    def coarse(form: Transform, operation: Any) -> Tensor:
+        return straight_through(operation.run(), form(operation.operands[0].to(TORCH_DTYPES[dtype])))
+
+    yield partial(coarse, torch.sigmoid)
+    yield partial(coarse, lambda x: 1 / (1 + (-x).exp()))
 
 
-def logits_of(reference: Reference, inputs: Tensors) -> tuple[Tensor, int] | None:
-    """The argument of the loss's softmax, and its axis."""
-    if reference.family == NPAIR:
-        return (inputs["anchor"] @ inputs["positive"].T, 1)
-    logits = inputs[reference.prediction]
-    return (logits, reference.class_axis(reference.prediction)) if logits.ndim else None
-
-
-def with_log_probabilities(reference: Reference, log_softmax: Callable[[Tensor, int], Tensor]) -> Formula:
-    """The loss with another function in the place of its log-softmax, and every option still honoured."""
-
-    def formula(inputs: Tensors, params: Params) -> Terms:
-        logits, axis = logits_of(reference, inputs) or (inputs[reference.prediction], 0)
-        scores = log_softmax(logits, axis)
-        if reference.family in SOFTMAXES:
-            return Terms(scores.exp() if reference.family == "softmax" else scores)
-        if reference.family == NPAIR:
-            return _rescored_pairs(reference.formula(inputs, params), inputs["labels"], logits.log_softmax(1) - scores)
-        # Fed the scores, the loss normalises them. That adds their logsumexp times the row's total target weight,
-        # and the loss of equal logits is that weight times log C.
-        terms = reference.formula(inputs | {reference.prediction: scores}, params)
-        uniform = reference.formula(inputs | {reference.prediction: torch.zeros_like(scores)}, params).values
-        excess = scores.logsumexp(axis).reshape(uniform.shape) * uniform / math.log(max(logits.shape[axis], 2))
-        return mapped(terms, lambda values: values - excess.masked_fill(uniform == 0, 0))
-
-    return formula
-
-
-def _rescored_pairs(terms: Terms, labels: Tensor, lost: Tensor) -> Terms:
-    same = labels.reshape(-1, 1) == labels.reshape(1, -1)
-    extra = lost.masked_fill(~same, 0).sum(1) / same.sum(1)
-    return mapped(terms, lambda values: values + (extra if values.shape == extra.shape else extra.mean()))
-
-
-def with_binary_logs(reference: Reference, logs: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Formula:
-    """A binary cross-entropy with other values for log p and log(1 - p), as functions of its prediction."""
-
-    def formula(inputs: Tensors, params: Params) -> Terms:
-        target = inputs[reference.target or ""]
-        if smoothing := params.get("label_smoothing"):
-            target = target * (1 - smoothing) + smoothing / 2
-        log_yes, log_no = logs(inputs[reference.prediction])
-        values = -(inputs.get("pos_weight", 1) * target * log_yes + (1 - target) * log_no) * inputs.get("weight", 1)
-        terms = reference.formula(inputs, params)
-        if values.shape != terms.values.shape:  # Keras averages the last axis first
-            values = values.mean(params.get("axis", -1))
-            values = values * inputs["sample_weight"].reshape(-1) if "sample_weight" in inputs else values
-        return replace(terms, values=values, summands=None)
-
-    return formula
+def conversion(have: Content, wanted: Content, axis: int) -> Transform | None:
+    """What a caller does to an input that is due in another form, such as the logarithm of a distribution."""
+    conversions: dict[tuple[Content, Content], Transform] = {
+        (Content.LOGITS, Content.LOG_DISTRIBUTION): lambda x: x.log_softmax(axis),
+        (Content.LOGITS, Content.DISTRIBUTION): lambda x: x.softmax(axis),
+        (Content.LOG_DISTRIBUTION, Content.DISTRIBUTION): torch.exp,
+        (Content.DISTRIBUTION, Content.LOG_DISTRIBUTION): torch.log,
+        (Content.BINARY_LOGITS, Content.PROBABILITIES): torch.sigmoid,
+        (Content.SIGNS, Content.PROBABILITIES): lambda x: (x + 1) / 2,
+        (Content.PROBABILITIES, Content.SIGNS): lambda x: 2 * x - 1,
+    }
+    return conversions.get((have, wanted))

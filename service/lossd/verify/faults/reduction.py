@@ -8,76 +8,163 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.spec import Terms
-from lossd.verify.faults.parts import divided_by, each_term
-from lossd.verify.faults.registry import BCE, BCEL, CE, KL, NLL, REGRESSIONS, SOFT_MARGIN, can_ignore, fault, has_option
-from lossd.verify.reference import Reference, Tensors, Variant, addends
+from lossd.spec import Content, Option, Terms
+from lossd.verify.edits.steps import Edit
+from lossd.verify.faults.parts import divided_by, each_term, reduced_as
+from lossd.verify.faults.registry import Scope, fault
+from lossd.verify.faults.traits import either, has_input, has_option, has_rows_apart, reduces
+from lossd.verify.reference import Reference
+from lossd.verify.variants import RIGHT, Tensors, Variant
 
-_reduces = has_option("reduction")
 _USUAL_BATCHES = {*range(1, 9), 10, 16, 32, 50, 64, 100, 128, 256, 512, 1000, 1024}
+_BY_SEQUENCE = "Each sequence was averaged by itself, and then the sequences; here each token should weigh alike."
 
 
-@fault(needs=_reduces, fix="Divide the sum by the number of terms, or by their total weight.")
-def sum_for_mean(reference: Reference) -> Iterator[Variant]:
-    """The terms were added up, but their mean was asked for."""
-    if reference.right.reduction == "mean":
-        yield divided_by(1)
-    elif reference.right.reduction == "none" and not reference.right.values.ndim and reference.call.layout.rows > 1:
-        yield divided_by(1 / reference.call.layout.rows)
+def _item_count(reference: Reference) -> float | None:
+    """The divisor that the call gives for its mean, if it does."""
+    count: float | None = reference.loss.option(Option.ITEM_COUNT, reference.params)
+    return count if reference.right.reduction == "sum" else None
 
 
-@fault(needs=_reduces, fix="Return the sum undivided.")
-def mean_for_sum(reference: Reference) -> Iterator[Variant]:
-    """The terms were averaged, but their sum was asked for."""
-    if reference.right.reduction == "sum":
-        yield Variant(edits=(lambda terms, _: replace(terms, reduction="mean"),))
-        if reference.right.weights is not None:
-            yield replace(divided_by(reference.right.values.numel(), "over all positions"), rare=True)
-
-
-@fault(CE, NLL, needs=can_ignore, fix="Divide by the number of positions that are not ignored.")
-def ignored_counted_in_mean(reference: Reference) -> Iterator[Variant]:
-    """The mean divides by all positions, the ignored ones included."""
-    if (kept := _kept(reference)) is not None and not kept.all():
-        yield divided_by(kept.numel())
-
-
-@fault(CE, NLL, needs=has_option("weight"), fix="Divide by the sum of weight[target] over the kept positions.")
-def weighted_mean_by_count(reference: Reference) -> Iterator[Variant]:
-    """The weighted mean divides by the number of positions, not by their total weight."""
-    if (kept := _kept(reference)) is not None and "weight" in reference.inputs:
-        yield divided_by(float(kept.sum()))
-
-
-def _kept(reference: Reference) -> Tensor | None:
-    """Which class ids count, in a mean over class ids."""
-    ids = reference.inputs[reference.target or ""]
-    if reference.right.reduction != "mean" or ids.is_floating_point():
-        return None
-    return torch.ones_like(ids, dtype=torch.bool) if reference.ignored_id is None else ids != reference.ignored_id
+def _last_reduction(reference: Reference, name: str, instead: str) -> Iterator[Variant]:
+    """For a function that reduces by itself, with a call of this name."""
+    steps = [step for step in reference.trace.steps if not step.parent and step.result.floating][-1:]
+    for step in steps if reference.right.reduction == "none" else ():
+        if step.name == name and step.result.shape == ():
+            edit = Edit((step,), lambda last: getattr(last.operands[0], instead)(), renamed=instead)
+            yield Variant(edits=(edit,))
 
 
 @fault(
-    *(KL, CE, BCE, BCEL, SOFT_MARGIN, *REGRESSIONS, "poisson_nll_loss", "gaussian_nll_loss", "hinge_embedding_loss"),
-    *("log_cosh_loss", "quantile_loss", "sigmoid_focal_loss", "multilabel_soft_margin_loss"),
-    needs=_reduces,
+    "sum-for-mean",
+    either(reduces, lambda reference: any(_last_reduction(reference, "mean", "sum"))),
+    fix="Divide the sum by the number of terms, or by their total weight.",
+)
+def sum_for_mean(reference: Reference) -> Iterator[Variant]:
+    """The terms were added up, but their mean was asked for."""
+    right, rows = reference.right, reference.call.layout.rows
+    yield from _last_reduction(reference, "mean", "sum")
+    if count := _item_count(reference):
+        yield Variant(factor=count)
+    elif right.reduction == "mean":
+        yield divided_by(1)
+        if right.summands is not None:
+            yield reduced_as("sum")
+    elif right.reduction == "none" and not right.values.ndim and rows > 1 and reduces(reference):
+        yield Variant(factor=rows)
+
+
+@fault(
+    "mean-for-sum",
+    either(has_option(Option.REDUCTION), lambda reference: any(_last_reduction(reference, "sum", "mean"))),
+    fix="Return the sum undivided.",
+)
+def mean_for_sum(reference: Reference) -> Iterator[Variant]:
+    """The terms were averaged, but their sum was asked for."""
+    yield from _last_reduction(reference, "sum", "mean")
+    if reference.right.reduction == "sum" and not _item_count(reference):
+        yield reduced_as("mean")
+        if reference.right.weights is not None:
+            yield divided_by(reference.right.values.numel(), "over all positions", rare=True)
+
+
+def _counted(reference: Reference) -> Tensor | None:
+    """In a mean with a weight for each term, the terms that count."""
+    right = reference.right
+    if right.reduction != "mean" or right.weights is None or right.weights.numel() != right.values.numel():
+        return None
+    for ids in map(reference.scored_ids, reference.holding(Content.CLASS_IDS)[-1:]):
+        if ids.numel() == right.values.numel() and reference.ignored_id is not None:
+            return ids != reference.ignored_id
+    return right.weights != 0
+
+
+@fault(
+    "ignored-counted-in-mean",
+    reduces,
+    either(has_option(Option.IGNORE_INDEX), has_input(Content.MASK)),
+    lambda reference: reference.right.weights is not None or not reference.holding(Content.CLASS_IDS),
+    fix="Divide by the number of positions that are not ignored.",
+)
+def ignored_counted_in_mean(reference: Reference) -> Iterator[Variant]:
+    """The mean divides by all positions, the ignored ones included."""
+    if (counted := _counted(reference)) is not None and not counted.all():
+        yield divided_by(counted.numel())
+        if any(role.shifted for role in reference.call.roles.values()):
+            yield divided_by(counted[..., 1:].numel(), "all but the last, which predicts nothing")
+    elif (mask := _token_mask(reference)) is not None and not mask.all():
+        yield reduced_as("sum") + Variant(factor=1 / mask.numel())
+
+
+def _token_mask(reference: Reference) -> Tensor | None:
+    """In a mean that weighs each sequence alike, the tokens that count."""
+    right, masks = reference.right, (reference.inputs[name] for name in reference.holding(Content.MASK))
+    by_sequence = right.reduction == "mean" and right.summands is not None
+    return next((mask for mask in masks if by_sequence and mask.shape == right.values.shape), None)
+
+
+@fault(
+    "mean-by-token",
+    lambda reference: _token_mask(reference) is not None,
+    scope=Scope.BROAD,
+    fix="Divide each sequence's sum by its own length or divisor, and then average the sequences.",
+)
+def mean_by_token(reference: Reference) -> Iterator[Variant]:
+    """The mean is over all the batch's tokens, so long sequences weigh more; here each sequence should weigh alike."""
+    if (mask := _token_mask(reference)) is not None:
+        yield reduced_as("sum") + Variant(factor=1 / max(int(mask.sum()), 1))
+
+
+@fault(
+    "weighted-mean-by-count",
+    has_input(Content.WEIGHTS),
+    lambda reference: reference.right.weights is not None,
+    fix="Divide by the sum of the weights of the positions that count.",
+)
+def weighted_mean_by_count(reference: Reference) -> Iterator[Variant]:
+    """The weighted mean divides by the number of positions, not by their total weight."""
+    if (counted := _counted(reference)) is not None and reference.holding(Content.WEIGHTS):
+        yield divided_by(float(counted.sum()))
+        if reference.ignored_id is None and not counted.all():
+            yield divided_by(counted.numel(), "those of weight 0 too")
+
+
+@fault(
+    "batchmean-vs-mean",
+    reduces,
+    lambda reference: not reference.holding(Content.EMBEDDINGS, Content.BOXES, Content.TRANSCRIPTS),
     fix="Check the divisor: batchmean divides by the rows, and mean by the number of terms.",
 )
 def batchmean_vs_mean(reference: Reference) -> Iterator[Variant]:
     """The sum was divided by the number of rows where the number of elements is due, or the reverse."""
-    shape = reference.inputs[reference.prediction].shape
-    if reference.right.reduction == "mean" and len(shape) > 1:
-        positions = reference.right.values.numel()
-        per_term = shape.numel() // positions if reference.family != CE and reference.right.weights is None else 1
-        if shape[0] != positions or reference.family != CE:
-            yield divided_by(shape[0] / per_term, "divided by the rows")
-        yield divided_by(shape.numel() / per_term, "divided by the elements")
+    right, shape = reference.right, reference.inputs[reference.prediction].shape
+    if right.reduction != "mean" or len(shape) < 2:
+        return
+    if len(shape) > 2 or right.values.numel() != shape[0]:
+        yield divided_by(shape[0], "divided by the rows")
+    yield divided_by(shape.numel(), "divided by the elements")
+    if right.weights is None and (per_term := shape.numel() / right.values.numel()) > 1:
+        yield divided_by(shape[0] / per_term, "each term summed, not averaged, and divided by the rows")
 
 
-@fault(needs=_reduces, fix="Add up the sums and the weights of all batches, and divide once at the end.")
+@fault(
+    "mean-of-batch-means",
+    reduces,
+    rarity=1,
+    fix="Add up the sums and the weights of all batches, and divide once at the end.",
+)
 def mean_of_batch_means(reference: Reference) -> Iterator[Variant]:
     """The means of several batches were averaged, though the batches do not weigh the same."""
-    terms = reference.right
+    own_mean = RIGHT
+    if _item_count(reference):
+        own_mean = Variant(params={reference.loss.option_names[Option.ITEM_COUNT]: None})
+        explanation = "This is the mean over this batch alone, where the count of all the accumulated batches is due."
+        yield replace(own_mean, detail="this batch's own mean", explanation=explanation)
+        for steps in (2, 3, 4, 8, 16, 32):
+            yield replace(
+                own_mean, detail=f"this batch's own mean, over {steps} steps", factor=1 / steps, rare=steps > 4
+            )
+    terms = reference.terms(own_mean)
     if terms.reduction != "mean" or not terms.values.ndim:
         return
     rows = len(terms.values)
@@ -85,11 +172,13 @@ def mean_of_batch_means(reference: Reference) -> Iterator[Variant]:
     for size in sorted(usual | {*range(1, 33), 48, 96, 200, 500, *(math.ceil(rows / parts) for parts in range(5, 9))}):
         if size < rows and (terms.weights is not None or rows % size):
             detail = f"batches of {size} rows" if size > 1 else "one row at a time"
-            yield Variant(detail, edits=(partial(_batch_means, size),), rare=size not in usual)
+            explanation = _BY_SEQUENCE if size == 1 and terms.values.ndim > 1 else ""
+            means = own_mean + Variant(on_terms=(partial(_batch_means, size),))
+            yield replace(means, detail=detail, explanation=explanation, rare=size not in usual)
 
 
 def _batch_means(size: int, terms: Terms, _: Tensors) -> Terms:
-    parts = addends(terms)
+    parts = terms.addends
     rows = len(parts)
     if terms.weights is None or not terms.weights.ndim:
         weights = parts.new_full((rows,), parts.numel() / rows)
@@ -101,10 +190,7 @@ def _batch_means(size: int, terms: Terms, _: Tensors) -> Terms:
     return Terms(parts * shares, "mean", (totals != 0).double(), extras=terms.extras)
 
 
-@fault(
-    needs=lambda loss: _reduces(loss) or not loss.coupled,
-    fix="Round the number of blocks up, and mask the last one.",
-)
+@fault("tail-dropped", has_rows_apart, rarity=1, fix="Round the number of blocks up, and mask the last one.")
 def tail_dropped(reference: Reference) -> Iterator[Variant]:
     """The elements after the last full block were left out."""
     shape = reference.right.values.shape

@@ -3,19 +3,22 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TypeAlias
 
-from lossd.spec import Content, Option
-from lossd.spec.declaration import Loss
-from lossd.verify.reference import Reference, Variant, family_of
+from lossd.verify.reference import Reference
+from lossd.verify.variants import Variant
 
 Variants: TypeAlias = Callable[[Reference], Iterator[Variant]]
+Need: TypeAlias = Callable[[Reference], object]
 
-CE, NLL, KL = "cross_entropy", "nll_loss", "kl_div"
-BCE, BCEL = "binary_cross_entropy", "binary_cross_entropy_with_logits"
-NPAIR, TRIPLET, SOFT_MARGIN = "npair_loss", "triplet_margin_loss", "soft_margin_loss"
-SOFTMAXES = ("softmax", "log_softmax")
-REGRESSIONS = ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss")
+
+class Scope(IntEnum):
+    """How much a cause says. Of those that fit, the more specific is named first."""
+
+    SPECIFIC = 0  # one known mistake; where it fits, no general cause is sought
+    BROAD = 1  # a known mistake that can mimic others
+    GENERAL = 2  # a search near the reference, with no known mistake in mind
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,46 +27,35 @@ class Fault:
     explanation: str
     fix: str
     variants: Variants
-    families: tuple[str, ...]  # plain names, which stand for their dialects too; none means every loss
-    needs: Callable[[Loss], bool] | None  # what else a loss must have for the fault to be possible
-    gradient_only: bool
-    general: bool  # named after any specific fault that fits as well
-    alone: bool  # a whole other formula: never one of two causes, nor a ground for suspicion
+    needs: tuple[Need, ...] = ()  # the traits without which a loss cannot have this fault
+    scope: Scope = Scope.SPECIFIC
+    # From 0, for a common mistake with one form, to 2. The higher it is, the more digits have to agree.
+    rarity: int = 0
+    gradient_only: bool = False
+    # It may reproduce an honest result too, so it is no ground for suspicion, and never one of two causes.
+    standalone: bool = False
 
-    def applies_to(self, loss: Loss, family: str | None = None) -> bool:
-        listed = not self.families or (family or family_of(loss)) in self.families
-        return listed and (self.needs is None or self.needs(loss))
+    def applies_to(self, reference: Reference) -> bool:
+        return all(need(reference) for need in self.needs)
 
 
 FAULTS: dict[str, Fault] = {}
 
 
 def fault(
-    *families: str,
+    slug: str,
+    *needs: Need,
     fix: str,
-    needs: Callable[[Loss], bool] | None = None,
+    scope: Scope = Scope.SPECIFIC,
+    rarity: int = 0,
     gradient_only: bool = False,
-    general: bool = False,
-    alone: bool = False,
+    standalone: bool = False,
 ) -> Callable[[Variants], Variants]:
-    """Declare a fault. The function's name gives the slug, and its docstring the explanation."""
+    """Declare a fault. The function's docstring is its explanation."""
 
     def declare(variants: Variants) -> Variants:
-        slug = variants.__name__.replace("_", "-")
         explanation = inspect.getdoc(variants) or ""
-        FAULTS[slug] = Fault(slug, explanation, fix, variants, families, needs, gradient_only, general, alone)
+        FAULTS[slug] = Fault(slug, explanation, fix, variants, needs, scope, rarity, gradient_only, standalone)
         return variants
 
     return declare
-
-
-def has_option(*names: str) -> Callable[[Loss], bool]:
-    return lambda loss: any(name in loss.params or name in loss.inputs for name in names)
-
-
-def has_class_ids(loss: Loss) -> bool:
-    return any(declared.role.content is Content.CLASS_IDS for declared in loss.inputs.values())
-
-
-def can_ignore(loss: Loss) -> bool:
-    return Option.IGNORE_INDEX in loss.option_names

@@ -1,0 +1,71 @@
+"""The same call with another value of one option."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any, Literal, get_args, get_origin
+
+from lossd.spec import Option, Reduction
+from lossd.verify.edits.catalogue import LARGEST_EPSILON
+from lossd.verify.faults.registry import Scope, fault
+from lossd.verify.reference import Reference
+from lossd.verify.variants import Variant
+
+
+@fault("other-option", scope=Scope.GENERAL, rarity=1, fix="Use the same value, with the same meaning, on both sides.")
+def other_option(reference: Reference) -> Iterator[Variant]:
+    """The call was made with another value of one option."""
+    loss, params = reference.loss, reference.params
+    for name, param in loss.params.items():
+        if name == loss.option_names.get(Option.OUTPUT_TYPE):
+            continue
+        value = params[name]
+        tried = [value, param.default]  # the default is `option-ignored`
+        for other, how, rare in _alternatives(value, param.annotation):
+            if other not in tried and reference.accepts({name: other}):
+                tried.append(other)
+                shown = f"{other:.6g}" if isinstance(other, float) else repr(other)
+                explanation = f"This is the result for {name}={shown}{f' ({how})' if how else ''}, not {value!r}."
+                detail = f"{name}: {how or shown}"
+                yield Variant(detail, params={name: other}, explanation=explanation, rare=rare, degenerate=other == 0)
+    numbers = [name for name, value in params.items() if isinstance(value, float)]
+    for one, other in combinations(numbers, 2):
+        swapped = {one: params[other], other: params[one]}
+        if params[one] != params[other] and reference.accepts(swapped):
+            explanation = f"This is the result with the values of {one} and {other} swapped."
+            yield Variant(f"{one} and {other} swapped", params=swapped, explanation=explanation)
+
+
+def _alternatives(value: Any, annotation: Any) -> Iterator[tuple[Any, str, bool]]:
+    """Each with how it follows from the value, and whether it is rare."""
+    choices = list(_choices(annotation))
+    if not choices and value in (reductions := list(_choices(Reduction))):
+        choices = reductions
+    yield from ((choice, "", False) for choice in choices)
+    if isinstance(value, bool):
+        yield not value, "", False
+    elif isinstance(value, float) or (isinstance(value, int) and float in _types(annotation)):
+        yield from ((other, "", False) for other in (0.0, 1.0))
+        if abs(value) <= LARGEST_EPSILON:
+            yield from ((10.0**-power, "", value == 0) for power in range(1, 16))
+        elif math.isfinite(value):
+            yield from ((1 - value, "1 less it", False), (1 / value, "its inverse", False))
+            yield from ((value * value, "its square", False), (math.sqrt(abs(value)), "its square root", True))
+            yield from ((-value, "its negative", True), (2 * value, "twice it", True), (value / 2, "half it", True))
+        yield from ((other, "", True) for other in (2.0, 0.5, 0.25, 0.2, 0.1, 0.07, 0.05, 0.01))
+    elif isinstance(value, int):
+        yield from ((other, "", False) for other in (0, 1, -1, 2, value - 1, value + 1))
+
+
+def _choices(annotation: Any) -> Iterator[Any]:
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    elif annotation is type(None):
+        yield None
+    else:
+        for part in get_args(annotation):
+            yield from _choices(part)
+
+
+def _types(annotation: Any) -> list[Any]:
+    return [annotation, *(each for part in get_args(annotation) for each in _types(part))]
