@@ -86,7 +86,7 @@ def _in_order(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
 
 def _shown_edit(hypothesis: Hypothesis) -> Edit | None:
     edits = hypothesis.variant.edits
-    return next((edit for edit in edits if edit.template or edit.renamed or edit.swapped), None)
+    return next((edit for edit in edits if edit.has_source), None)
 
 
 def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis) -> Document:

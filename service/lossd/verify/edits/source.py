@@ -41,6 +41,8 @@ def show(trace: Trace[Any], edit: Edit) -> Shown:
         line = _made_up_line(trace, step)
     old, new = _rewritten(trace, edit, line)
     operands = {f"_{key}": node for key, node in (_made_up_line(trace, step).operands | line.operands).items()}
+    if (origin := edit.borrows.get(step.index)) and edit.moved_into is None:
+        operands["borrowed"] = _expression(trace, step, Value(origin))
     words = edit.words.format_map(
         {key: ast.unparse(node) for key, node in (operands | {"old": old, "new": new}).items()}
     )
@@ -67,6 +69,11 @@ def _rewritten(trace: Trace[Any], edit: Edit, line: _Line) -> tuple[ast.expr, as
     if edit.swapped:
         one, other = (operands[key] for key in edit.swapped)
         return line.step, _replaced(line.step, {one: other, other: one})
+    if edit.moved_into is not None and edit.operand is not None:
+        inner = trace.steps[edit.borrows[step.index].step]
+        outside = _line_with(trace, inner, edit.moved_into)
+        core = outside.operands[edit.moved_into]
+        return line.step, _replaced(outside.step, {core: _replaced(line.step, {operands[edit.operand]: core})})
     if edit.renamed and isinstance(line.step, ast.Call):
         callee = line.step.func
         renamed = ast.Attribute(callee.value, edit.renamed) if isinstance(callee, ast.Attribute) else None
@@ -102,6 +109,11 @@ def _expression(trace: Trace[Any], step: Step, value: Value) -> ast.expr:
 
 def _line(trace: Trace[Any], step: Step) -> _Line:
     return _source_line(step) or _made_up_line(trace, step)
+
+
+def _line_with(trace: Trace[Any], step: Step, operand: Key) -> _Line:
+    line = _line(trace, step)
+    return line if operand in line.operands else _made_up_line(trace, step)
 
 
 def _made_up_line(trace: Trace[Any], step: Step) -> _Line:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 Key: TypeAlias = int | str  # an operand's position or keyword
 Shape: TypeAlias = tuple[int, ...]
 
+LARGEST_EPSILON = 1e-3
+OPERATION = -1  # the position at which an edit borrows a step's call, and not one of its results
+
 
 class Origin(NamedTuple):
     """Which result of which step a value is. The function's arguments are the results of step -1."""
@@ -28,6 +31,10 @@ class Value(NamedTuple):
     @property
     def is_number(self) -> bool:
         return type(self.constant) in (int, float)
+
+    @property
+    def is_epsilon(self) -> bool:
+        return self.is_number and 0 < abs(self.constant) <= LARGEST_EPSILON
 
 
 class Place(NamedTuple):
@@ -90,7 +97,13 @@ class Edit:
     operand: Key | None = None
     renamed: str = ""  # the function to call instead, where there is no template
     swapped: tuple[Key, ...] = ()  # or the two operands that change places
+    # Or the operand of the borrowed call that this step is applied to, before that call, in place of its `operand`.
+    moved_into: Key | None = None
     borrows: Mapping[int, Origin] = field(default_factory=dict)  # by the index of the step
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.template or self.renamed or self.swapped or self.moved_into is not None)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -107,8 +120,16 @@ class Edit:
             self.operand,
             self.renamed,
             self.swapped,
+            self.moved_into,
             distance,
         )
+
+
+class Slip(NamedTuple):
+    edit: Edit
+    rare: bool = False
+    # It takes away a guard or a gradient, so that a result of nothing but NaN or 0 is no accident.
+    degenerate: bool = False
 
 
 def on_result(function: Callable[[Any], Any]) -> Change:

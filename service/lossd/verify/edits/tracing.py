@@ -6,9 +6,10 @@ when one of those is edited, so an edit elsewhere keeps all its accuracy.
 
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -60,6 +61,17 @@ class Trace(Generic[Result]):
 
     def source_of(self, value: Value) -> Step | None:
         return self.steps[value.origin.step] if value.origin and value.origin.step >= 0 else None
+
+    def is_used(self, value: Value) -> bool:
+        return self._uses[value.origin] > 0
+
+    def is_shared(self, value: Value) -> bool:
+        """Whether an edit to one use of it can differ from an edit to the step that made it."""
+        return value.origin is not None and (value.origin.step < 0 or self._uses[value.origin] > 1)
+
+    @cached_property
+    def _uses(self) -> Counter[Origin | None]:
+        return Counter(value.origin for step in self.steps if step.results for value in step.operands.values())
 
     def replay(self, edits: Iterable[Edit], inputs: Mapping[str, Tensor], options: Mapping[str, Any]) -> Result:
         result: Result = _Replayer(self, edits).run(self.function, inputs, options)
@@ -266,7 +278,7 @@ class _Replayer(_Tracer):
             result = function(*args, **kwargs)
         self.index = index + step.inner + 1
         if index in self.kept:
-            self.kept[index] = _parts(result)
+            self.kept[index] = (*_parts(result), Operation(function, _keyed(args, kwargs)))
         return self.traced(result)
 
     def _opened_form(self, form: Callee, *args: Any, **kwargs: Any) -> Any:

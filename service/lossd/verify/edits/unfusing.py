@@ -32,6 +32,14 @@ def _xlogy(x: Tensor, y: Tensor) -> Tensor:
     return x * y.where(x != 0, 1).log()
 
 
+def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 0) -> Tensor:
+    return (a * b).sum(dim) / (a.norm(2, dim) * b.norm(2, dim))  # type: ignore[no-any-return]
+
+
+def _pairwise_distance(a: Tensor, b: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return (a - b + eps).norm(p, -1, keepdim=keepdim)  # type: ignore[no-any-return]
+
+
 _FORMS: dict[str, Form] = {
     "log_softmax": _log_softmax,
     "softmax": _softmax,
@@ -39,6 +47,8 @@ _FORMS: dict[str, Form] = {
     "log_sigmoid": _log_sigmoid,
     "softplus": elementary.softplus.textbook_form,
     "xlogy": _xlogy,
+    "cosine_similarity": _cosine_similarity,
+    "pairwise_distance": _pairwise_distance,
 }
 
 

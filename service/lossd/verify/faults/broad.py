@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lossd.verify.edits.catalogue import LARGEST_EPSILON
+from lossd.verify.edits.steps import LARGEST_EPSILON
 from lossd.verify.faults.parts import each_term, rounded, with_inputs
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.reference import Reference

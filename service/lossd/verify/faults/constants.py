@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lossd.spec import Content, Kind
-from lossd.verify.edits.catalogue import LARGEST_EPSILON
+from lossd.verify.edits.steps import LARGEST_EPSILON
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.reference import Reference
 from lossd.verify.variants import Variant

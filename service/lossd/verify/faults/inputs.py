@@ -139,7 +139,7 @@ def _rearrangements(tensor: Tensor) -> dict[str, Transform]:
     if tensor.dtype == torch.bool:
         changes |= {"inverted": torch.logical_not, "true everywhere": torch.ones_like}
     elif not tensor.is_floating_point():
-        changes |= {"at its largest value everywhere": lambda x: x.max().expand_as(x), "1 lower": lambda x: x - 1}
+        changes |= {"at its largest value everywhere": lambda x: x.max().expand_as(x), "1 lower": _one_lower}
         changes |= {"0 where it is negative": lambda x: x.clamp(min=0)}
     if tensor.ndim:
         changes |= {"at its first row everywhere": lambda x: x[:1].expand_as(x), "in reverse": lambda x: x.flip(-1)}
@@ -149,3 +149,8 @@ def _rearrangements(tensor: Tensor) -> dict[str, Transform]:
     if tensor.ndim > 3:
         changes["read as channels last"] = lambda x: x.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
     return changes
+
+
+def _one_lower(x: Tensor) -> Tensor:
+    """Never newly negative: a user's function has no checks, and some of torch's kernels would write out of bounds."""
+    return x.where(x <= 0, x - 1)

@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any, Literal, get_args, get_origin
 
 from lossd.spec import Option, Reduction
-from lossd.verify.edits.catalogue import LARGEST_EPSILON
+from lossd.verify.edits.steps import LARGEST_EPSILON
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.reference import Reference
 from lossd.verify.variants import Variant
@@ -30,6 +30,11 @@ def other_option(reference: Reference) -> Iterator[Variant]:
                 yield Variant(detail, params={name: other}, explanation=explanation, rare=rare, degenerate=other == 0)
     numbers = [name for name, value in params.items() if isinstance(value, float)]
     for one, other in combinations(numbers, 2):
+        # Two options that start out alike, as the smoothing of a numerator and of a denominator, are changed together.
+        for value, how, rare in _alternatives(params[one], float) if params[one] == params[other] else ():
+            if value != params[one] and reference.accepts(both := {one: value, other: value}):
+                explanation = f"This is the result with {one} and {other} both {value:.6g}, not {params[one]!r}."
+                yield Variant(f"{one} and {other}: {how or value}", params=both, explanation=explanation, rare=rare)
         swapped = {one: params[other], other: params[one]}
         if params[one] != params[other] and reference.accepts(swapped):
             explanation = f"This is the result with the values of {one} and {other} swapped."

@@ -1,0 +1,178 @@
+"""Edits that leave a step out, or replace its function or one of its operands."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SYMBOLS
+from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Slip, Step, Value, on_result
+from lossd.verify.edits.tracing import OPERATORS, Trace
+
+_SIBLINGS = (
+    ("add", "sub", "mul", "div"),
+    ("pow", "mul"),
+    ("lt", "le", "gt", "ge"),
+    ("eq", "ne"),
+    ("sum", "mean", "amax"),
+    ("logsumexp", "amax", "sum"),
+    ("prod", "sum"),
+    ("max", "min"),
+    ("amax", "amin"),
+    ("maximum", "minimum"),
+    ("abs", "square", "relu"),
+    ("log", "log2", "log10", "log1p"),
+    ("exp", "exp2", "expm1"),
+    ("sqrt", "rsqrt", "square"),
+    ("sigmoid", "tanh", "log_sigmoid"),
+    ("softplus", "relu", "log_sigmoid", "sigmoid"),
+    ("softmax", "log_softmax"),
+    ("cosh", "sinh", "cos"),
+    ("sin", "cos"),
+    ("atan", "tan", "tanh"),
+    ("var", "std"),
+    ("floor", "ceil", "round"),
+    ("triu", "tril"),
+)
+_SAME_AS = {"absolute": "abs", "hinge": "relu", "clip": "clamp"}
+_COMMUTING = ("add", "mul", "maximum", "minimum", "eq", "ne", "weigh", "matmul", "mm", "bmm", "linear")
+_MOST_UNNAMED_VALUES = 6
+
+
+def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    step = steps[0]
+    adds_epsilon = step.name == "add" and any(value.is_epsilon for value in step.operands.values())
+    for key, value in step.operands.items():
+        alike = value.floating == step.result.floating and value.boolean == step.result.boolean
+        if isinstance(key, int) and alike and value.shape == step.result.shape and len(step.results) == 1:
+            part = {"add": "the term", "sub": "the term", "mul": "the factor", "div": "the divisor"}.get(step.name)
+            words = f"{part} `{{_{1 - key}}}` is left out" if part else f"the step `{step.name}` is left out"
+            edit = Edit(steps, partial(_operand, key), words, f"_{key}")
+            yield Slip(edit, degenerate=adds_epsilon or _SAME_AS.get(step.name, step.name) in GUARDS)
+    if step.result.boolean:
+        for word, mask in (("true", torch.ones_like), ("false", torch.zeros_like)):
+            words = f"`{{old}}` is taken to be {word} everywhere"
+            yield Slip(Edit(steps, on_result(mask), words, word.title()))
+
+
+def _operand(key: Key, operation: Operation) -> Any:
+    return operation.operands[key]
+
+
+def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    step, symbols = steps[0], SYMBOLS | COMPARISONS
+    name = _SAME_AS.get(step.name, step.name)
+    for other in dict.fromkeys(each for group in _SIBLINGS if name in group for each in group if each != name):
+        words = f"`{symbols.get(other, other)}` is used in place of `{symbols.get(name, step.name)}`"
+        if symbol := symbols.get(other):
+            change = partial(_calling, OPERATORS.get(other) or getattr(operator, other), 2)
+            unlike = other in SYMBOLS and (name in ("add", "sub")) != (other in ("add", "sub"))
+            yield Slip(Edit(steps, change, words, f"_0 {symbol} _1"), rare=unlike)
+        else:
+            other = other.replace("log_sigmoid", "logsigmoid")
+            function = getattr(torch, other, None) or getattr(functional, other)
+            if "softmax" in other and len(step.operands) == 1:
+                function = partial(function, dim=-1)
+            taken = len(step.operands) if name in (*ALONG_AN_AXIS, "maximum", "minimum", "triu", "tril") else 1
+            yield Slip(Edit(steps, partial(_calling, function, taken), words, renamed=other))
+    words = "`{new}` is computed in place of `{old}`"
+    bounds = [key for key in ("min", "max") if step.operands.get(key, Value()).is_number]
+    if name == "clamp" and len(bounds) == 1:
+        other = "max" if bounds == ["min"] else "min"
+        template = f"_0.clamp({other}={step.operands[bounds[0]].constant:g})"
+        yield Slip(Edit(steps, partial(_clamped, bounds[0], other), words, template))
+    if name == "pow" and step.operands.get(1, Value()).constant == 2:
+        yield Slip(Edit(steps, partial(_calling, abs, 1), words, "abs(_0)"))
+
+
+def _calling(function: Callable[..., Any], taken: int, operation: Operation) -> Any:
+    given = [(key, value) for key, value in operation.operands.items() if value is not None and key != "_stacklevel"]
+    return Operation(function, dict(given[:taken])).run()
+
+
+def _clamped(bound: str, other: str, operation: Operation) -> Any:
+    return operation.operands[0].clamp(**{other: operation.operands[bound]})
+
+
+def swapped(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    step = steps[0]
+    if step.name in _COMMUTING or step.name in COMPARISONS:
+        return
+    keys = [key for key, value in step.operands.items() if isinstance(key, int) and (value.floating or value.is_number)]
+    for one, other in ((one, other) for one in keys for other in keys if one < other):
+        if step.name in (*SYMBOLS, "where") or step.operands[one].shape == step.operands[other].shape:
+            words = f"`{{_{one}}}` and `{{_{other}}}` change places"
+            yield Slip(Edit(steps, partial(_swapping, one, other), words, swapped=(one, other)))
+
+
+def _swapping(one: Key, other: Key, operation: Operation) -> Any:
+    return operation.run({one: operation.operands[other], other: operation.operands[one]})
+
+
+def other_operands(trace: Trace[Any], named: bool, steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """Another variable in scope or, less often, another value that was worked out before."""
+    step = steps[0]
+    if step.name in REARRANGING:
+        return
+    in_scope = {value.origin: value for value in step.variables.values()}
+    unnamed = [] if named else [value for value in _earlier(trace, step) if value.origin not in in_scope]
+    for key, operand in step.operands.items():
+        if not operand.floating and not operand.boolean:
+            continue
+        others = [
+            value.origin
+            for value in (in_scope.values() if named else unnamed)
+            if value.origin and value.origin != operand.origin and value[1:4] == operand[1:4]
+        ]
+        for origin in others if named else others[:_MOST_UNNAMED_VALUES]:
+            edit = Edit(steps, partial(_borrowing, key), "`{new}` is used in place of `{old}`", "_borrowed", key)
+            yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=not named)
+
+
+def _borrows(steps: tuple[Step, ...], origin: Origin) -> dict[int, Origin]:
+    """Each repeat of the step takes the value that stands as far before it."""
+    return {
+        each.index: origin._replace(step=origin.step + each.index - steps[0].index) if origin.step >= 0 else origin
+        for each in steps
+    }
+
+
+def _earlier(trace: Trace[Any], step: Step) -> Iterator[Value]:
+    """The latest first. A step inside another has a value only while that one is open."""
+    open_steps = {None, *step.ancestors()}
+    for other in reversed(trace.steps[max(step.index - 200, 0) : step.index]):
+        if other.parent in open_steps and other not in open_steps and other.name not in REARRANGING:
+            yield from other.results
+    yield from trace.arguments.values()
+
+
+def _borrowing(key: Key, operation: Operation) -> Any:
+    return operation.run({key: operation.borrowed})
+
+
+def reordered(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """A bracket in the wrong place: `f(g(x))` becomes `g(f(x))`, as when `a / (b + c)` is written `a / b + c`."""
+    step = steps[0]
+    if step.name in REARRANGING or not step.result.floating or len(step.results) != 1:
+        return
+    for key, operand in step.operands.items():
+        inner = trace.source_of(operand)
+        if not inner or not operand.floating or inner.name in REARRANGING or len(inner.results) != 1:
+            continue
+        if step.name == inner.name and step.name in _COMMUTING:
+            continue
+        for into in (each for each, value in inner.operands.items() if value.floating and isinstance(each, int)):
+            words = "two steps are taken in the wrong order, which makes `{new}` of `{old}`"
+            borrows = {each.index: trace.source_of(each.operands[key]) for each in steps}
+            origins = {index: Origin(source.index, OPERATION) for index, source in borrows.items() if source}
+            edit = Edit(steps, partial(_reordering, key, into), words, operand=key, moved_into=into, borrows=origins)
+            yield Slip(edit, rare=inner.operands[into].shape is None)
+
+
+def _reordering(key: Key, into: Key, operation: Operation) -> Any:
+    inner = operation.borrowed
+    return inner.run({into: operation.run({key: inner.operands[into]})})
