@@ -1,7 +1,7 @@
 """Checking another implementation's numbers, comparing frameworks, and fetching test vectors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from operator import itemgetter
 from typing import Any, Literal, Self
 
@@ -47,7 +47,8 @@ class Verdict:
             path: check | {name: float(check[name]) for name in _NUMBERS if name in check}
             for path, check in reply["checks"].items()
         }
-        return cls(reply["verdict"], checks, reply["causes"], reply["undetectable"], reply["device"], reply["warnings"])
+        given = {field.name: reply[field.name] for field in fields(cls) if field.name in reply}
+        return cls(**given | {"checks": checks})
 
 
 def _finding(check: Document) -> str:
