@@ -105,6 +105,24 @@ def test_merged_batches_are_the_whole():
     )
 
 
+def test_merged_batches_of_several_heads_are_the_whole(client, network):
+    x, labels, sizes = torch.linspace(0, 99, 400).sin().view(100, 4), torch.arange(100) % 3, torch.ones(100, 1)
+    loss = [
+        {"name": "cross_entropy", "output": "output"},
+        {"name": "mse_loss", "output": "size", "weight": torch.tensor(0.5)},
+    ]
+    results = [
+        client.evaluate(network, {"x": x[rows]}, [{"target": labels[rows]}, {"target": sizes[rows]}], loss=loss)
+        for rows in (slice(3), slice(3, None))  # as JSON, and as safetensors
+    ]
+    weights = {name: torch.tensor(array) for name, array in client.weights(network).items()}
+    logits, predicted = (functional.linear(x, weights[f"{n}.weight"], weights[f"{n}.bias"]) for n in ("output", "size"))
+    merged = merge(results)
+    want = functional.cross_entropy(logits, labels) + 0.5 * functional.mse_loss(predicted, sizes)
+    assert merged.mean_loss == pytest.approx(want.item(), 1e-6)
+    assert merged.terms[0].metrics == {"accuracy": (logits.argmax(1) == labels).sum().item() / 100}
+
+
 def test_what_does_not_add_up_is_not_merged(client, network):
     batch = {"x": np.ones((2, 4))}, {"target": [0, 1]}
     first = client.evaluate(network, *batch, loss={"name": "cross_entropy", "output": "output"})
