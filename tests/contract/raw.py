@@ -18,7 +18,7 @@ def as_json(http, name, inputs, params=None, **fields):
     request = {"inputs": inputs, "params": params or {}, **fields}
     reply = _accepted(http.post(f"/v1/losses/{name}", content=json.dumps(request, default=_tensor_object)))
     document = json.loads(reply.text, parse_constant=_refuse_bare_token)
-    for section in ("outputs", "grads"):
+    for section in document.keys() & {"outputs", "grads", "hessians"}:
         assert all(np.shape(each["data"]) == (np.prod(each["shape"]),) for each in document[section].values())
         document[section] = {key: array(tensor) for key, tensor in document[section].items()}
     return SimpleNamespace(**document)
@@ -33,7 +33,7 @@ def as_binary(http, name, inputs, params=None, **fields):
     reply = _accepted(http.post(f"/v1/losses/{name}", content=file, headers={"Content-Type": BINARY}))
     assert reply.headers["content-type"] == BINARY
     header = json.loads(reply.content[8 : 8 + int.from_bytes(reply.content[:8], "little")])
-    document = json.loads(header["__metadata__"]["lossd"]) | {"outputs": {}, "grads": {}}
+    document = json.loads(header["__metadata__"]["lossd"]) | {"outputs": {}, "grads": {}, "hessians": {}}
     for path, tensor in safetensors.numpy.load(reply.content).items():
         section, key = path.split(".", 1)
         document[section][key] = tensor

@@ -4,21 +4,25 @@ import math
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
+from typing import Annotated
 
 import httpx
 import numpy as np
 import pytest
+from torch import Tensor
 
 import lossd
-from lossd.engine import catalogue, plan
+from lossd.engine import catalogue, plan, plugins
 from lossd.spec import (
     ClassIds,
+    Domain,
     IgnoreIndex,
+    Kind,
     Logits,
     Prediction,
     Reduction,
+    Role,
     Target,
     Terms,
     label_weights,
@@ -101,13 +105,23 @@ HEADER = "from lossd.spec import *\n" + f"pair = {PAIR!r}\n"
     ],
     ids=["import", "name", "example"],
 )
-def test_a_bad_plug_in_stops_the_start_with_one_sentence(source, cause, tmp_path):
-    (tmp_path / "bad_plugin.py").write_text(HEADER + textwrap.dedent(source))
+def test_a_bad_plug_in_is_named_with_the_cause(source, cause, declared, tmp_path, monkeypatch):
+    (tmp_path / "bad_plugin.py").write_text(HEADER + source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(plugins.PluginError, match=f"bad_plugin.*{cause}"):
+        plugins.import_plugins(["bad_plugin"])
+        del sys.modules["bad_plugin"]
+        catalogue.losses()
+
+
+@pytest.mark.extended
+def test_a_bad_plug_in_stops_the_start_with_one_sentence(tmp_path):
+    (tmp_path / "bad_plugin.py").write_text(HEADER + "@loss('bad.f', **pair)\ndef f(x: Prediction, y: Target): x.nope")
     settings = {"PYTHONPATH": str(tmp_path), "LOSSD_PLUGINS": "bad_plugin", "LOSSD_STORE": str(tmp_path / "store")}
     command = [sys.executable, "-m", "lossd", "serve", "--port", str(free_port()), "--workers", "2"]
     ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=120)
     [line] = [each for each in ended.stderr.splitlines() if '"level":"info"' not in each]
-    assert ended.returncode == 2 and "bad_plugin" in line and cause in line
+    assert ended.returncode == 2 and "bad_plugin" in line and "nope" in line
 
 
 def test_a_declaration_that_cannot_work_says_why(declared):
@@ -137,18 +151,20 @@ def test_marked_options_and_axes_work_under_any_names(declared):
         (lambda x, y, pooled: Terms((x - x.mean() - y) ** 2, "mean"), lambda x: x.var()),
         (lambda x, y, pooled: (x - y).square().mean().sqrt(), lambda x: np.sqrt(np.mean(x**2))),
         (lambda x, y, pooled: Terms(x / x.amax() if pooled else x - y, "sum"), lambda x: x.sum() / x.max()),
+        (lambda x, y, pooled: Terms(x.topk(min(len(x), 30)).values, "mean"), lambda x: x[-30:].mean()),
+        (lambda x, y, pooled: Terms(x.cumsum(0), "sum"), lambda x: x.cumsum().sum()),
     ],
-    ids=["centred", "reduced-by-itself", "behind-a-switch"],
+    ids=["centred", "reduced-by-itself", "behind-an-option", "hardest-rows", "running"],
 )
 def test_rows_that_interact_are_never_split_into_blocks(body, want, declared, monkeypatch):
     @loss("test.batch", **PAIR)
-    def batch(x: Prediction, y: Target, *, pooled: bool = False):
+    def batch(x: Prediction, y: Target, *, pooled: float = 0):
         return body(x, y, pooled)
 
     catalogue.losses()
     monkeypatch.setitem(plan.BLOCK_ELEMENTS, "cpu", 8)
     x = np.arange(40.0)
-    result = lossd.compute("test.batch", {"x": x, "y": np.zeros(40)}, {"pooled": True}, device="cpu")
+    result = lossd.compute("test.batch", {"x": x, "y": np.zeros(40)}, {"pooled": 0.5}, device="cpu")
     assert result.loss == pytest.approx(want(x), rel=1e-14) and result.totals is None
 
 
@@ -157,3 +173,14 @@ def test_the_example_installs_and_passes_its_own_tests(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", tmp_path, EXAMPLE], check=True)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--import-mode=importlib", EXAMPLE]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("floor", [0.0, 2.0])
+def test_rows_that_stand_alone_have_totals_in_any_domain(floor, declared):
+    above = Role(Kind.PREDICTION, "Rates.", Domain(f"{floor} or more", lambda x: x < floor))
+
+    @loss("test.alone", formula="x", shapes="x: B T, y: B T", example={"x": [[2.0, 3.0]], "y": [[0.0, 1.0]]})
+    def alone(x: Annotated[Tensor, above], y: Target):
+        return Terms((x - y).flatten(), "mean")
+
+    assert lossd.compute("test.alone", {"x": [[4, 5]], "y": [[1, 1]]}).totals == {"sum": 7, "weight": 2}
