@@ -23,7 +23,7 @@ from lossd.cpu_quota import cpu_quota
 from lossd.limits import GIB, Limits, Size
 from lossd.store import DEFAULT_LOCATION
 
-_READ_ELSEWHERE = ("url", "plugins", "s3_cloud_identity")
+_READ_ELSEWHERE = ("url", "kernel_cache", "plugins", "s3_cloud_identity")
 _MOST_DEFAULT_WORKERS = 4
 _DEFAULT_PORT = 8000
 # Kubernetes describes each Service to a pod in variables named after it, LOSSD_PORT=tcp://10.0.0.1:8000 among them.

@@ -44,6 +44,10 @@ def substituting(substitution: Substitution | None) -> Iterator[None]:
         _substitution.reset(token)
 
 
+def is_substituting() -> bool:
+    return _substitution.get() is not None
+
+
 def textbook(except_for: Collection[Primitive[..., Any]] = ()) -> AbstractContextManager[None]:
     """Within this, a loss runs as its textbook formula, in ordinary torch operations."""
     return substituting(lambda each: each.stable_form if each in except_for else each.textbook_form)

@@ -4,7 +4,6 @@ The stable forms set the likeliest class apart. Its probability may round to 1, 
 digits.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -83,7 +82,7 @@ def _odds(logits: Tensor, dim: int) -> _Odds:
 
 def _unless_unused(gradient: Tensor, upstream: Tensor, dim: int) -> Tensor:
     """An ignored row has no gradient, whatever it holds."""
-    if math.isnan(gradient.detach().sum()):
+    if gradient.detach().sum(dim).isnan().any():
         gradient.masked_fill_(~upstream.any(dim, keepdim=True), 0)
     return gradient
 
@@ -105,8 +104,9 @@ class _LogSoftmax(torch.autograd.Function):
         gradient.addcmul_(each, (at_top + elsewhere) / total, value=-1)
         gradient.scatter_(dim, top, (at_top * against - elsewhere) / total)
         classes = logits.shape[dim] if logits.ndim else 1
-        if (level := total > classes - 0.01).any():
-            # Nearly equal logits have probabilities that round to 1/C, which an even upstream gradient cancels.
+        # Nearly equal logits have probabilities that round to 1/C, which an even upstream gradient cancels.
+        level = total > classes - 0.01
+        if (level & (gradient.abs() * 64 < upstream.abs())).any():
             dips, centred = (logits - logits.gather(dim, top)).expm1_(), upstream - at_top
             even = centred * classes - centred.sum(dim, keepdim=True)
             uneven = upstream * dips.sum(dim, keepdim=True) - dips * (at_top + elsewhere)

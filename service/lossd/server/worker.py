@@ -39,12 +39,14 @@ def run(settings: Settings, listener: socket.socket, scoreboard: Scoreboard) -> 
     import torch
 
     from lossd import devices
+    from lossd.engine.backends.compiled.library import LIBRARY
     from lossd.precision import FULL_FLOAT32
     from lossd.server.app import create_app
     from lossd.server.transport.protocol import Protocol
 
     torch.set_num_threads(1)  # for the event loop; the compute threads set their own count
     torch.get_num_threads()  # a thread's first use of torch would otherwise reset its count
+    LIBRARY.waits = False
     app = create_app(settings, scoreboard)
     gc.freeze()  # or every full collection would walk all of torch's objects, stalling the loop for 100 ms
     gc.enable()

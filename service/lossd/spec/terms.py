@@ -44,7 +44,7 @@ class Terms:
         """What this reduction divides by."""
         return self.total_weight() if self.reduction == "mean" else self.values.new_ones((), dtype=torch.float64)
 
-    def reduced(self, divisor: float | None = None) -> Tensor:
+    def reduced(self, divisor: float | Tensor | None = None) -> Tensor:
         """The loss. Where these terms are one block of a larger mean, `divisor` is the weight of the whole."""
         if self.reduction == "none":
             return self.values

@@ -11,8 +11,11 @@ from lossd.numerics.backward import gradients
 from lossd.numerics.calculus import NoSecondDerivativeError
 from lossd.numerics.hessian import hessian_diagonal
 from lossd.spec import Content, Terms
+from lossd.spec.declaration import Loss
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
+
+ROW_TOTALS = ("row_sum", "row_weight")
 
 
 def forward(call: Call, arrays: dict[str, Array]) -> tuple[Terms, dict[str, Tensor]]:
@@ -28,7 +31,7 @@ def backward(
 ) -> dict[str, Tensor]:
     """`divisor` is what a mean divides by."""
     with torch.enable_grad():
-        outputs = _with_upstreams(call, terms, divisor, rows)
+        outputs = seeds(call.loss, terms, divisor, _upstreams(call, terms, rows))
     return {name: grad.to(TORCH_DTYPES[call.dtype]) for name, grad in gradients(outputs, leaves).items()}
 
 
@@ -36,13 +39,40 @@ def hessian(call: Call, arrays: dict[str, Array], name: str, divisor: float, row
     inputs = _tensors(call, arrays)
 
     def outputs(leaf: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-        return _with_upstreams(call, call.loss.terms(inputs | {name: leaf}, call.params), divisor, rows)
+        terms = call.loss.terms(inputs | {name: leaf}, call.params)
+        return seeds(call.loss, terms, divisor, _upstreams(call, terms, rows))
 
     logits = call.roles[name].content is Content.LOGITS
     try:
         return hessian_diagonal(outputs, inputs[name], call.layout.class_axes.get(name) if logits else None)
     except NoSecondDerivativeError as error:
         raise InvalidError(f"{call.loss.name} has no hessian by {name}: {error}", "hessian", "hessian") from None
+
+
+def unreduced(loss: Loss, terms: Terms) -> dict[str, Tensor]:
+    """The outputs that have rows."""
+    return ({loss.outputs[0]: terms.values} if terms.reduction == "none" else {}) | (terms.extras or {})
+
+
+def row_totals(loss: Loss, terms: Terms, rows: int) -> dict[str, Tensor]:
+    if terms.coupled:
+        message = f"{loss.name} has no totals by row: on these inputs its rows interact"
+        raise InvalidError(message, "row_totals", "coupled")
+    parts = terms.mean_summands, torch.ones_like(terms.values) if terms.weights is None else terms.weights
+    by_row = (part.reshape(rows, part.numel() // max(rows, 1)).sum(1, dtype=torch.float64) for part in parts)
+    return dict(zip(ROW_TOTALS, by_row, strict=True))
+
+
+def seeds(
+    loss: Loss, terms: Terms, divisor: float | Tensor, upstreams: Mapping[str, Tensor]
+) -> list[tuple[Tensor, Tensor | None]]:
+    """The outputs to differentiate, each with its upstream gradient."""
+    # A few frameworks divide by weights that depend on the targets.
+    main = terms.reduced(None if terms.weights is not None and terms.weights.requires_grad else divisor)
+    outputs = {loss.outputs[0]: main, **(terms.extras or {})}
+    if any(upstream.shape != outputs[name].shape for name, upstream in upstreams.items()):
+        raise ValueError("an upstream gradient must have its output's shape")
+    return [(outputs[name], upstream.to(outputs[name].dtype)) for name, upstream in upstreams.items()] or [(main, None)]
 
 
 def check_upstream_shapes(call: Call, outputs: Mapping[str, Array]) -> None:
@@ -57,19 +87,14 @@ def _tensors(call: Call, arrays: dict[str, Array]) -> dict[str, Tensor]:
     return {name: each.double() if each.is_floating_point() else each for name, each in tensors.items()}
 
 
-def _with_upstreams(call: Call, terms: Terms, divisor: float, rows: slice | None) -> list[tuple[Tensor, Tensor | None]]:
-    # A few frameworks divide by weights that depend on the targets.
-    main = terms.reduced(None if terms.weights is not None and terms.weights.requires_grad else divisor)
-    if not call.grad_outputs:
-        return [(main, None)]
-    outputs = {call.loss.outputs[0]: main, **(terms.extras or {})}
-    return [(outputs[name], _upstream(call, name, outputs[name], rows)) for name in call.grad_outputs]
-
-
-def _upstream(call: Call, name: str, output: Tensor, rows: slice | None) -> Tensor:
-    upstream, in_part = call.grad_outputs[name], rows is not None and output.ndim > 0
-    _check_shape(name, upstream, (call.layout.rows, *output.shape[1:]) if in_part else tuple(output.shape))
-    return to_torch(upstream[rows] if in_part else upstream, call.device).to(output.dtype)
+def _upstreams(call: Call, terms: Terms, rows: slice | None) -> dict[str, Tensor]:
+    outputs, upstreams = unreduced(call.loss, terms), {}
+    for name, upstream in call.grad_outputs.items():
+        shape = tuple(outputs[name].shape) if name in outputs else ()
+        in_part = rows is not None and shape
+        _check_shape(name, upstream, (call.layout.rows, *shape[1:]) if in_part else shape)
+        upstreams[name] = to_torch(upstream[rows] if in_part else upstream, call.device)
+    return upstreams
 
 
 def _check_shape(name: str, upstream: Array, shape: tuple[int, ...]) -> None:

@@ -1,0 +1,146 @@
+"""Which calls get a kernel, and when it is made."""
+
+import logging
+import os
+import pickle
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+
+from lossd.devices import CPU
+from lossd.engine.backends.compiled import machine
+from lossd.engine.backends.compiled.kernel import Kernel
+from lossd.engine.backends.compiled.program import ArrayType, Key, Signature
+from lossd.engine.call import Call
+from lossd.numerics.primitives import is_substituting
+from lossd.spec.declaration import LOSSES, Loss
+from lossd_client.wire.dtypes import NAMES, Array
+
+# Calls of one signature get a kernel once they have brought this many elements between them.
+LARGE = 1 << 18
+_ELEMENTS_PER_CALL = LARGE // 64  # what a call on autograd costs, however small it is
+_MOST_SIGNATURES = 1024
+_MOST_WAITING = 32
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Entry:
+    elements: int = 0
+    begun: bool = False
+    kernel: Kernel | None = None
+
+
+class Library:
+    """With `waits`, a large call compiles its own kernel. Any other call takes autograd until a thread has done so."""
+
+    def __init__(self) -> None:
+        self.waits = True
+        self._traced: set[Loss] = set()
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def kernel_for(self, call: Call) -> Kernel | None:
+        # A loss outside the catalogue is made for one check, and a substitution changes the formula.
+        listed = LOSSES.get(call.loss.name) is call.loss and not is_substituting()
+        if not (listed and call.loss.widened and call.device == CPU) or (arrays := _array_types(call)) is None:
+            return None
+        try:
+            params = pickle.dumps(call.params)
+        except Exception:  # a plug-in's option may be of any type
+            return None
+        key = (call.loss, params, *arrays.items(), call.grad, call.row_totals, call.dtype)
+        with self._lock:
+            entry = self._entries.get(key) or self._add(key)
+            self._entries.move_to_end(key)
+            entry.elements += call.layout.elements + _ELEMENTS_PER_CALL
+            if entry.begun or entry.elements < LARGE or self._waiting >= _MOST_WAITING:
+                return entry.kernel
+            entry.begun = True
+        large, make = call.layout.elements >= LARGE, partial(self._trace, _signature(call, arrays))
+        # A large call takes less time to trace than to run on autograd, and its code may be loaded already.
+        if large and (self.waits or call.loss in self._traced):
+            kernel = make()
+            if kernel is None or self.waits or machine.is_loaded(kernel.source):
+                return _load(entry, lambda: kernel)
+            make = partial(lambda: kernel)
+        self._later(entry, make)
+        return None
+
+    def settle(self) -> None:
+        """Wait for the kernels that have been begun."""
+        self._thread().submit(lambda: None).result()
+
+    def _start_afresh(self) -> None:
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._lock, self._waiting = threading.Lock(), 0
+        self._thread = cache(lambda: ThreadPoolExecutor(1, "lossd-compiler"))
+
+    def _add(self, key: Hashable) -> _Entry:
+        if len(self._entries) >= _MOST_SIGNATURES:
+            self._entries.popitem(last=False)
+        return self._entries.setdefault(key, _Entry())
+
+    def _trace(self, signature: Signature) -> Kernel | None:
+        try:
+            kernel = Kernel(signature, machine.host())
+        except Exception as error:  # if it is the loss's own error, autograd will raise it too
+            _log.debug("%s runs on autograd: %r", signature.loss.name, error)
+            return None
+        self._traced.add(signature.loss)
+        return kernel
+
+    def _later(self, entry: _Entry, make: Callable[[], Kernel | None]) -> None:
+        def work() -> None:
+            if threading.main_thread().is_alive():  # or the process would wait for this in order to exit
+                _load(entry, make)
+            with self._lock:
+                self._waiting -= 1
+
+        with self._lock:
+            self._waiting += 1
+            if threading.main_thread().is_alive():
+                self._thread().submit(work)
+
+
+def read_arrays(call: Call) -> dict[Key, Array]:
+    sections = (("inputs", call.inputs), ("grad_outputs", call.grad_outputs))
+    return {(section, name): array for section, arrays in sections for name, array in arrays.items()}
+
+
+def signature_of(call: Call) -> Signature | None:
+    arrays = _array_types(call)
+    return None if arrays is None else _signature(call, arrays)
+
+
+def _load(entry: _Entry, make: Callable[[], Kernel | None]) -> Kernel | None:
+    try:
+        entry.kernel = (kernel := make()) and kernel.load()
+    except Exception as error:
+        _log.warning("a kernel could not be compiled, so its loss runs on autograd: %r", error)
+    return entry.kernel
+
+
+def _array_types(call: Call) -> dict[Key, ArrayType] | None:
+    """None where no kernel would fit the arrays."""
+    rows, axes = call.layout.rows, call.layout.row_axes
+    split = rows > 1 and not call.coupling and not any(axes.values()) and axes.keys() >= set(call.grad)
+    types = {}
+    for (section, name), array in read_arrays(call).items():
+        has_rows = split and (name in axes if section == "inputs" else array.ndim > 0)
+        if has_rows and len(array) != rows:
+            return None
+        types[section, name] = ArrayType(NAMES[array.dtype], array.shape[has_rows:], has_rows)
+    return types if split or not (call.block_rows or (call.row_totals and rows != 1)) else None
+
+
+def _signature(call: Call, arrays: dict[Key, ArrayType]) -> Signature:
+    elements = NAMES[call.dtype], NAMES[call.output_dtype]
+    return Signature(call.loss, call.params, arrays, call.layout.axes, call.grad, call.row_totals, *elements)
+
+
+LIBRARY = Library()
