@@ -17,7 +17,7 @@ run: .venv/.has-project
 test: .venv/.has-test
 	$(PYTEST) $(ARGS)
 
-test-all: test .venv/.has-test-all
+test-all: test .venv/.has-test-all .venv/.has-clients
 	$(PYTEST) -m extended $(ARGS)
 
 lint: .venv/.has-lint
@@ -40,6 +40,13 @@ $(BIN)/pip:
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[s3,dask]"
+	@touch $@
+
+# Other people's clients, in an environment of their own. Without npm, the TypeScript one is not tested.
+.venv/.has-clients: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet --no-compile kserve==0.21.0 openapi-python-client==0.29.1
+	! hash npm || npm install --silent --prefix .venv/clients typescript@5.9.3 openapi-typescript@7.13.0 openapi-fetch@0.17.0
 	@touch $@
 
 .venv/.has-%: .venv/.has-project

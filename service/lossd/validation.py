@@ -9,33 +9,16 @@ from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, 
 from pydantic_core import ErrorDetails, core_schema
 
 from lossd_client.errors import DTypeError, InvalidError, LimitError, LossdError, clip, suggest
-from lossd_client.wire.dtypes import DTYPES, name_of
-from lossd_client.wire.tensors import WireTensor, read_tensor
-
-_NUMBER = {"anyOf": [{"type": "number"}, {"type": "boolean"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
-TENSOR_SCHEMA: dict[str, Any] = {
-    "description": "A number, nested lists of numbers, or an object with flat row-major or nested data.",
-    "anyOf": [
-        *_NUMBER["anyOf"],
-        {"type": "array", "items": {"anyOf": [*_NUMBER["anyOf"], {"type": "array", "items": {}}]}},
-        {
-            "type": "object",
-            "properties": {
-                "dtype": {"enum": list(DTYPES)},
-                "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
-                "data": {"type": "array", "items": {}},
-            },
-            "required": ["dtype", "shape", "data"],
-            "additionalProperties": False,
-        },
-    ],
-}
+from lossd_client.wire.dtypes import name_of
+from lossd_client.wire.tensors import REQUEST_SECTIONS, WireTensor, read_tensor
 
 # `read_tensors` checks these in bulk before Pydantic runs, which would take them an element at a time.
 TensorField = Annotated[
     WireTensor,
     GetPydanticSchema(lambda _type, _handler: core_schema.any_schema()),
-    WithJsonSchema({"title": "Tensor", **TENSOR_SCHEMA}),
+    # The OpenAPI document defines these components, and turns each mention into a reference.
+    WithJsonSchema({"x-component": "Tensor"}, mode="validation"),
+    WithJsonSchema({"x-component": "TypedTensor"}, mode="serialization"),
 ]
 
 
@@ -48,7 +31,6 @@ class Model(BaseModel):
 M = TypeVar("M", bound=BaseModel)
 
 MAX_OPTION_VALUES = 1 << 18
-_TENSOR_SECTIONS = ("inputs", "targets", "grad_outputs", "weights")
 _MOST_SLIPS = 1000
 _SPELT = {"Infinity": math.inf, "-Infinity": -math.inf}
 _CODES = {
@@ -78,7 +60,7 @@ def parse(model: type[M], document: Mapping[str, Any], at: str = "") -> M:
 
 
 def read_tensors(
-    document: Mapping[str, Any], sections: tuple[str, ...] = _TENSOR_SECTIONS, at: str = ""
+    document: Mapping[str, Any], sections: tuple[str, ...] = REQUEST_SECTIONS, at: str = ""
 ) -> dict[str, Any]:
     """A copy of a request with the tensors of its `sections` decoded. Null, and R's `{}` for it, mean absent."""
     decoded = dict(document)

@@ -41,6 +41,7 @@ async def describe_loss(name: Name) -> Response:
 
 @router.post(
     COMPUTE_ROUTE,
+    operation_id="compute",
     summary="Compute a loss and its gradients; each loss also has a typed entry of its own",
     openapi_extra=schemas(LossRequest, ComputeReply, example=_EXAMPLE),
 )

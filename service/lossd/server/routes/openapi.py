@@ -6,18 +6,48 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic import BaseModel, Field
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from lossd.engine import catalogue
 from lossd.engine.requests import request_model
-from lossd.validation import TENSOR_SCHEMA, TensorField
+from lossd.validation import TensorField
 from lossd_client.wire import json_form, safetensors
+from lossd_client.wire.dtypes import DTYPES
 
 _REF = "#/components/schemas/{model}"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
-_models: dict[str, type[BaseModel]] = {}
+_NOT_FINITE = {"$ref": _REF.format(model="NotFinite")}
+_TENSORS = {
+    "NotFinite": {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]},
+    "Tensor": {
+        "description": "A number, nested lists of numbers, or a typed tensor.",
+        "anyOf": [
+            {"type": "array", "items": {}},
+            {"$ref": _REF.format(model="TypedTensor")},
+            {"type": "number"},
+            {"type": "boolean"},
+            _NOT_FINITE,
+        ],
+    },
+    "TypedTensor": {
+        "type": "object",
+        "properties": {
+            "dtype": {"type": "string", "enum": list(DTYPES)},
+            "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+            "data": {
+                "description": "Flat and row-major.",
+                "type": "array",
+                "items": {"anyOf": [{"type": "number"}, {"type": "boolean"}, _NOT_FINITE]},
+            },
+        },
+        "required": ["dtype", "shape", "data"],
+        "additionalProperties": False,
+    },
+}
+
+_models: dict[tuple[type[BaseModel], JsonSchemaMode], None] = {}
 
 router = APIRouter(include_in_schema=False)
 
@@ -26,6 +56,7 @@ class Error(BaseModel):
     error: str
     code: str
     field: str | None
+    index: list[int] | None = Field(None, description="The element of that field, where one is at fault.")
 
 
 class CallWarning(BaseModel):
@@ -41,6 +72,7 @@ class Totals(BaseModel):
 class ComputeReply(BaseModel):
     outputs: dict[str, TensorField]
     grads: dict[str, TensorField]
+    hessians: dict[str, TensorField] | None = None
     totals: Totals | None = None
     device: str
     warnings: list[CallWarning]
@@ -58,10 +90,16 @@ def schemas(
     extra: dict[str, Any] = {}
     if request:
         shown = {"example": example} if example else {}
-        extra["requestBody"] = {"required": True, "content": {json_form.MEDIA_TYPE: _json(request) | shown, **also}}
+        extra["requestBody"] = {
+            "required": True,
+            "content": {json_form.MEDIA_TYPE: _json(request, "validation") | shown, **also},
+        }
     if reply:
         extra["responses"] = {
-            "200": {"description": "The answer", "content": {json_form.MEDIA_TYPE: _json(reply), **also}}
+            "200": {
+                "description": "The answer",
+                "content": {json_form.MEDIA_TYPE: _json(reply, "serialization"), **also},
+            }
         }
     return extra
 
@@ -89,17 +127,24 @@ def _document(app: FastAPI) -> dict[str, Any]:
                 **schemas(request_model(loss), ComputeReply, example=catalogue.example(loss)),
             }
         }
-    refusal = {"description": "A refusal, with its cause", "content": {json_form.MEDIA_TYPE: _json(Error)}}
+    refusal = {
+        "description": "A refusal, with its cause",
+        "content": {json_form.MEDIA_TYPE: _json(Error, "serialization")},
+    }
     for operations in spec["paths"].values():
         for operation in operations.values():
             operation["responses"].pop("422", None)
             operation["responses"]["default"] = refusal
 
-    _, definitions = models_json_schema([(model, "validation") for model in _models.values()], ref_template=_REF)
+    _, definitions = models_json_schema(list(_models), ref_template=_REF)
+    declared = _refer_to_tensors(definitions["$defs"])
+    for model, mode in _models:
+        if mode == "validation":
+            _describe_defaults(declared[model.__name__])
     inferred = spec.get("components", {}).get("schemas", {})
     inferred = {name: schema for name, schema in inferred.items() if not name.endswith("ValidationError")}
     spec["components"] = {
-        "schemas": {**inferred, **_share_tensor(definitions["$defs"]), "Tensor": TENSOR_SCHEMA},
+        "schemas": {**inferred, **declared, **_TENSORS},
         "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
     }
     spec["servers"] = [{"url": "."}]  # beside this document, wherever a proxy has put it
@@ -107,16 +152,26 @@ def _document(app: FastAPI) -> dict[str, Any]:
     return spec
 
 
-def _json(model: type[BaseModel]) -> dict[str, Any]:
-    _models[model.__name__] = model
+def _json(model: type[BaseModel], mode: JsonSchemaMode) -> dict[str, Any]:
+    _models[model, mode] = None
     return {"schema": {"$ref": _REF.format(model=model.__name__)}}
 
 
-def _share_tensor(schema: Any) -> Any:
+def _describe_defaults(request: dict[str, Any]) -> None:
+    """Generated clients demand a field that has a default, or send it unasked, so it is told in words."""
+    for field in request.get("properties", {}).values():
+        if (default := field.pop("default", None)) is not None and not isinstance(default, dict):
+            field["description"] = f"{field.get('description', '')} Default: {json.dumps(default)}.".lstrip()
+
+
+def _refer_to_tensors(schema: Any) -> Any:
+    """Also drops titles, from which generators would make the same class name many times."""
     if isinstance(schema, list):
-        return [_share_tensor(item) for item in schema]
+        return [_refer_to_tensors(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    if schema.get("title") == "Tensor":
-        return {"$ref": _REF.format(model="Tensor"), "description": schema["description"]}
-    return {key: _share_tensor(value) for key, value in schema.items()}
+    rest = {key: _refer_to_tensors(value) for key, value in schema.items() if key != "title" or type(value) is not str}
+    if component := rest.pop("x-component", None):
+        rest.pop("default", None)
+        rest["$ref"] = _REF.format(model=component)
+    return rest

@@ -1,8 +1,9 @@
 """The routes under /v2."""
 
+from functools import partial
 from importlib.metadata import version as installed
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from lossd.engine.task import Task
 from lossd.server.job import Job
@@ -30,15 +31,13 @@ async def ready(request: Request) -> dict[str, bool]:
     return {"ready": bool(await operations.health(request))}
 
 
-@router.get("/models/{model}", summary="A loss's or network's inputs and outputs")
-@router.get("/models/{model}/versions/{version}", summary="The same, of one version")
-async def model_metadata(model: str, version: str | None = None) -> Response:
+async def model_metadata(model: str, request: Request) -> Response:
+    version = request.path_params.get("version")
     return Job(lambda service, _: models.metadata(service, model, version), as_json, inline=_is_loss(model))
 
 
-@router.get("/models/{model}/ready", summary="Whether a loss or network exists")
-@router.get("/models/{model}/versions/{version}/ready", summary="The same, of one version")
-async def model_ready(model: str, version: str | None = None) -> Response:
+async def model_ready(model: str, request: Request) -> Response:
+    version = request.path_params.get("version")
     return Job(
         lambda service, _: {"name": models.metadata(service, model, version)["name"], "ready": True},
         as_json,
@@ -46,13 +45,24 @@ async def model_ready(model: str, version: str | None = None) -> Response:
     )
 
 
-@router.post("/models/{model}/infer", summary="Compute a loss, or run a network", openapi_extra=_INFER)
-@router.post("/models/{model}/versions/{version}/infer", summary="The same, with one version", openapi_extra=_INFER)
-async def infer(model: str, version: str | None = None) -> Response:
+async def infer(model: str, request: Request) -> Response:
+    version = request.path_params.get("version")
+
     def prepare(service: Service, incoming: Incoming) -> Task:
         return models.infer(service, model, version, *codec.decode(incoming, service.settings))
 
     return Job(prepare, codec.encode, inline=_is_loss(model), json_length=codec.json_length)
+
+
+async def _declare_version(version: str) -> None:
+    """Puts the path's parameter in the OpenAPI document."""
+
+
+for _path, _declared in [("/models/{model}", []), ("/models/{model}/versions/{version}", [Depends(_declare_version)])]:
+    _add = partial(router.add_api_route, dependencies=_declared)
+    _add(_path, model_metadata, summary="A loss's or network's inputs and outputs")
+    _add(f"{_path}/ready", model_ready, summary="Whether a loss or network exists")
+    _add(f"{_path}/infer", infer, methods=["POST"], summary="Compute a loss, or run a network", openapi_extra=_INFER)
 
 
 def _is_loss(model: str) -> bool:
