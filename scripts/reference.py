@@ -64,6 +64,8 @@ def entry(loss: Loss) -> Iterator[str]:
     yield f"## {loss.name}"
     yield described["description"]
     yield f"```math\n{loss.formula}\n```"
+    if symbols := described["symbols"]:
+        yield "; ".join(f"$`{symbol}`$: {meaning}" for symbol, meaning in symbols.items()) + "."
     inputs = [[f"`{name}`", input_kind(it), it["description"]] for name, it in described["inputs"].items()]
     params = [[f"`{name}`", param_kind(it), it.get("description", "")] for name, it in described["params"].items()]
     yield table(["Argument", "Takes", "Meaning"], inputs + params)

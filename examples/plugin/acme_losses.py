@@ -12,6 +12,8 @@ from lossd.spec import ClassIds, Logits, Prediction, Reduction, Target, Terms, l
     formula=r"\log\left(1 + ((x - y) / c)^2\right)",
     shapes="input: *S, target: *S",
     example={"input": [0.5, 3.0], "target": [0.0, 1.0]},
+    symbols={"c": "scale"},
+    aliases=["Lorentzian"],
 )
 def cauchy(
     input: Prediction,

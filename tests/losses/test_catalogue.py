@@ -45,7 +45,8 @@ def test_is_documented(name):
     assert entry["formula"].count("{") == entry["formula"].count("}") and entry["formula"]
     assert entry["like"] is None or entry["like"] in PLAIN
     assert all(declared["description"] for declared in entry["inputs"].values())
-    assert name not in PLAIN or (entry["source"] and all("description" in param for param in entry["params"].values()))
+    assert all("description" in param for param in entry["params"].values())
+    assert name not in PLAIN or entry["source"]
 
 
 @every_name

@@ -8,9 +8,13 @@ from typing import Any
 import lossd.frameworks
 import lossd.losses
 from lossd.engine import plugins
+from lossd.engine.abscissas import abscissa_of, describe_curve
 from lossd.engine.requests import params_model
+from lossd.engine.search import search
+from lossd.frameworks.declaration import FRAMEWORKS
 from lossd.spec import Role
 from lossd.spec.declaration import LOSSES, Loss
+from lossd.spec.symbols import legend
 from lossd_client.errors import NotFoundError, clip, suggest
 from lossd_client.wire.json_form import Document
 
@@ -41,11 +45,15 @@ def _import_losses() -> None:
 def find(name: str) -> Loss:
     if found := losses().get(name):
         return found
-    raise NotFoundError(f"no loss is named {clip(name)}; {suggest(name, losses())}")
+    near = [loss.name for loss in search(str(name), losses().values())]
+    advice = f"did you mean {' or '.join(near[:3])}?" if 0 < len(near) < len(losses()) else suggest(name, losses())
+    raise NotFoundError(f"no loss is named {clip(name)}; {advice}")
 
 
-def listing() -> Document:
-    return {"losses": [_heading(loss) for loss in losses().values()]}
+def listing(query: str | None = None) -> Document:
+    chosen = search(query, losses().values()) if query else losses().values()
+    titles = {prefix: framework.title for prefix, framework in FRAMEWORKS.items()}
+    return {"losses": [_heading(loss) for loss in chosen], "frameworks": titles}
 
 
 def describe(loss: Loss) -> Document:
@@ -55,6 +63,7 @@ def describe(loss: Loss) -> Document:
     return _heading(loss) | {
         "description": loss.description,
         "formula": loss.formula,
+        "symbols": legend(loss),
         "source": loss.source,
         "quirks": list(loss.quirks),
         "related": [
@@ -72,6 +81,7 @@ def describe(loss: Loss) -> Document:
         "signed": loss.signed or plain.signed,
         "log_likelihood": loss.log_likelihood or plain.log_likelihood,
         "outputs": list(loss.outputs),
+        "curve": describe_curve(loss),
         "example": example(loss),
     }
 
@@ -108,6 +118,7 @@ def _heading(loss: Loss) -> Document:
         "framework": loss.framework,
         "like": loss.like,
         "aliases": list(loss.aliases),
+        "plotted_against": (abscissa := abscissa_of(loss)) and abscissa.label,
     }
 
 

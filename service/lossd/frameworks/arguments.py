@@ -22,8 +22,12 @@ Axes: TypeAlias = Annotated[
     int | list[int] | None, Field(description="The axis or axes to reduce; null for all."), Option.AXIS
 ]
 Cast: TypeAlias = Annotated[FloatName | None, Field(description="The type to convert to first.")]
+FromLogits: TypeAlias = Annotated[bool, Field(description="Whether the prediction holds logits, or probabilities.")]
 LogTarget: TypeAlias = Annotated[bool, Field(description="Whether the target holds logarithms.")]
 ZeroInfinity: TypeAlias = Annotated[bool, Field(description="Replace an infinite loss by 0.")]
+
+FOCAL_SYMBOLS = {"p_t": "the probability given to the label", r"\alpha_t": "`alpha` for a label of 1, else 1 - `alpha`"}
+PAIR_SYMBOLS = {"s": "the cosine of two rows", "p": "a row with the anchor's label", "n": "a row with another"}
 
 DISTRIBUTION = replace(TARGET_DISTRIBUTION, kind=Kind.PREDICTION, description="Predicted class probabilities.")
 

@@ -77,14 +77,20 @@ class FrameworkLoss(NamedTuple):
 
 
 FRAMEWORK_LOSSES: dict[str, FrameworkLoss] = {}
+FRAMEWORKS: dict[str, "Framework"] = {}  # by prefix
 
 
 @dataclass(frozen=True)
 class Framework:
     prefix: str
+    title: str
     source: str
+    aliases: Sequence[str] = ()  # other names that people search for
     has_float64: bool = True
     losses_are_classes: bool = False  # and so are named in CamelCase
+
+    def __post_init__(self) -> None:
+        FRAMEWORKS[self.prefix] = self
 
     def loss(
         self,

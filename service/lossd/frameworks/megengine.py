@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import SignTargets, logits_or_probabilities
+from lossd.frameworks.arguments import FromLogits, SignTargets, logits_or_probabilities
 from lossd.frameworks.arithmetic import abs_with_unit_slope, sigmoid_cross_entropy
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Fixed, Framework, Quirk
 from lossd.frameworks.mappings import SPARSE, exponentiated, hinge_mapping, softmax_axis
@@ -32,7 +32,7 @@ from lossd.spec.shapes import Shape
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
-megengine = Framework("megengine", "MegEngine 1.13.0", has_float64=False)
+megengine = Framework("megengine", "MegEngine", "MegEngine 1.13.0", has_float64=False)
 
 _BROADCAST = "pred: & *S, label: & *S"
 _ClassScores = Annotated[Tensor, logits_or_probabilities("with_logits", default=True)]
@@ -74,14 +74,19 @@ def _check_cross_entropy(inputs: Mapping[str, Array], params: Params) -> None:
     "Where label has an axis of size 1 after a longer one, MegEngine repeats its losses, so only the mean is taken.",
     axis="axis",
     check=_check_cross_entropy,
+    symbols={r"\epsilon": "label_smooth"},
 )
 def cross_entropy(
     pred: _ClassScores,
     label: ClassIds,
     *,
     axis: Axis = 1,
-    with_logits: bool = True,
-    label_smooth: Annotated[float | None, Option.LABEL_SMOOTHING] = 0.0,
+    with_logits: FromLogits = True,
+    label_smooth: Annotated[
+        float | None,
+        Option.LABEL_SMOOTHING,
+        Field(description="The share of the target spread evenly over the classes."),
+    ] = 0.0,
     reduction: Reduction = "mean",
 ) -> Terms:
     """Cross-entropy of logits or probabilities against class ids."""
@@ -107,7 +112,7 @@ def cross_entropy(
     ),
 )
 def binary_cross_entropy(
-    pred: _BinaryScores, label: TargetProbabilities, *, with_logits: bool = True, reduction: Reduction = "mean"
+    pred: _BinaryScores, label: TargetProbabilities, *, with_logits: FromLogits = True, reduction: Reduction = "mean"
 ) -> Terms:
     """Binary cross-entropy of logits or probabilities."""
     if with_logits:
@@ -147,6 +152,7 @@ def square_loss(pred: Prediction, label: Target, *, reduction: Reduction = "mean
     Quirk(
         "The slope exactly at the margin is 0.", lambda call: (call.pred * call.label == 1).any(), gradient_only=True
     ),
+    symbols={"p": "1 or 2, by `norm`"},
 )
 def hinge_loss(pred: Scores, label: SignTargets, *, norm: _Norm = "L1", reduction: Reduction = "mean") -> Terms:
     """Hinge loss, or its square, against labels of 1 and -1."""
@@ -170,6 +176,8 @@ def _logsoftmax_shapes(params: Params, shapes: Mapping[str, Shape]) -> str:
     "axis has no default, and may list several axes, which are normalised together.",
     outputs=("output",),
 )
-def logsoftmax(inp: Logits, *, axis: int | list[int]) -> Tensor:
+def logsoftmax(
+    inp: Logits, *, axis: Annotated[int | list[int], Field(description="The class axis or axes.")]
+) -> Tensor:
     """The logarithm of a softmax."""
     return inp - inp.logsumexp(axis, keepdim=True)

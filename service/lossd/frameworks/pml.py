@@ -1,7 +1,7 @@
 """pytorch-metric-learning's losses, each with its default distance and reducer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 import torch
@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import Nonzero
+from lossd.frameworks.arguments import PAIR_SYMBOLS, Nonzero
 from lossd.frameworks.arithmetic import in_float32_or_wider, masked_logsumexp, pair_masks, straight_through
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Quirk
 from lossd.frameworks.shapes import ROWS_ARE_COMPARED
 from lossd.limits import Cost, checkpoint
-from lossd.spec import Embeddings, Groups, Layout, elementwise_cost, pairwise_cost
+from lossd.spec import Embeddings, Groups, Layout, Margin, Swap, elementwise_cost, pairwise_cost
 from lossd.spec.declaration import LossFunction
 
-pml = Framework("pml", "pytorch-metric-learning 2.9.0", losses_are_classes=True)
+pml = Framework("pml", "PyTorch Metric Learning", "pytorch-metric-learning 2.9.0", losses_are_classes=True)
 
 _Temperature = Annotated[Nonzero, Field(description="What the cosines are divided by.")]
+_DISTANCES = {"d": "the distance of two rows", "p": PAIR_SYMBOLS["p"], "n": PAIR_SYMBOLS["n"]}
 _NON_ZERO = "Only the terms above 0 are averaged."
 _NOTHING_TO_COMPARE = Quirk(
     "A batch with no positive pair, or no negative one, gives 0.",
@@ -45,6 +46,7 @@ def _triplets_cost(layout: Layout) -> Cost:
 def _loss(
     formula: str,
     *traits: ArgumentMapping | Quirk | str,
+    symbols: Mapping[str, str],
     name: str | None = None,
     cost: Callable[[Layout], Cost] = _pairs_cost,
     true_gradient: bool = True,
@@ -56,6 +58,7 @@ def _loss(
         "Embeddings are scaled to unit length.",
         *traits,
         name=name,
+        symbols=symbols,
         cost=cost,
         coupled=ROWS_ARE_COMPARED,
         true_gradient=true_gradient,
@@ -87,6 +90,7 @@ def _mean_above_zero(values: Tensor, kept: Tensor) -> Tensor:
     ),
     _NOTHING_TO_COMPARE,
     name="NTXentLoss",
+    symbols=PAIR_SYMBOLS | {r"\tau": "temperature"},
 )
 def ntxent_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Temperature = 0.07) -> Tensor:
     """Cross-entropy of each positive pair's cosine against those of its anchor's negatives."""
@@ -100,6 +104,7 @@ def ntxent_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Tempera
     ArgumentMapping("supervised_contrastive_loss"),
     _NON_ZERO,
     _NOTHING_TO_COMPARE,
+    symbols=PAIR_SYMBOLS | {r"\tau": "temperature"},
 )
 def sup_con_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Temperature = 0.1) -> Tensor:
     """Supervised contrastive loss: each anchor's positives against all the other rows."""
@@ -121,6 +126,7 @@ def sup_con_loss(embeddings: Embeddings, labels: Groups, *, temperature: _Temper
         accounts_for=["positive", "l2_reg"],
     ),
     Quirk("Only the first two members of each class are used, by their cosines, with no penalty on the norms."),
+    symbols={"a": "the first row of a class", "p": "its second"},
 )
 def n_pairs_loss(embeddings: Embeddings, labels: Groups) -> Tensor:
     """Cross-entropy of one anchor of each class against one positive of each."""
@@ -134,10 +140,16 @@ def n_pairs_loss(embeddings: Embeddings, labels: Groups) -> Tensor:
 
 @_loss(
     r"\operatorname{mean}_i \tfrac1\alpha \log(1 + \sum_p e^{\alpha (b - s_{ip})})"
-    r" + \tfrac1\beta \log(1 + \sum_n e^{\beta (s_{in} - b)})"
+    r" + \tfrac1\beta \log(1 + \sum_n e^{\beta (s_{in} - b)})",
+    symbols=PAIR_SYMBOLS | {"b": "base"},
 )
 def multi_similarity_loss(
-    embeddings: Embeddings, labels: Groups, *, alpha: Nonzero = 2.0, beta: Nonzero = 50.0, base: float = 0.5
+    embeddings: Embeddings,
+    labels: Groups,
+    *,
+    alpha: Annotated[Nonzero, Field(description="The sharpness of the hinge on positives.")] = 2.0,
+    beta: Annotated[Nonzero, Field(description="The sharpness of the hinge on negatives.")] = 50.0,
+    base: Annotated[float, Field(description="The cosine that parts positives from negatives.")] = 0.5,
 ) -> Tensor:
     """Soft hinges that pull positives' cosines above `base` and push negatives' below it."""
     excess, (positive, negative) = _cosines(embeddings) - base, pair_masks(labels)
@@ -150,9 +162,14 @@ def multi_similarity_loss(
     r"\operatorname{mean} \max(0, d_{ip} - m_+) + \operatorname{mean} \max(0, m_- - d_{in})",
     "Distances are not squared, and the positives' average is added to the negatives'.",
     _NON_ZERO,
+    symbols=_DISTANCES | {"m_+": "pos_margin", "m_-": "neg_margin"},
 )
 def contrastive_loss(
-    embeddings: Embeddings, labels: Groups, *, pos_margin: float = 0.0, neg_margin: float = 1.0
+    embeddings: Embeddings,
+    labels: Groups,
+    *,
+    pos_margin: Annotated[float, Field(description="The distance within which a positive pair costs nothing.")] = 0.0,
+    neg_margin: Annotated[float, Field(description="The distance beyond which a negative pair costs nothing.")] = 1.0,
 ) -> Tensor:
     """Hinges that pull positive pairs within one margin and push negative pairs beyond another."""
     distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
@@ -164,9 +181,15 @@ def contrastive_loss(
     "All triplets are mined from the labels, and the default margin is 0.05.",
     _NON_ZERO,
     cost=_triplets_cost,
+    symbols=_DISTANCES | {"a": "an anchor", "m": "margin"},
 )
 def triplet_margin_loss(
-    embeddings: Embeddings, labels: Groups, *, margin: float = 0.05, swap: bool = False, smooth_loss: bool = False
+    embeddings: Embeddings,
+    labels: Groups,
+    *,
+    margin: Margin = 0.05,
+    swap: Swap = False,
+    smooth_loss: Annotated[bool, Field(description="Use softplus in place of the hinge.")] = False,
 ) -> Tensor:
     """A hinge that wants each anchor nearer its positives than its negatives."""
     distances, (positive, negative) = _distances(embeddings), pair_masks(labels)
@@ -197,8 +220,15 @@ def triplet_margin_loss(
     "The gradient treats the pair weights, in square brackets, as constants.",
     _NON_ZERO,
     true_gradient=False,
+    symbols=PAIR_SYMBOLS | {"m": "m"},
 )
-def circle_loss(embeddings: Embeddings, labels: Groups, *, m: float = 0.4, gamma: float = 80.0) -> Tensor:
+def circle_loss(
+    embeddings: Embeddings,
+    labels: Groups,
+    *,
+    m: Annotated[float, Field(description="How far from ideal a cosine may be.")] = 0.4,
+    gamma: Annotated[float, Field(description="The scale of the exponents.")] = 80.0,
+) -> Tensor:
     """A soft hinge between each anchor's positives and negatives, weighing pairs by how far they are from ideal."""
     cosines, (positive, negative) = _cosines(embeddings), pair_masks(labels)
     pull = masked_logsumexp(-gamma * (1 + m - cosines.detach()).relu() * (cosines - (1 - m)), positive)

@@ -13,7 +13,7 @@ from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Qu
 from lossd.spec import NON_NEGATIVE, Content, Kind, Logits, Role
 from lossd.spec.roles import CLASS_IDS
 
-singa = Framework("singa", "Apache SINGA 2.0.0", has_float64=False, losses_are_classes=True)
+singa = Framework("singa", "SINGA", "Apache SINGA 2.0.0", has_float64=False, losses_are_classes=True)
 
 _FLOOR = math.log(torch.finfo(torch.float32).tiny)
 _CLASS_WEIGHTS = Role(Kind.TARGET, "A weight for each class.", NON_NEGATIVE, content=Content.DISTRIBUTION)

@@ -38,6 +38,7 @@ PositiveWeight = Annotated[
     shapes="input: *S, target: *S, weight: ~*S",
     example={"input": [0.9, 0.2, 0.6], "target": [1.0, 0.0, 0.25]},
     source="torch.nn.functional.binary_cross_entropy",
+    aliases=["BCE", "BCELoss", "binary log loss"],
 )
 def binary_cross_entropy(
     input: Probabilities, target: TargetProbabilities, weight: Weight | None = None, *, reduction: Reduction = "mean"
@@ -54,6 +55,13 @@ def binary_cross_entropy(
     shapes="input: *S, target: *S, weight: ~*S, pos_weight: ~*S",
     example={"input": [2.0, -1.5, 0.3], "target": [1.0, 0.0, 0.25]},
     source="torch.nn.functional.binary_cross_entropy_with_logits",
+    symbols={"p": "pos_weight"},
+    aliases=[
+        "BCEWithLogitsLoss",
+        "sigmoid_cross_entropy_with_logits",
+        "weighted_cross_entropy_with_logits",
+        "binary:logistic",
+    ],
 )
 def binary_cross_entropy_with_logits(
     input: BinaryLogits,
@@ -85,6 +93,7 @@ def multilabel_soft_margin_loss(
     shapes="input: *S, target: *S",
     example={"input": [2.0, -1.5, 0.3], "target": [1, -1, -1]},
     source="torch.nn.functional.soft_margin_loss",
+    aliases=["logistic loss"],
 )
 def soft_margin_loss(input: Scores, target: Signs, *, reduction: Reduction = "mean") -> Terms:
     """Logistic loss of scores against labels of 1 and -1."""

@@ -40,6 +40,16 @@ def ignore_index_beside_probabilities(inputs: Mapping[str, Array], params: Param
     ignores=ignore_index_beside_probabilities,
     log_likelihood=True,
     source="torch.nn.functional.cross_entropy",
+    symbols={r"\epsilon": "label_smoothing"},
+    aliases=[
+        "CE",
+        "xent",
+        "softmax_cross_entropy_with_logits",
+        "sparse_softmax_cross_entropy_with_logits",
+        "label smoothing",
+        "LigerCrossEntropyLoss",
+        "multi:softprob",
+    ],
 )
 def cross_entropy(
     input: Logits,
@@ -79,6 +89,7 @@ def cross_entropy(
     example={"input": [[-0.2231, -2.3026, -2.3026], [-1.6094, -1.2040, -0.6931]], "target": [0, 2]},
     log_likelihood=True,
     source="torch.nn.functional.nll_loss",
+    aliases=["negative log-likelihood"],
 )
 def nll_loss(
     input: LogProbabilities,

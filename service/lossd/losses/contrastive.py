@@ -38,6 +38,14 @@ _POSITIVES = [[0.9, 0.4], [-0.3, 1.2], [1.1, -0.1]]
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled="each anchor is compared with every positive in the batch",
     source="paddle.nn.functional.npair_loss",
+    symbols={
+        "a": "anchor",
+        "p": "positive",
+        "P": "all the rows of `positive`",
+        "y": "labels",
+        r"\lambda": "l2_reg",
+        "N": "the number of rows",
+    },
 )
 def npair_loss(
     anchor: Embeddings,
@@ -81,6 +89,8 @@ def _info_nce_cost(layout: Layout) -> Cost:
         None if params["negative_mode"] == "paired" else "unpaired negatives are shared by the batch"
     ),
     source="info_nce.info_nce, of info-nce-pytorch",
+    symbols={"q": "query", "k_+": "positive_key", "k_j": "a negative key", "T": "temperature"},
+    aliases=["NT-Xent", "CLIP", "MultipleNegativesRankingLoss"],
 )
 def info_nce_loss(
     query: Embeddings,
@@ -113,6 +123,8 @@ def info_nce_loss(
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled="each embedding is compared with every other in the batch",
     source="pytorch_metric_learning.losses.SupConLoss",
+    symbols={"z": "embeddings", "p": "a row with the label of row i", "T": "temperature"},
+    aliases=["SupCon"],
 )
 def supervised_contrastive_loss(
     embeddings: Embeddings, labels: Groups, *, temperature: Temperature = 0.1, reduction: Reduction = "mean"

@@ -113,6 +113,8 @@ def _too_few_frames(labels: Array, frames: Array, lengths: Array) -> InputWarnin
     cost=ctc_cost,
     widens_itself=True,
     source="torch.nn.functional.ctc_loss",
+    symbols={r"\pi": "an alignment", "t": "the frame"},
+    aliases=["connectionist temporal classification"],
 )
 def ctc_loss(
     log_probs: LogProbabilities,

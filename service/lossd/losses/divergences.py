@@ -51,6 +51,7 @@ KlReduction = Annotated[
     },
     signed=True,
     source="torch.nn.functional.kl_div",
+    aliases=["KL", "KLD", "Kullback-Leibler divergence", "relative entropy"],
 )
 def kl_div(
     input: LogProbabilities,
@@ -73,6 +74,8 @@ def kl_div(
     example={"pred": [[0.8, 0.1, 0.1], [0.2, 0.3, 0.5]], "target": [[0.6, 0.3, 0.1], [0.1, 0.1, 0.8]]},
     cost=lambda layout: elementwise_cost(2 * layout.elements),
     source="kornia.losses.js_div_loss_2d, with each distribution along the last axis",
+    symbols={"q": "target"},
+    aliases=["JSD", "Jensen-Shannon divergence"],
 )
 def js_div(pred: Distribution, target: TargetDistribution, *, reduction: Reduction = "mean") -> Terms:
     """Jensen-Shannon divergence between two sets of probabilities, in nats."""
@@ -91,6 +94,8 @@ def js_div(pred: Distribution, target: TargetDistribution, *, reduction: Reducti
     cost=lambda layout: elementwise_cost(4 * layout.elements),
     source="Hinton, Vinyals and Dean (2015), with the arguments of TRL's GKDTrainer.generalized_jsd_loss, "
     "which at beta 0 is this without the factor T^2",
+    symbols={"s": "student_logits", "t": "teacher_logits", "T": "temperature"},
+    aliases=["knowledge distillation", "KD"],
 )
 def distillation_loss(
     student_logits: Logits,

@@ -41,6 +41,7 @@ _EXAMPLE = {
     example={"input1": [[1.0, 0.5], [-0.5, 1.0]], "input2": [[0.9, 0.1], [0.3, 1.2]], "target": [1, -1]},
     cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.cosine_embedding_loss",
+    symbols={"x_1": "input1", "x_2": "input2", "y": "target", "m": "margin"},
 )
 def cosine_embedding_loss(
     input1: Embeddings, input2: Embeddings, target: Signs, *, margin: Margin = 0.0, reduction: Reduction = "mean"
@@ -60,6 +61,15 @@ def cosine_embedding_loss(
     example=_EXAMPLE,
     cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.triplet_margin_loss",
+    symbols={
+        "a": "anchor",
+        "p": "positive",
+        "n": "negative",
+        "m": "margin",
+        r"\|\cdot\|_p": "the norm of degree `p`",
+        r"\epsilon": "eps",
+    },
+    aliases=["triplet loss"],
 )
 def triplet_margin_loss(
     anchor: Embeddings,
@@ -88,6 +98,7 @@ def triplet_margin_loss(
     example=_EXAMPLE,
     cost=lambda layout: elementwise_cost(3 * layout.elements),
     source="torch.nn.functional.triplet_margin_with_distance_loss",
+    symbols={"a": "anchor", "p": "positive", "n": "negative", "m": "margin"},
 )
 def triplet_margin_with_distance_loss(
     anchor: Embeddings,
@@ -109,6 +120,7 @@ def triplet_margin_with_distance_loss(
     cost=lambda layout: elementwise_cost(2 * layout.elements),
     aliases=["ContrastiveLoss", "siamese loss", "pairwise contrastive loss"],
     source="Hadsell, Chopra and LeCun (2006), with 1 for similar pairs as in sentence-transformers' ContrastiveLoss",
+    symbols={"x_1": "input1", "x_2": "input2", "y": "target", "m": "margin"},
 )
 def contrastive_loss(
     input1: Embeddings, input2: Embeddings, target: Similarity, *, margin: Margin = 1.0, reduction: Reduction = "mean"

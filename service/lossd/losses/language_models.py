@@ -45,6 +45,7 @@ _LOGITS = [[[2.0, 0.5, -1.0], [0.1, 0.2, 3.0], [1.0, -0.5, 0.3]], [[-0.4, 1.5, 0
     log_likelihood=True,
     aliases=["ForCausalLMLoss", "next-token cross-entropy", "language modelling loss", "perplexity"],
     source="transformers.loss.loss_utils.ForCausalLMLoss, with softcap and lse_square_scale as in Liger Kernel",
+    symbols={"z": "lse_square_scale", "t": "the position"},
 )
 def causal_lm_loss(
     logits: Logits,
@@ -79,6 +80,7 @@ def causal_lm_loss(
     cost=lambda layout: elementwise_cost(5 * layout.elements),
     aliases=["generalised Jensen-Shannon divergence", "JSD", "GKD", "LigerJSD"],
     source="TRL's GKDTrainer.generalized_jsd_loss (1.20)",
+    symbols={"s": "student_logits", "t": "teacher_logits", "T": "temperature"},
 )
 def generalized_jsd_loss(
     student_logits: Logits,

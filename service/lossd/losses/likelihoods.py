@@ -68,6 +68,7 @@ Full = Annotated[bool, Field(description="Add the term that does not depend on t
     ignores=lambda inputs, params: ["eps"] if params["log_input"] else [],
     signed=True,
     source="torch.nn.functional.poisson_nll_loss",
+    symbols={r"\epsilon": "eps"},
 )
 def poisson_nll_loss(
     input: Rates,
@@ -97,6 +98,8 @@ def _check_variance_shape(inputs: Mapping[str, Array], params: Params) -> None:
     check=_check_variance_shape,
     signed=True,
     source="torch.nn.functional.gaussian_nll_loss",
+    symbols={r"\epsilon": "eps"},
+    aliases=["Gaussian negative log-likelihood"],
 )
 def gaussian_nll_loss(
     input: Prediction,
@@ -134,6 +137,7 @@ def _check_tweedie_domain(inputs: Mapping[str, Array], params: Params) -> None:
     cost=lambda layout: elementwise_cost(3 * layout.elements),
     aliases=["mean_tweedie_deviance", "mean_poisson_deviance", "mean_gamma_deviance", "reg:tweedie"],
     source="sklearn.metrics.mean_tweedie_deviance, with log_input as in torch.nn.functional.poisson_nll_loss",
+    symbols={r"\mu": "y_pred", "p": "power"},
 )
 def tweedie_deviance(
     y_true: Amounts,

@@ -63,6 +63,8 @@ def _cost(layout: Layout) -> Cost:
     log_likelihood=True,
     widens_itself=True,
     source="torch.nn.functional.linear_cross_entropy, with softcap and lse_square_scale as in Liger Kernel",
+    symbols={"W": "linear_weight", "b": "linear_bias", "y": "target"},
+    aliases=["LigerFusedLinearCrossEntropyLoss", "cut cross-entropy"],
 )
 def linear_cross_entropy(
     input: Embeddings,

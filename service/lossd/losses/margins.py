@@ -46,6 +46,8 @@ LabelLists = Annotated[
     shapes="input1: *S, input2: *S, target: *S",
     example={"input1": [0.8, 0.1, -0.4], "input2": [0.2, 0.7, 0.3], "target": [1, 1, -1], "margin": 1.0},
     source="torch.nn.functional.margin_ranking_loss",
+    symbols={"x_1": "input1", "x_2": "input2", "y": "target", "m": "margin"},
+    aliases=["pairwise ranking"],
 )
 def margin_ranking_loss(
     input1: Scores, input2: Scores, target: Signs, *, margin: Margin = 0.0, reduction: Reduction = "mean"
@@ -60,6 +62,7 @@ def margin_ranking_loss(
     example={"input": [0.3, 0.4, 1.7], "target": [1, -1, -1]},
     signed=True,
     source="torch.nn.functional.hinge_embedding_loss",
+    symbols={"m": "margin"},
 )
 def hinge_embedding_loss(
     input: Prediction, target: Signs, *, margin: Margin = 1.0, reduction: Reduction = "mean"
@@ -77,6 +80,8 @@ def hinge_embedding_loss(
     ],
     example={"input": [[0.9, 0.2, -0.5], [0.1, 0.8, 0.4]], "target": [0, 2]},
     source="torch.nn.functional.multi_margin_loss",
+    symbols={"m": "margin", "p": "p"},
+    aliases=["multiclass hinge", "SVM"],
 )
 def multi_margin_loss(
     input: Scores,

@@ -1,6 +1,6 @@
 """Segmentation losses on the overlap of predicted and true regions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -90,7 +90,7 @@ _SHAPES = ["input: N C *D, target: N C *D", "input: N C *D, target: N 1 *D"]
 
 
 def _overlap_loss(
-    formula: str, shapes: list[str], module: str, **options: float
+    formula: str, shapes: list[str], module: str, aliases: Sequence[str] = (), **options: float
 ) -> Callable[[LossFunction], LossFunction]:
     return loss(
         formula=formula,
@@ -101,6 +101,8 @@ def _overlap_loss(
         ignores=_ignored,
         cost=lambda layout: elementwise_cost(2 * layout.elements),
         coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
+        symbols={"s_{nr}": "smooth_nr", "s_{dr}": "smooth_dr"},
+        aliases=aliases,
         source=f"monai.losses.{module}, without other_act and ignore_index",
     )
 
@@ -109,6 +111,7 @@ def _overlap_loss(
     formula=r"1 - \frac{2 \sum p y + s_{nr}}{\sum p + \sum y + s_{dr}}",
     shapes=[f"{shapes}, weight: {weight}" for weight in ("W", "") for shapes in _SHAPES],
     module="DiceLoss",
+    aliases=["soft Dice", "Jaccard", "F1"],
 )
 def dice_loss(
     input: PredictedRegions,
@@ -166,6 +169,7 @@ def tversky_loss(
     formula=r"1 - \frac{2 \sum_c w_c \sum p y + s_{nr}}{\sum_c w_c \sum (p + y) + s_{dr}}, \quad w_c = 1 / (\sum y)^2",
     shapes=_SHAPES,
     module="GeneralizedDiceLoss",
+    aliases=["GDL"],
 )
 def generalized_dice_loss(
     input: PredictedRegions,

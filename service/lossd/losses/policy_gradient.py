@@ -85,6 +85,7 @@ def _ignored(inputs: Mapping[str, Array], params: Params) -> Iterator[str]:
     cost=lambda layout: elementwise_cost(3 * layout.elements),
     aliases=["group relative policy optimisation", "PPO", "GSPO", "LigerFusedLinearGRPOLoss"],
     source="TRL's GRPOTrainer (1.20), with the names and defaults of its GRPOConfig",
+    symbols={"A": "advantages", r"\epsilon": "epsilon", r"\epsilon_{high}": "epsilon_high"},
 )
 def grpo_loss(
     per_token_logps: TokenLogProbabilities,

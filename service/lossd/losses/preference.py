@@ -77,6 +77,8 @@ def _check_options(inputs: Mapping[str, Array], params: Params) -> None:
     coupled=lambda params: "aot sorts the batch" if params["loss_type"] in ("aot", "aot_unpaired") else None,
     signed=True,  # robust can be
     source="TRL's DPOTrainer (1.20); sigmoid takes label_smoothing, and ipo sums, as in 0.24",
+    symbols={r"\epsilon": "label_smoothing"},
+    aliases=["IPO", "direct preference optimization"],
 )
 def dpo_loss(
     chosen_logps: SequenceLogProbabilities,

@@ -15,7 +15,13 @@ _WEIGHTED = "input: *S, target: *S, weight: ~*S"
 _EXAMPLE = {"input": [0.5, 3.0, -1.0], "target": [0.0, 0.0, 1.5]}
 
 
-@loss(formula=r"w \, (x - y)^2", shapes=_WEIGHTED, example=_EXAMPLE, source="torch.nn.functional.mse_loss")
+@loss(
+    formula=r"w \, (x - y)^2",
+    shapes=_WEIGHTED,
+    example=_EXAMPLE,
+    source="torch.nn.functional.mse_loss",
+    aliases=["mean squared error", "L2", "reg:squarederror"],
+)
 def mse_loss(
     input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean"
 ) -> Terms:
@@ -26,7 +32,13 @@ def mse_loss(
     return _weighted_mean(square(input - target), weight, reduction)
 
 
-@loss(formula=r"w \, |x - y|", shapes=_WEIGHTED, example=_EXAMPLE, source="torch.nn.functional.l1_loss")
+@loss(
+    formula=r"w \, |x - y|",
+    shapes=_WEIGHTED,
+    example=_EXAMPLE,
+    source="torch.nn.functional.l1_loss",
+    aliases=["MAE", "mean absolute error", "reg:absoluteerror"],
+)
 def l1_loss(input: Prediction, target: Target, weight: Weight | None = None, *, reduction: Reduction = "mean") -> Terms:
     """Absolute error.
 
@@ -107,6 +119,8 @@ def log_cosh_loss(input: Prediction, target: Target, *, reduction: Reduction = "
     shapes=["y_pred: N *D, y_true: N *D, sample_weight: N", "y_pred: , y_true: "],
     example={"y_true": [1.0, 2.0, 3.0], "y_pred": [0.5, 2.5, 2.0], "alpha": 0.9},
     source="sklearn.metrics.mean_pinball_loss",
+    symbols={"y": "y_true", r"\hat y": "y_pred"},
+    aliases=["pinball", "mean_pinball_loss", "reg:quantileerror"],
 )
 def quantile_loss(
     y_true: Target,

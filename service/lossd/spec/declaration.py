@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, get_args
 
@@ -49,6 +49,8 @@ class Loss:
     outputs: tuple[str, ...] = ("loss",)  # the main one first
     signed: bool = False  # it can be negative
     log_likelihood: bool = False  # its mean is a token's negative log-likelihood, whose exponential is the perplexity
+    # By symbol of the formula: an argument's name, or a few words. `symbols.py` has those that need no mention.
+    symbols: Mapping[str, str] = field(default_factory=dict)
     aliases: Sequence[str] = ()  # other names that people search for
     source: str | None = None  # the library or paper whose arguments it takes
     # A plain loss is handed float64, a block of rows at a time. One that sets this gets the whole call as it came.
@@ -168,6 +170,7 @@ class LossTraits(TypedDict, total=False):
     cost: Callable[[Layout], Cost]
     coupled: str | Callable[[Params], str | None]
     outputs: tuple[str, ...]
+    symbols: Mapping[str, str]
     aliases: Sequence[str]
     source: str
     widens_itself: bool

@@ -2,4 +2,6 @@
 
 from lossd.frameworks.declaration import Framework
 
-keras = Framework("keras", "Keras 3.16.0 on jax", has_float64=False, losses_are_classes=True)
+keras = Framework(
+    "keras", "Keras", "Keras 3.16.0 on jax", ["TensorFlow", "tf"], has_float64=False, losses_are_classes=True
+)

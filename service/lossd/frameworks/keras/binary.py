@@ -1,7 +1,11 @@
 """Keras's binary cross-entropies."""
 
+from typing import Annotated
+
+from pydantic import Field
 from torch import Tensor
 
+from lossd.frameworks.arguments import FOCAL_SYMBOLS, FromLogits
 from lossd.frameworks.arithmetic import sigmoid_cross_entropy, weight_by_label
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Fixed
 from lossd.frameworks.keras import keras
@@ -18,7 +22,7 @@ from lossd.frameworks.keras.base import (
 from lossd.frameworks.keras.probabilities import ARGUMENT_ORDER, CLIPPED, DENSE_EXAMPLE, SATURATES, smoothed
 from lossd.frameworks.keras.shapes import signature
 from lossd.frameworks.quirks import zero_times_infinity
-from lossd.spec import SampleWeight, Smoothing, TargetProbabilities, Terms
+from lossd.spec import Gamma, SampleWeight, Smoothing, TargetProbabilities, Terms
 
 
 def _binary_focal_mapping(y_pred: str | Derived, from_logits: bool) -> ArgumentMapping:
@@ -59,9 +63,9 @@ def binary_crossentropy(
     y_pred: BinaryScores,
     sample_weight: SampleWeight | None = None,
     *,
-    from_logits: bool = False,
+    from_logits: FromLogits = False,
     label_smoothing: Smoothing = 0.0,
-    axis: int = -1,
+    axis: Annotated[int, Field(description="The axis that is averaged over.")] = -1,
     reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Binary cross-entropy of probabilities or logits."""
@@ -83,18 +87,21 @@ def binary_crossentropy(
     "alpha is unused unless apply_class_balancing=true.",
     SATURATES,
     MEAN_FIRST,
+    symbols=FOCAL_SYMBOLS,
 )
 def binary_focal_crossentropy(
     y_true: TargetProbabilities,
     y_pred: BinaryScores,
     sample_weight: SampleWeight | None = None,
     *,
-    apply_class_balancing: bool = False,
-    alpha: float = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
-    axis: int = -1,
+    apply_class_balancing: Annotated[bool, Field(description="Weigh the two classes by alpha.")] = False,
+    alpha: Annotated[float, Field(description="The weight of the positive class.")] = 0.25,
+    gamma: Gamma = 2.0,
+    from_logits: FromLogits = False,
+    label_smoothing: Annotated[
+        float, Field(description="The share of the target spread evenly over the classes.")
+    ] = 0.0,
+    axis: Annotated[int, Field(description="The axis that is averaged over.")] = -1,
     reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:
     """Binary cross-entropy, scaled down where the prediction is already good."""

@@ -1,8 +1,11 @@
 """Keras's losses against a distribution over the classes."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
-from lossd.frameworks.arguments import Distribution, TargetDistribution
+from pydantic import Field
+
+from lossd.frameworks.arguments import Distribution, FromLogits, TargetDistribution
 from lossd.frameworks.declaration import Fixed, Quirk
 from lossd.frameworks.keras import keras
 from lossd.frameworks.keras.base import (
@@ -32,7 +35,7 @@ from lossd.frameworks.keras.probabilities import (
 )
 from lossd.frameworks.keras.shapes import signature
 from lossd.frameworks.mappings import DENSE, classes_last, exponentiated, kl_target, softmax
-from lossd.spec import Axis, Params, SampleWeight, Smoothing, Terms
+from lossd.spec import Axis, Gamma, Params, SampleWeight, Smoothing, Terms
 from lossd.spec.shapes import check_axis
 from lossd_client.wire.dtypes import Array
 
@@ -75,7 +78,7 @@ def categorical_crossentropy(
     y_pred: ClassScores,
     sample_weight: SampleWeight | None = None,
     *,
-    from_logits: bool = False,
+    from_logits: FromLogits = False,
     label_smoothing: Smoothing = 0.0,
     axis: Axis = -1,
     reduction: Reduction = DEFAULT_REDUCTION,
@@ -101,9 +104,11 @@ def categorical_focal_crossentropy(
     sample_weight: SampleWeight | None = None,
     *,
     alpha: Alpha = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
+    gamma: Gamma = 2.0,
+    from_logits: FromLogits = False,
+    label_smoothing: Annotated[
+        float, Field(description="The share of the target spread evenly over the classes.")
+    ] = 0.0,
     axis: Axis = -1,
     reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:

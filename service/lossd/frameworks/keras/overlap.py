@@ -1,5 +1,8 @@
 """Keras's losses on the overlap of regions."""
 
+from typing import Annotated
+
+from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
@@ -73,14 +76,15 @@ def dice(
     _mapping("tversky_loss"),
     *_QUIRKS,
     coupled=couples_rows,
+    symbols={"TP": "the true positives", "FP": "the false positives", "FN": "the false negatives"},
 )
 def tversky(
     y_true: TargetProbabilities,
     y_pred: Probabilities,
     sample_weight: SampleWeight | None = None,
     *,
-    alpha: float = 0.5,
-    beta: float = 0.5,
+    alpha: Annotated[float, Field(description="The weight of false positives.")] = 0.5,
+    beta: Annotated[float, Field(description="The weight of false negatives.")] = 0.5,
     axis: Axes = None,
     reduction: Reduction = DEFAULT_REDUCTION,
 ) -> Terms:

@@ -89,7 +89,13 @@ def mean_absolute_error(
     return average(abs_with_unit_slope(torch.sub(*aligned(y_true, y_pred))), sample_weight, reduction)
 
 
-@keras.loss(r"100 \operatorname{mean}_c \frac{|y - x|}{\max(|y|, 10^{-7})}", _AVERAGED, _REGRESSION, MEAN_FIRST)
+@keras.loss(
+    r"100 \operatorname{mean}_c \frac{|y - x|}{\max(|y|, 10^{-7})}",
+    _AVERAGED,
+    _REGRESSION,
+    MEAN_FIRST,
+    aliases=["MAPE"],
+)
 def mean_absolute_percentage_error(
     y_true: Target,
     y_pred: Prediction,
@@ -110,6 +116,7 @@ def mean_absolute_percentage_error(
     _POSITIVE,
     "Both inputs are floored at 1e-7, so negative values count as 0.",
     MEAN_FIRST,
+    aliases=["MSLE", "mean_squared_log_error"],
 )
 def mean_squared_logarithmic_error(
     y_true: _PositiveTarget,

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import UncheckedClassIds
+from lossd.frameworks.arguments import FromLogits, UncheckedClassIds
 from lossd.frameworks.arithmetic import one_hot
 from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Fixed, Quirk
 from lossd.frameworks.keras import keras
@@ -29,7 +29,7 @@ from lossd.frameworks.keras.shapes import weight_signature
 from lossd.frameworks.mappings import SPARSE, class_target, classes_last, softmax
 from lossd.frameworks.shapes import check_has_classes, exact_signature
 from lossd.numerics.indexing import pick
-from lossd.spec import Axis, Option, Params, SampleWeight, Smoothing, Terms
+from lossd.spec import Axis, Gamma, Option, Params, SampleWeight, Smoothing, Terms
 from lossd.spec.shapes import Shape, check_axis
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
@@ -146,7 +146,7 @@ def sparse_categorical_crossentropy(
     y_pred: ClassScores,
     sample_weight: SampleWeight | None = None,
     *,
-    from_logits: bool = False,
+    from_logits: FromLogits = False,
     ignore_class: _IgnoreClass = None,
     label_smoothing: Smoothing = 0.0,
     axis: Axis = -1,
@@ -183,8 +183,8 @@ def sparse_categorical_focal_crossentropy(
     sample_weight: SampleWeight | None = None,
     *,
     alpha: Alpha = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
+    gamma: Gamma = 2.0,
+    from_logits: FromLogits = False,
     ignore_class: _IgnoreClass = None,
     axis: Axis = -1,
     reduction: Reduction = DEFAULT_REDUCTION,

@@ -2,4 +2,4 @@
 
 from lossd.frameworks.declaration import Framework
 
-optax = Framework("optax", "optax 0.2.9")
+optax = Framework("optax", "Optax", "optax 0.2.9", ["JAX", "Flax"])

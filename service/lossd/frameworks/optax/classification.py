@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import Axes, SignTargets, TargetDistribution, UncheckedClassIds
+from lossd.frameworks.arguments import FOCAL_SYMBOLS, Axes, SignTargets, TargetDistribution, UncheckedClassIds
 from lossd.frameworks.arithmetic import at_least, sigmoid_cross_entropy, softplus, weight_by_label
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
 from lossd.frameworks.mappings import DENSE, SPARSE, classes_last, hinge_mapping, kl_target
@@ -18,7 +18,7 @@ from lossd.frameworks.optax import optax
 from lossd.frameworks.quirks import half_slope_at_margin, zero_times_infinity
 from lossd.frameworks.shapes import check_has_classes, couples_rows, exact_signature, reduced_axes, reduction_signature
 from lossd.numerics.indexing import pick
-from lossd.spec import BinaryLogits, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
+from lossd.spec import BinaryLogits, Gamma, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
 from lossd.spec.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
 
@@ -173,9 +173,14 @@ def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabiliti
     ),
     "There is no alpha unless one is given.",
     zero_times_infinity("logits"),
+    symbols=FOCAL_SYMBOLS,
 )
 def sigmoid_focal_loss(
-    logits: BinaryLogits, labels: TargetProbabilities, *, alpha: float | None = None, gamma: float = 2.0
+    logits: BinaryLogits,
+    labels: TargetProbabilities,
+    *,
+    alpha: Annotated[float | None, Field(description="The weight of the positive class; null weighs neither.")] = None,
+    gamma: Gamma = 2.0,
 ) -> Tensor:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
     # log(1 - p_t), factored around the likelier label so that no logarithm of 0 is added.

@@ -108,6 +108,7 @@ def _paddings(lengths: Tensor, width: int) -> Tensor:
     ),
     check=_check,
     cost=_cost,
+    symbols={r"\pi": "an alignment", "t": "the frame"},
 )
 def ctc_loss(
     logits: Logits,

@@ -9,14 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import Axes, Nonzero, TargetEmbeddings
+from lossd.frameworks.arguments import PAIR_SYMBOLS, Axes, Nonzero, TargetEmbeddings
 from lossd.frameworks.arithmetic import at_least, at_most, masked_logsumexp, pair_masks, softplus
 from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Quirk
 from lossd.frameworks.mappings import cosine_mapping
 from lossd.frameworks.optax import optax
 from lossd.frameworks.quirks import normalised_before_broadcast
 from lossd.frameworks.shapes import ROWS_ARE_COMPARED, check_reducible, couples_rows, reduction_signature
-from lossd.spec import Embeddings, Groups, Mask, Option, Params, Prediction, Target, pairwise_cost
+from lossd.spec import Embeddings, Epsilon, Groups, Margin, Mask, Option, Params, Prediction, Target, pairwise_cost
 from lossd_client.wire.dtypes import Array
 
 _EQUAL = "predictions: *S, targets: *S"
@@ -62,7 +62,12 @@ def l2_loss(predictions: Prediction, targets: Target | None = None) -> Tensor:
     _ZEROS,
 )
 def huber_loss(
-    predictions: Prediction, targets: Target | None = None, *, delta: Annotated[float, Option.HUBER_THRESHOLD] = 1.0
+    predictions: Prediction,
+    targets: Target | None = None,
+    *,
+    delta: Annotated[
+        float, Option.HUBER_THRESHOLD, Field(description="The error at which the square gives way to a line.")
+    ] = 1.0,
 ) -> Tensor:
     """Squared error near the target, absolute error beyond `delta`."""
     size = _errors(predictions, targets).abs()
@@ -95,7 +100,7 @@ def cosine_distance(
     targets: TargetEmbeddings,
     where: Mask | None = None,
     *,
-    epsilon: float = 0.0,
+    epsilon: Annotated[float, Field(description="The least that a squared length counts as.")] = 0.0,
     axis: Axes = -1,
 ) -> Tensor:
     """One minus the cosine of the angle between prediction and target."""
@@ -115,6 +120,7 @@ def cosine_distance(
     Quirk("No absolute value is taken, so an odd norm_degree is wrong or NaN.", lambda call: call.norm_degree % 2),
     check=_check_axis,
     coupled=couples_rows,
+    symbols={"a": "anchors", "p": "positives", "n": "negatives", "m": "margin", "k": "norm_degree", r"\epsilon": "eps"},
 )
 def triplet_margin_loss(
     anchors: Embeddings,
@@ -123,8 +129,8 @@ def triplet_margin_loss(
     *,
     axis: Axes = -1,
     norm_degree: Annotated[Nonzero, Field(description="The degree of the norm.")] = 2,
-    margin: float = 1.0,
-    eps: float = 1e-6,
+    margin: Margin = 1.0,
+    eps: Epsilon = 1e-6,
 ) -> Tensor:
     """A hinge that wants each anchor nearer its positive than its negative."""
     degree = anchors.new_tensor(norm_degree)
@@ -140,8 +146,14 @@ def triplet_margin_loss(
     Quirk("With no positive pair it is NaN.", lambda call: not pair_masks(call.labels)[0].any()),
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled=ROWS_ARE_COMPARED,
+    symbols=PAIR_SYMBOLS | {r"\tau": "temperature"},
 )
-def ntxent(embeddings: Embeddings, labels: Groups, *, temperature: float = 0.07) -> Tensor:
+def ntxent(
+    embeddings: Embeddings,
+    labels: Groups,
+    *,
+    temperature: Annotated[float, Field(description="What the cosines are divided by.")] = 0.07,
+) -> Tensor:
     """Cross-entropy of each positive pair's cosine against those of its anchor's negatives."""
     wide = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
     units = wide * at_least(wide.square().sum(1, keepdim=True), torch.finfo(wide.dtype).eps).rsqrt()

@@ -71,6 +71,7 @@ def _flat(source: str, name: str) -> Derived:
     "A batch with no label at all crashes Paddle, so it is refused.",
     check=_check,
     cost=ctc_cost,
+    symbols={r"\pi": "an alignment", "t": "the frame"},
 )
 def ctc_loss(
     log_probs: Logits,

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import CheckedProbabilities, LogTarget, SignTargets
+from lossd.frameworks.arguments import FOCAL_SYMBOLS, CheckedProbabilities, LogTarget, SignTargets
 from lossd.frameworks.arithmetic import (
     abs_with_unit_slope,
     huber,
@@ -24,8 +25,10 @@ from lossd.losses.divergences import KlReduction, KlTarget
 from lossd.spec import (
     BinaryLogits,
     Content,
+    Gamma,
     Kind,
     LogProbabilities,
+    Margin,
     Option,
     Prediction,
     Probabilities,
@@ -86,7 +89,14 @@ def _sigmoid_cross_entropy(logit: Tensor, label: Tensor, pos_weight: Tensor | No
     "This is the operator: it has no reduction and no default delta, and adds the output residual = label - input.",
     outputs=("loss", "residual"),
 )
-def huber_loss(input: Prediction, label: _FloatTarget, *, delta: Annotated[float, Option.HUBER_THRESHOLD]) -> Terms:
+def huber_loss(
+    input: Prediction,
+    label: _FloatTarget,
+    *,
+    delta: Annotated[
+        float, Option.HUBER_THRESHOLD, Field(description="The error at which the square gives way to a line.")
+    ],
+) -> Terms:
     """The Huber loss of each element, and its residual."""
     residual = label - input
     return Terms(huber(residual, _to_float32(delta)), extras={"residual": residual})
@@ -107,8 +117,10 @@ def smooth_l1_loss(
     label: Target,
     *,
     reduction: Reduction = "mean",
-    delta: Annotated[float, Option.HUBER_THRESHOLD] = 1.0,
-    is_huber: bool = True,
+    delta: Annotated[
+        float, Option.HUBER_THRESHOLD, Field(description="The error at which the square gives way to a line.")
+    ] = 1.0,
+    is_huber: Annotated[bool, Field(description="False divides by delta, which gives smooth L1.")] = True,
 ) -> Terms:
     """The Huber loss, or smooth L1."""
     values = huber(label - input, _to_float32(delta))
@@ -174,6 +186,7 @@ def binary_cross_entropy(
     (examples.LOGITS, examples.SOFT_TARGETS),
     ArgumentMapping("binary_cross_entropy_with_logits", logit="input", label="target"),
     *_SIGMOID_QUIRKS,
+    symbols={"w": "weight", "w_+": "pos_weight"},
 )
 def binary_cross_entropy_with_logits(
     logit: BinaryLogits,
@@ -200,7 +213,12 @@ def binary_cross_entropy_with_logits(
     Quirk("epsilon is added inside both logarithms, so a confident mistake costs 9.21.", lambda call: call.epsilon),
     has_float64=False,
 )
-def log_loss(input: Probabilities, label: TargetProbabilities, *, epsilon: float = 1e-4) -> Tensor:
+def log_loss(
+    input: Probabilities,
+    label: TargetProbabilities,
+    *,
+    epsilon: Annotated[float, Field(description="Added inside each logarithm.")] = 1e-4,
+) -> Tensor:
     """Binary cross-entropy of a column of probabilities, unreduced."""
     return -label * (input + epsilon).log() - (1 - label) * (1 - input + epsilon).log()
 
@@ -221,14 +239,15 @@ def log_loss(input: Probabilities, label: TargetProbabilities, *, epsilon: float
     ),
     "The default reduction is the sum.",
     *_SIGMOID_QUIRKS,
+    symbols=FOCAL_SYMBOLS,
 )
 def sigmoid_focal_loss(
     logit: BinaryLogits,
     label: TargetProbabilities,
     normalizer: _Normalizer | None = None,
     *,
-    alpha: float = 0.25,
-    gamma: float = 2.0,
+    alpha: Annotated[float, Field(description="The weight of the positive class.")] = 0.25,
+    gamma: Gamma = 2.0,
     reduction: Reduction = "sum",
 ) -> Terms:
     """Binary cross-entropy of logits, scaled down where the prediction is already good."""
@@ -247,9 +266,10 @@ def sigmoid_focal_loss(
         lambda call: ((call.input - call.other) * call.label == call.margin).any(),
         gradient_only=True,
     ),
+    symbols={"x_1": "input", "x_2": "other", "y": "label", "m": "margin"},
 )
 def margin_ranking_loss(
-    input: Scores, other: Scores, label: SignTargets, *, margin: float = 0.0, reduction: Reduction = "mean"
+    input: Scores, other: Scores, label: SignTargets, *, margin: Margin = 0.0, reduction: Reduction = "mean"
 ) -> Terms:
     """A hinge on which of two scores should be the higher."""
     values = (other - input) * label

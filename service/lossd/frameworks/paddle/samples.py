@@ -55,6 +55,7 @@ def dice_loss(input: _Regions, label: ClassIds, *, epsilon: Epsilon = 1e-5) -> T
     examples.TRIPLET,
     ArgumentMapping("triplet_margin_loss", input="anchor", epsilon="eps"),
     check=check_norm_order,
+    symbols={"a": "input", "p": "positive", "n": "negative", "m": "margin", r"\|\cdot\|_p": "the norm of degree `p`"},
 )
 def triplet_margin_loss(
     input: Embeddings,

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lossd.frameworks import examples
-from lossd.frameworks.arguments import Cast, logits_or_probabilities
+from lossd.frameworks.arguments import Cast, FromLogits, logits_or_probabilities
 from lossd.frameworks.arithmetic import cast, one_hot, straight_through
 from lossd.frameworks.declaration import ArgumentMapping, Arguments, Derived, Fixed, Quirk
 from lossd.frameworks.mappings import class_target, classes_last, is_dense, softmax, softmax_axis
@@ -21,6 +21,7 @@ from lossd.spec import (
     ClassWeight,
     Embeddings,
     Groups,
+    IgnoreIndex,
     Logits,
     LogProbabilities,
     Params,
@@ -160,11 +161,11 @@ def cross_entropy(
     label: ClassTarget,
     weight: ClassWeight | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: IgnoreIndex = -100,
     reduction: Reduction = "mean",
-    soft_label: bool = False,
+    soft_label: Annotated[bool, Field(description="Whether label holds probabilities.")] = False,
     axis: Axis = -1,
-    use_softmax: bool = True,
+    use_softmax: FromLogits = True,
     label_smoothing: Smoothing = 0.0,
 ) -> Terms:
     """Cross-entropy of logits or probabilities against class ids or soft labels."""
@@ -212,7 +213,7 @@ def nll_loss(
     label: ClassIds,
     weight: ClassWeight | None = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: IgnoreIndex = -100,
     reduction: Reduction = "mean",
 ) -> Terms:
     """Negative log-likelihood of class ids under log-probabilities."""
@@ -233,6 +234,7 @@ def nll_loss(
     check=check_not_empty,
     cost=lambda layout: pairwise_cost(layout["N"], layout["N"], layout["D"]),
     coupled=ROWS_ARE_COMPARED,
+    symbols={"A, a": "anchor", "P, p": "positive", "Y": "which rows have equal `labels`", r"\lambda": "l2_reg"},
 )
 def npair_loss(
     anchor: Embeddings,
@@ -257,6 +259,11 @@ def npair_loss(
     "A null axis means the last, as it did in Paddle 1.8.5.",
     outputs=("output",),
 )
-def log_softmax(x: Logits, *, axis: Axis | None = -1, dtype: Cast = None) -> Tensor:
+def log_softmax(
+    x: Logits,
+    *,
+    axis: Annotated[Axis | None, Field(description="The class axis; null is the last.")] = -1,
+    dtype: Cast = None,
+) -> Tensor:
     """The logarithm of a softmax."""
     return _floored_log_softmax(cast(x, dtype), -1 if axis is None else axis)

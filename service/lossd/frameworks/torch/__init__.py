@@ -6,7 +6,7 @@ from typing import Unpack
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Framework, Quirk
 from lossd.spec.declaration import LOSSES, LossFunction, LossTraits, Signatures
 
-pytorch = Framework("torch", "torch 2.13.0")
+pytorch = Framework("torch", "PyTorch", "torch 2.13.0")
 
 
 def torch_loss(
@@ -20,5 +20,5 @@ def torch_loss(
     declared = LOSSES[plain.__name__]
     mapping = ArgumentMapping(declared.name)
     mapping.sources.update(sources or {})
-    options["outputs"] = declared.outputs
+    options["outputs"], options["symbols"] = declared.outputs, declared.symbols
     return pytorch.loss(declared.formula, shapes or declared.shapes, declared.example, mapping, *traits, **options)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Response
+from fastapi import APIRouter, Path, Query, Response
 from pydantic import Field
 
 from lossd.engine import catalogue, compute
@@ -20,6 +20,9 @@ COMPUTE_ROUTE = "/v1/losses/{name}"
 _EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "grad": ["input"]}
 
 Name = Annotated[str, Path(examples=["cross_entropy"])]
+Search = Annotated[
+    str | None, Query(description="Only the losses that this finds, best first.", examples=["nn.HuberLoss"])
+]
 
 router = APIRouter(tags=["losses"])
 
@@ -30,8 +33,8 @@ class LossRequest(ComputeRequest):
 
 
 @router.get("/v1/losses", summary="List the losses")
-async def list_losses() -> Response:
-    return Job(lambda *_: catalogue.listing(), as_json, inline=True)
+async def list_losses(search: Search = None) -> Response:
+    return Job(lambda *_: catalogue.listing(search), as_json, inline=True)
 
 
 @router.get("/v1/losses/{name}", summary="Describe a loss: formula, inputs, parameters and an example")
