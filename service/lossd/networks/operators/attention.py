@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lossd.networks.operators.linear import product_work
+from lossd.networks.operators.pieces import FreeAxis
 from lossd.networks.operators.registry import Flag, Floats, Indices, NonNegative, Operation, Positive, operator
 from lossd.networks.operators.spec import Spec, checked_indices, require, require_broadcast_to, require_shape, same_type
 
@@ -51,7 +52,7 @@ def attention(
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         packed = query.dim() == 3
         query, key, value = (
-            (each.unflatten(2, (spec.shape[1], -1)).transpose(1, 2) if packed else each).to(dtype)
+            (each.unflatten(2, (-1, spec.shape[3])).transpose(1, 2) if packed else each).to(dtype)
             for each, spec in ((query, q), (key, k), (value, v))
         )
         if mask is not None:
@@ -65,7 +66,10 @@ def attention(
 
     work = product_work(scores.extent * (features + v.shape[3] + 100), dtype)
     repeated = sum(each.resized(1, heads).typed(dtype).nbytes for each in (q, k, v))
-    return Operation(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated)
+    head, position = (1, 2) if query.rank == 4 else (2, 1)
+    axes = [FreeAxis(batch, 0, [0, 0, 0, -4]), FreeAxis(k.shape[1], head, [head, head, head, -3])]
+    axes += [] if is_causal else [FreeAxis(length, position, [position, None, None, -2])]
+    return Operation(kernel, result, work, scratch=3 * scores.nbytes + 2 * repeated, free_axes=axes)
 
 
 @operator("RotaryEmbedding")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from lossd.networks.operators.pieces import FreeAxis
 from lossd.networks.operators.registry import Flag, Floats, Operation, operator
 from lossd.networks.operators.spec import Spec, broadcast, require, require_broadcast_to, same_type
 
@@ -27,7 +28,10 @@ def matmul(a: Floats, b: Floats) -> Operation:
     # A batched product copies operands that are broadcast or transposed; one with a plain matrix needs no copy of it.
     copied = [a.shaped(batch + each.shape[-2:]) for each in (a, b) if b.rank > 2 or each is a]
     work = product_work(result.extent * a.shape[-1], a.dtype)
-    return Operation(torch.matmul, result, work, scratch=sum(each.nbytes for each in copied))
+    axes = [FreeAxis(size, axis, [axis - len(batch) - 2] * 2) for axis, size in enumerate(batch)]
+    axes += [FreeAxis(a.shape[-2], len(batch), [-2])] if a.rank > 1 else []
+    axes += [FreeAxis(b.shape[-1], -1, [None, -1])] if b.rank > 1 else []
+    return Operation(torch.matmul, result, work, scratch=sum(each.nbytes for each in copied), free_axes=axes)
 
 
 @operator("Gemm")
@@ -57,7 +61,13 @@ def gemm(
         product = alpha * F.linear(a, weight)
         return product if c is None or beta == 0 else product + beta * c
 
-    return Operation(kernel, result, product_work(result.extent * inner, a.dtype), 0 if fused else 2 * result.nbytes)
+    axes = [
+        FreeAxis(size, axis, [-1 if swapped and axis == len(rows) - 1 else axis, None, axis - result.rank])
+        for axis, size in enumerate(rows)
+    ]
+    axes.append(FreeAxis(columns, -1, [None, 0 if transB else 1, -1]))
+    work = product_work(result.extent * inner, a.dtype)
+    return Operation(kernel, result, work, 0 if fused else 2 * result.nbytes, free_axes=axes)
 
 
 def _einsum_axes(term: str, operand: Spec) -> list[str | int]:
@@ -91,9 +101,16 @@ def einsum(*operands: Floats, equation: Annotated[str, Field(max_length=200)]) -
     require(everything.rank <= 24, "its equation has over 24 axes", "unsupported")
     # Between two operands nothing larger than they are is made; between more, the order of products decides.
     scratch = 2 * sum(each.nbytes for each in operands) + max(len(operands) - 2, 0) * everything.nbytes
+    labels = list(map(_einsum_axes, terms, operands))
+    axes = [
+        FreeAxis(sizes[label], axis, [own.index(label) if label in own else None for own in labels])
+        for axis, label in enumerate(kept)
+        if all(own.count(label) < 2 for own in labels)
+    ]
     return Operation(
         lambda *tensors: torch.einsum(equation, *tensors),
         everything.shaped(sizes[label] for label in kept),
         product_work(len(operands) * everything.extent, everything.dtype),
         scratch,
+        free_axes=axes,
     )

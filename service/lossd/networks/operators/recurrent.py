@@ -65,7 +65,8 @@ def _unrolled(
     x, input_weight, hidden_weight, bias, lengths, *rest = inputs
     assert x and input_weight and hidden_weight
     same_type(x, input_weight, hidden_weight, bias, *rest)
-    require(x.rank == 3 and x.shape[layout], f"its input {x} must have steps, rows and features")
+    require(x.rank == 3, f"its input {x} must have steps, rows and features")
+    require(x.shape[layout], f"its input {x} has no steps", "unsupported")
     require(hidden_weight.rank == 3 and hidden_weight.size, f"its hidden weight {hidden_weight} must have three axes")
     steps, batch, features = x.shape[layout], x.shape[1 - layout], x.shape[2]
     directions, size = len(activations), hidden_size or hidden_weight.shape[2]

@@ -7,7 +7,7 @@ and types that the kernel will give, and its price.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -15,6 +15,7 @@ import torch
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from lossd.networks.operators import pieces
 from lossd.networks.operators.spec import Spec, require, type_name
 from lossd_client.errors import DTypeError, InvalidError, clip
 
@@ -95,6 +96,7 @@ class Operation:
     random: bool = False
     reads: int | None = None  # the kernel takes only so many tensors: of the others, shape and type were enough
     updates: tuple[int, ...] = ()  # inputs whose new values the kernel gives after the outputs
+    free_axes: Sequence[pieces.FreeAxis] = ()  # due wherever work can grow faster than memory
 
     @property
     def specs(self) -> tuple[Spec, ...]:
@@ -157,7 +159,11 @@ class Operator:
 
     def apply(self, inputs: Sequence[Any], attributes: Mapping[str, Any], context: PlanningContext) -> Operation:
         asked = {name: value for name, value in context._asdict().items() if name in self._arguments}
-        return self.rule(*inputs, **attributes, **asked)
+        operation = self.rule(*inputs, **attributes, **asked)
+        if operation.work <= pieces.PIECE_WORK or not operation.free_axes:
+            return operation
+        kernel = pieces.in_pieces(operation.kernel, operation.free_axes, operation.work)
+        return replace(operation, kernel=kernel, scratch=operation.scratch + operation.specs[0].nbytes)
 
 
 def _input_rule(annotation: Any) -> InputRule:

@@ -47,7 +47,8 @@ def pad(
     sides = dict(zip(padded, zip(pads, pads[len(padded) :], strict=False), strict=True))
     before, after = ([sides.get(axis, (0, 0))[side] for axis in range(x.rank)] for side in (0, 1))
     kept = [size + min(start, 0) + min(end, 0) for size, start, end in zip(x.shape, before, after, strict=True)]
-    require(min(kept, default=1) >= (mode != "constant"), f"its pads {shown(pads)} leave nothing of its input {x}")
+    nothing_left = f"its pads {shown(pads)} leave nothing of its input {x}"
+    require(min(kept, default=1) >= (mode != "constant"), nothing_left, "unsupported")
     result = x.shaped(map(sum, zip(x.shape, before, after, strict=True)))
 
     def fill(x: Tensor, value: Tensor | None) -> Tensor:

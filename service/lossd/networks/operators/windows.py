@@ -1,7 +1,7 @@
 """Convolution and pooling: a window slides over one to three spatial axes, which follow batch and channel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lossd.networks.operators.linear import product_work
+from lossd.networks.operators.pieces import FreeAxis
 from lossd.networks.operators.registry import Flag, Floats, NonNegative, Operation, Positive, operator
 from lossd.networks.operators.spec import Shape, Spec, require, require_shape, same_type, shown
 
@@ -107,6 +108,15 @@ def _check_filters(x: Spec, weight: Spec, bias: Spec | None, kernel_shape: Sizes
     require(weight.shape[0] % group == 0, f"its weight {weight} does not divide into {group} groups")
 
 
+def _convolution_axes(result: Spec, group: int, filter_axis: int) -> list[FreeAxis]:
+    rows, filters = result.shape[:2]
+    return [
+        FreeAxis(group, 1, [1, 0, 0]),
+        FreeAxis(rows, 0, [0]),
+        FreeAxis(filters // group, 1, [None, filter_axis, 0]),
+    ]
+
+
 @operator("Conv")
 def conv(
     x: Floats,
@@ -129,10 +139,11 @@ def conv(
     convolve = (F.conv1d, F.conv2d, F.conv3d)[x.rank - 3]
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        groups = x.shape[1] // weight.shape[1]
         if window.padded_by_torch:
-            return convolve(x, weight, bias, window.strides, window.before, window.dilations, group)
+            return convolve(x, weight, bias, window.strides, window.before, window.dilations, groups)
         return convolve(
-            pad_sides(x, window.before, window.after), weight, bias, window.strides, 0, window.dilations, group
+            pad_sides(x, window.before, window.after), weight, bias, window.strides, 0, window.dilations, groups
         )
 
     # Some of torch's kernels first unfold the input, into one column for each place of the window.
@@ -141,7 +152,8 @@ def conv(
     fast = x.dtype == torch.float32 and max(window.dilations) == 1
     work += group * (_GROUP_WORK + x.shape[0] * (_FAST_ROW_WORK if fast else _ROW_WORK))
     scratch = columns.nbytes + window.padded(x).nbytes + result.nbytes + weight.nbytes
-    return Operation(kernel, result, work, scratch, keeps_scratch=not window.padded_by_torch)
+    axes = _convolution_axes(result, group, filter_axis=0)
+    return Operation(kernel, result, work, scratch, keeps_scratch=not window.padded_by_torch, free_axes=axes)
 
 
 @operator("ConvTranspose")
@@ -181,27 +193,32 @@ def conv_transpose(
     convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
     steps = tuple(step if size > 1 else 1 for step, size in zip(steps, x.shape[2:], strict=True))
     gaps = tuple(gap if size > 1 else 1 for gap, size in zip(gaps, weight.shape[2:], strict=True))
+    group_size = x.shape[1] // group
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y = pad_sides(convolve(x, weight, None, steps, groups=group, dilation=gaps), starts, ends)
+        y = pad_sides(convolve(x, weight, None, steps, groups=x.shape[1] // group_size, dilation=gaps), starts, ends)
         return y if bias is None else y + bias.view(-1, *[1] * rank)
 
     result, whole_result = (x.shaped((x.shape[0], filters, *sizes)) for sizes in (output, uncropped))
     columns = x.shaped((x.shape[0], filters, *weight.shape[2:], *x.shape[2:]))
     work = product_work(whole_result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
     work += group * (_GROUP_WORK + x.shape[0] * _ROW_WORK)
-    return Operation(
-        kernel, result, work, columns.nbytes + 2 * whole_result.nbytes + result.nbytes, keeps_scratch=False
-    )
+    scratch = columns.nbytes + 2 * whole_result.nbytes + result.nbytes
+    free_axes = _convolution_axes(result, group, filter_axis=1)
+    return Operation(kernel, result, work, scratch, keeps_scratch=False, free_axes=free_axes)
 
 
-def _pooling(x: Spec, window: _Window) -> tuple[Spec, float]:
-    """The result of a pool and its work."""
+def _pooling(
+    x: Spec, window: _Window, kernel: Callable[[Tensor], Tensor], scratch: float, passes: int = 1
+) -> Operation:
     reaches = [gap * (size - 1) + 1 for gap, size in zip(window.dilations, window.kernel, strict=True)]
     inside = all(max(pads) < reach for reach, *pads in zip(reaches, window.before, window.after, strict=True))
     require(inside, f"its padding must be smaller than its window {shown(window.kernel)}", "param")
     result = x.shaped((*x.shape[:2], *window.output))
-    return result, _POOL_WORK * result.extent * math.prod(window.kernel)
+    work = passes * _POOL_WORK * result.extent * math.prod(window.kernel)
+    return Operation(
+        kernel, result, work, scratch, free_axes=[FreeAxis(x.shape[axis], axis, [axis]) for axis in (0, 1)]
+    )
 
 
 @operator("MaxPool")
@@ -217,7 +234,6 @@ def max_pool(
     strides: Sizes = None,
 ) -> Operation:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    result, work = _pooling(x, window)
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.rank - 3]
     # With gaps, a window may hold nothing but padding, and torch's backward pass then writes out of bounds.
     direct = window.pooled_by_torch and max(window.dilations) == 1
@@ -227,9 +243,8 @@ def max_pool(
         pooled: Tensor = pool(padded, window.kernel, window.strides, window.before if direct else 0, window.dilations)
         return pooled
 
-    return Operation(
-        kernel, result, work, result.typed(torch.int64).nbytes + (0 if direct else window.padded(x).nbytes)
-    )
+    indices = Spec((*x.shape[:2], *window.output), torch.int64)
+    return _pooling(x, window, kernel, indices.nbytes + (0 if direct else window.padded(x).nbytes))
 
 
 @operator("AveragePool")
@@ -245,14 +260,10 @@ def average_pool(
     strides: Sizes = None,
 ) -> Operation:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    result, work = _pooling(x, window)
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.rank - 3]
     if window.pooled_by_torch and x.rank < 5:  # in three dimensions torch has no half types and needs a whole window
-        return Operation(
-            lambda x: pool(x, window.kernel, window.strides, window.before, False, bool(count_include_pad)),
-            result,
-            work,
-        )
+        options = (window.kernel, window.strides, window.before, False, bool(count_include_pad))
+        return _pooling(x, window, lambda x: pool(x, *options), scratch=0)
     wide = torch.promote_types(x.dtype, torch.float32)
 
     def kernel(x: Tensor) -> Tensor:
@@ -261,4 +272,4 @@ def average_pool(
         mean = pool(pad_sides(x.to(wide), window.before, window.beyond), window.kernel, window.strides)
         return (mean / share).to(x.dtype)
 
-    return Operation(kernel, result, 2 * work, scratch=4 * window.padded(x).typed(wide).nbytes)
+    return _pooling(x, window, kernel, 4 * window.padded(x).typed(wide).nbytes, passes=2)
