@@ -83,6 +83,7 @@ class NetworkResult(Result):
     version: int
     metrics: dict[str, float]  # `accuracy`, from `evaluate` with class labels
     terms: list[Term] = field(default_factory=list)
+    runtime: str = "graph"  # or `onnxruntime`
 
     @property
     def loss(self) -> Any:
@@ -96,7 +97,8 @@ class NetworkResult(Result):
             Term(each["name"], each["output"], each["weight"], float(each["loss"]), _totals(each), each["metrics"])
             for each in reply.get("terms", ())
         ]
-        return super()._of(reply, version=reply["version"], metrics=reply.get("metrics", {}), terms=terms, **more)
+        more |= {"metrics": reply.get("metrics", {}), "runtime": reply.get("runtime", "graph")}
+        return super()._of(reply, version=reply["version"], terms=terms, **more)
 
 
 def _totals(reply: Document) -> dict[str, float] | None:

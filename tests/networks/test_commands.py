@@ -34,6 +34,13 @@ def test_a_network_from_put_to_delete(cli, server, name, definition, tmp_path, r
     assert name not in network("list", "--json")
 
 
+def test_show_spells_out_a_list_of_losses(cli, definition):
+    losses = [{"name": "mse_loss", "output": "dense", "weight": 0.5}, {"name": "l1_loss"}]
+    definition.write_text(json.dumps(DEFINITION | {"loss": losses}))
+    assert cli("network", "put", "heads", definition).status == 0
+    assert "loss: 0.5 * mse_loss of dense + 1 * l1_loss\n" in cli("network", "show", "heads").out
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -64,3 +64,35 @@ def test_external_data_is_refused_by_the_server_and_inlined_by_the_command(cli, 
     assert cli("network", "put", name, tmp_path / "model.onnx", "--url", server.url).status == 0
     np.testing.assert_equal(client.weights(name), WEIGHTS)
     assert "[N, 40]" in cli("network", "show", name, "--url", server.url).out
+
+
+def parsed(text):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> net {text}').SerializeToString()
+
+
+def test_layers_have_shapes_with_the_names_of_open_axes(restart):
+    text = """(float[batch, 3, height, 8] x) => (float[A, B] flat, float[C, D] y) {
+        turned = Transpose<perm = [0, 2, 1, 3]>(x)
+        flat = Flatten<axis = 2>(turned)
+        pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+        found = NonZero(pooled)
+        y = Cast<to = 1>(found) }"""
+    networks = restart()
+    networks.put_onnx("open", parsed(text)).run()
+    assert {each["name"]: each["shape"] for each in restart().describe("open")["layers"]} == {
+        "turned": ["batch", "height", 3, 8],
+        "flat": [None, 24],
+        "pooled": ["batch", 3, None, 4],
+        "found": None,
+        "y": None,
+    }
+
+
+def test_later_axes_of_one_name_may_differ_but_rows_may_not(restart):
+    networks = restart()
+    text = "(float[rows, length] a, float[rows, length] b) => (float[rows, both] y) { y = Concat<axis = 1>(a, b) }"
+    networks.put_onnx("pair", parsed(text)).run()
+    reply = networks.forward("pair", {"inputs": {"a": [[1]], "b": [[2, 3]]}}).run()
+    assert (reply["runtime"], reply["outputs"]["y"].tolist()) == ("graph", [[1, 2, 3]])
+    with pytest.raises(ValueError, match="its axis rows is 1 elsewhere"):
+        networks.forward("pair", {"inputs": {"a": [[1]], "b": [[2], [3]]}})

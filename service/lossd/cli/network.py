@@ -10,6 +10,7 @@ from lossd import local
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
 from lossd_client import LossdWarning
+from lossd_client.errors import clip
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
 
@@ -48,9 +49,8 @@ def put(
         definition = json_form.decode(file.read_bytes(), f"{file.name}, not being named .onnx,")
     with common.connect(url, store) as client:
         reply = client.put_network(name, definition, base_version=base_version)
-    _report(
-        reply, f"stored {name} as version {reply['version']}, with {reply['parameter_count']:,} parameters", as_json
-    )
+    stored = f"stored {name} as version {reply['version']}, with {reply['parameter_count']:,} parameters"
+    _report(reply, "\n".join([stored, *_runtime(reply)]), as_json)
 
 
 @commands.command("list")
@@ -179,6 +179,18 @@ def _versions(numbers: list[int]) -> str:
     return f"version {numbers[0]}" if numbers else "no version"
 
 
+def _runtime(network: Document) -> list[str]:
+    reason = network["runtime_reason"]
+    return [f"onnxruntime runs it, forward only: {reason}"] if reason else []
+
+
+def _loss(loss: Document | list[Document]) -> str:
+    if isinstance(loss, list):
+        return " + ".join(f"{each['weight']:g} * {_loss(each)}" for each in loss)
+    outputs = loss["output"].values() if isinstance(loss["output"], dict) else filter(None, [loss["output"]])
+    return " of ".join(filter(None, [loss["name"], ", ".join(outputs)]))
+
+
 def _print_network(network: Document) -> None:
     def shown(shape: list[Any] | None, batched: bool) -> str:
         sizes = ["batch"] * batched + ["any" if size is None else str(size) for size in shape or ()]
@@ -196,11 +208,16 @@ def _print_network(network: Document) -> None:
 
     print(f"{network['name']}, version {network['version']}; the store has {_versions(network['versions'])}")
     print(f"parameters: {network['parameter_count']:,}")
-    if network["loss"] and network["loss"]["name"]:
-        print(f"loss: {network['loss']['name']}")
+    for line in _runtime(network):
+        print(line)
+    if network["loss"]:
+        print(f"loss: {_loss(network['loss'])}")
     if network["optimizer"]:
         print(f"trained: {network['steps']:,} steps, lately with {network['optimizer']}")
     print_tensors("inputs", "outputs", batched=network["batched"])
+    for name, output in network["outputs"].items():
+        if classes := output.get("classes"):
+            print(f"\nclasses of {name}: {clip(', '.join(map(str, classes)), 400)}")
     if network["source"] == "layers":
         print()
         rows = [

@@ -31,13 +31,9 @@ def describe(version: Version, structure: Structure) -> Document:
         }
 
     nodes = (
-        {
-            "name": next(filter(None, node.outputs)),
-            "type": node.op,
-            "from": list(filter(None, node.inputs)),
-            "shape": None,
-        }
+        {"name": name, "type": node.op, "from": list(filter(None, node.inputs)), "shape": structure.shapes.get(name)}
         for node in graph.nodes
+        if (name := next(filter(None, node.outputs)))
     )
     outputs = ports(graph.outputs, batched)
     for name, classes in structure.classes.items():

@@ -90,7 +90,9 @@ class Networks:
 
         check_name(name)
         upload = read_upload(body, self._limits)
-        structure = Structure(upload.graph, layers=upload.layers, obstacle=upload.obstacle, classes=upload.classes)
+        structure = Structure(
+            upload.graph, layers=upload.layers, obstacle=upload.obstacle, classes=upload.classes, shapes=upload.shapes
+        )
         blobs = structure.blobs() | {"onnx": [upload.model], "weights": safetensors.encode(upload.weights)}
 
         def run() -> Document:

@@ -149,7 +149,7 @@ class Pass:
         }
         if option := next((option for option, asked in unavailable.items() if asked), None):
             raise onnx_runtime.refusal(option, obstacle, option)
-        check_inputs(network.graph.inputs, self.inputs, network.limits, named_axes=False)
+        check_inputs(network.graph.inputs, self.inputs, network.limits)
         model, inputs = network.onnx_model(outputs), {name: to_numpy(tensor) for name, tensor in self.inputs.items()}
 
         def run() -> Document:

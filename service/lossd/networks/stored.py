@@ -75,6 +75,7 @@ class Structure:
     seed: int = 0
     obstacle: str | None = None  # why the graph cannot hold the model, which onnxruntime then runs
     classes: dict[str, list[Any]] = field(default_factory=dict)  # by output: what its columns or indices stand for
+    shapes: dict[str, list[Any]] = field(default_factory=dict)  # of the nodes' outputs, where they are known
 
     def check_value(self, name: str, at: str) -> None:
         if name not in self._values:

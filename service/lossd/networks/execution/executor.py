@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,13 +10,13 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from lossd.devices import to_torch
-from lossd.limits import Limits
+from lossd.limits import Limits, checkpoint
 from lossd.networks.execution.plan import ExecutionPlan
 from lossd.networks.execution.planner import InputsNeededError, Planner
 from lossd.networks.graph import Graph, Port
 from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import shown, type_name
-from lossd_client.errors import DTypeError, InvalidError, clip, suggest
+from lossd_client.errors import DTypeError, InvalidError, LossdError, clip, suggest
 
 _CACHED_NODES = 20_000  # over all the cached plans of one graph; a planned node takes about 2 kB
 
@@ -50,7 +51,9 @@ class Executor:
                 return plan
         # Tensors made in inference mode could not be used by a later run that wants gradients.
         with torch.inference_mode(False), torch.no_grad():
-            planner = self._planner(check_inputs(self.graph.inputs, inputs, self._limits), inputs, training, dtype)
+            specs = check_inputs(self.graph.inputs, inputs, self._limits)
+            _check_rows(self.graph.inputs, specs)
+            planner = self._planner(specs, inputs, training, dtype)
             plan = replace(planner.plan(self.graph.nodes, wanted, gradients), buffers=frozenset(self.graph.buffers))
         if planner.reusable:
             with self._lock:
@@ -67,6 +70,16 @@ class Executor:
             except InputsNeededError:
                 return
 
+    def shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Of the graph's values, as far as they follow from these shapes of its inputs."""
+        ports = self.graph.inputs
+        specs = {name: _fixed(replace(ports[name], shape=shape)) for name, shape in inputs.items()}
+        planner = self._planner(specs, {}, False, None)
+        with suppress(LossdError):
+            planner.plan(self.graph.nodes, list(self.graph.outputs))
+        checkpoint()  # raises again if it was the deadline that stopped the planner
+        return {name: spec.shape for name, spec in planner.specs.items()}
+
     def _planner(
         self, specs: Mapping[str, Spec], inputs: Mapping[str, Tensor], training: bool, dtype: torch.dtype | None
     ) -> Planner:
@@ -75,23 +88,20 @@ class Executor:
         return Planner(given, inputs, constants, self._limits, training, dtype)
 
 
-def check_inputs(
-    ports: Mapping[str, Port], inputs: Mapping[str, Tensor], limits: Limits, *, named_axes: bool = True
-) -> dict[str, Spec]:
-    """The inputs' shapes, and the types that they are read as. With `named_axes`, axes of one name have one size."""
+def check_inputs(ports: Mapping[str, Port], inputs: Mapping[str, Tensor], limits: Limits) -> dict[str, Spec]:
+    """The inputs' shapes, and the types that they are read as."""
     for name in inputs:
         if name not in ports:
             problem = f"the network has no input {clip(name)}; {suggest(name, ports)}"
             raise InvalidError(problem, f"inputs.{name}", "input")
     specs: dict[str, Spec] = {}
-    named_sizes: dict[str, int] | None = {} if named_axes else None
     for name, port in ports.items():
         field = f"inputs.{name}"
         if name not in inputs:
             raise InvalidError(f"the input {clip(name)} is required", field, "input")
         spec = Spec.of(inputs[name])
         limits.check("max_rank", spec.rank, f"the rank of {clip(name)}", field)
-        if fault := _shape_fault(spec, port, named_sizes):
+        if fault := _shape_fault(spec, port):
             raise InvalidError(f"{clip(name)} has shape {spec}, but {fault}", field, "shape")
         dtype = getattr(torch, port.dtype) if port.dtype else spec.dtype
         if spec.dtype != dtype and not (spec.dtype.is_floating_point and dtype.is_floating_point):
@@ -104,13 +114,20 @@ def _fixed(port: Port) -> Spec:
     return Spec(tuple(int(size or 0) for size in port.shape or ()), getattr(torch, port.dtype or "float32"))
 
 
-def _shape_fault(spec: Spec, port: Port, named_sizes: dict[str, int] | None) -> str | None:
+def _shape_fault(spec: Spec, port: Port) -> str | None:
     if port.shape is None:
         return None
     pairs = list(zip(port.shape, spec.shape, strict=False))
     if spec.rank != len(port.shape) or any(isinstance(due, int) and due != size for due, size in pairs):
         return "the network takes " + shown(["any" if due is None else due for due in port.shape]).replace("'", "")
-    for due, size in pairs:
-        if named_sizes is not None and isinstance(due, str) and named_sizes.setdefault(due, size) != size:
-            return f"its axis {clip(due)} is {named_sizes[due]} elsewhere"
     return None
+
+
+def _check_rows(ports: Mapping[str, Port], specs: Mapping[str, Spec]) -> None:
+    """First axes of one name have one size. Exporters also give one name to later axes that differ, such as lengths."""
+    rows: dict[str, int] = {}
+    for name, spec in specs.items():
+        axis = (ports[name].shape or [None])[0]
+        if isinstance(axis, str) and rows.setdefault(axis, spec.shape[0]) != spec.shape[0]:
+            problem = f"{clip(name)} has shape {spec}, but its axis {clip(axis)} is {rows[axis]} elsewhere"
+            raise InvalidError(problem, f"inputs.{name}", "shape")

@@ -87,6 +87,11 @@ class Planner:
                 self._add(position, node)
         return self._plan_for(outputs, gradients)
 
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        """Of every value that has been planned, also if planning then failed."""
+        return self._specs
+
     def _add(self, position: int, node: Node) -> None:
         dtype = self._float_type(node)
         specs = _retyped({name: self._specs[name] for name in node.inputs if name}, dtype)
@@ -136,7 +141,8 @@ class Planner:
         self._lookahead += plan.cost
         self._limits.admit(self._lookahead)
         if self._lookahead.memory > _LOOKAHEAD.memory or self._lookahead.work > _LOOKAHEAD.work:
-            raise LimitError(f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead")
+            problem = f"its shape depends on the values of {clip(name)}, which cost too much to compute ahead"
+            raise LimitError(problem, code="unsupported")
         return plan.run(self._inputs, CPU).outputs[name]
 
     def _plan_for(self, outputs: Sequence[str], gradients: bool) -> ExecutionPlan:

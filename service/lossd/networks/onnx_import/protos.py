@@ -111,6 +111,11 @@ def _element_type(code: int, name: str) -> str:
 def read_port(value: ValueInfoProto) -> Port:
     if value.type.WhichOneof("value") not in ("tensor_type", None):
         raise InvalidError(f"{clip(value.name)} is not a tensor, and only tensors are supported", code="unsupported")
+    code = value.type.tensor_type.elem_type
+    return Port(_element_type(code, value.name) if code else None, read_shape(value))
+
+
+def read_shape(value: ValueInfoProto) -> tuple[int | str | None, ...] | None:
     declared = value.type.tensor_type
     shape = tuple(
         axis.dim_value
@@ -118,8 +123,7 @@ def read_port(value: ValueInfoProto) -> Port:
         else read_name(axis.dim_param).strip("?") or None
         for axis in declared.shape.dim
     )
-    dtype = _element_type(declared.elem_type, value.name) if declared.elem_type else None
-    return Port(dtype, shape if declared.HasField("shape") else None)
+    return shape if declared.HasField("shape") else None
 
 
 def _external_data(subject: str) -> InvalidError:

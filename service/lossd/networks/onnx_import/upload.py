@@ -10,7 +10,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from lossd.limits import Limits
 from lossd.networks.graph import Graph, Port, elements_of
 from lossd.networks.onnx_import.model import import_model
-from lossd.networks.onnx_import.protos import parse_model, read_name, read_port
+from lossd.networks.onnx_import.protos import parse_model, read_name, read_port, read_shape
+from lossd.networks.onnx_import.shapes import Axes, inner_shapes
 from lossd.networks.onnx_runtime import may_help
 from lossd.networks.operators.spec import require
 from lossd_client.errors import DTypeError, InvalidError, clip
@@ -32,6 +33,7 @@ class Upload:
     obstacle: str | None = None  # why the graph has no nodes
     layers: list[Document] | None = None
     classes: dict[str, list[Any]] = field(default_factory=dict)
+    shapes: dict[str, Axes] = field(default_factory=dict)
 
 
 def read_upload(body: bytes | memoryview, limits: Limits) -> Upload:
@@ -45,7 +47,8 @@ def read_upload(body: bytes | memoryview, limits: Limits) -> Upload:
         obstacle = str(error)
     else:
         _remove_weights(model.graph, weights)
-        return Upload(graph, weights, model.SerializeToString(), sum(map(elements_of, graph.parameters.values())))
+        count = sum(map(elements_of, graph.parameters.values()))
+        return Upload(graph, weights, model.SerializeToString(), count, shapes=inner_shapes(graph, limits))
     return _for_onnxruntime(model, obstacle)
 
 
@@ -82,12 +85,13 @@ def _for_onnxruntime(model: ModelProto, obstacle: str) -> Upload:
     require(
         "__metadata__" not in inputs | outputs, "the name __metadata__ is reserved by the safetensors format", "graph"
     )
+    declared = {each.name: read_shape(each) for each in (*graph.value_info, *graph.output)}
     layers = [
         {
             "name": read_name(name),
             "type": read_name(node.op_type),
             "from": list(map(read_name, filter(None, node.input))),
-            "shape": None,
+            "shape": declared.get(name),
         }
         for node in graph.node
         if (name := next(filter(None, node.output), "")) and node.op_type != "Constant"
