@@ -48,8 +48,12 @@ def describe(reference: Reference, fits: Sequence[Fit]) -> Explanation:
             mistakes.append(kept)
     # Two views of the likeliest mistake, and only one of each other.
     named = sorted({*mistakes[0], *(each[0] for each in mistakes)}) if mistakes else []
-    causes = [_cause(reference, fits[at], each) for at in named for each in _in_order(fits[at].hypotheses)]
     leaders = [each[0] for each in mistakes]
+    causes = [
+        _cause(reference, fits[at], each, restated=at not in leaders)
+        for at in named
+        for each in _in_order(fits[at].hypotheses)
+    ]
     if len(leaders) < 2:
         return Explanation(causes)
     trial = max(trials, key=lambda trial: sum(trial.separates(*pair) for pair in combinations(leaders, 2)))
@@ -68,15 +72,16 @@ def _worth_naming(fits: Sequence[Fit], group: list[int]) -> list[int]:
     first_of_each = sorted({fits[at].hypotheses[0].fault: at for at in reversed(group)}.values())
     known = [at for at in first_of_each if fits[at].scope < Scope.GENERAL]
     general = [at for at in first_of_each if at not in known and not (known and fits[at].variant.rare)]
-    with_line = [at for at in first_of_each if _shown_edit(fits[at].hypotheses[0])][:1]
-    plainest = [] if any(fits[at].scope is Scope.SPECIFIC for at in known) else general[:1]
-    return sorted({*known, *plainest, *with_line})
+    with_line = [at for at in (*known, *general) if _shown_edit(fits[at].hypotheses[0])][:1]
+    return sorted({*known, *general[:1], *with_line})
 
 
 def _is_a_rival(fit: Fit, likelier: Fit) -> bool:
     """A sweep's next member, such as another epsilon, is no other mistake; nor is a far-fetched coincidence."""
     if fit.scope < Scope.GENERAL:
         return fit.hypotheses[0].fault is not likelier.hypotheses[0].fault
+    if likelier.scope is Scope.SPECIFIC and fit.variant.only_rescales:
+        return False
     return not fit.variant.rare or likelier.variant.rare
 
 
@@ -89,7 +94,7 @@ def _shown_edit(hypothesis: Hypothesis) -> Edit | None:
     return next((edit for edit in edits if edit.has_source), None)
 
 
-def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis) -> Document:
+def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis, *, restated: bool) -> Document:
     fault, variant = hypothesis
     cause = {"slug": fault.slug, "explanation": variant.explanation or fault.explanation, "fix": fault.fix}
     cause["detail"] = variant.detail
@@ -102,6 +107,10 @@ def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis) -> Document:
         cause |= {"location": shown.location, "before": shown.before, "after": shown.after}
     if not fit.match.whole and not fault.gradient_only and not variant.symptom:
         cause["explanation"] += f" This holds for {' and '.join(fit.paths)} only."
+    if len(fit.hypotheses) > 1:
+        cause["explanation"] += " This is one of two causes at once."
+    if restated and fault.scope is Scope.GENERAL:
+        cause["explanation"] = f"Put another way: {cause['explanation'][:1].lower()}{cause['explanation'][1:]}"
     return cause
 
 

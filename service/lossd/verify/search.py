@@ -21,10 +21,11 @@ from lossd.verify.variants import RIGHT, Numbers, Variant
 # come as near. By rarity; the last is for two causes at once.
 _MOST_LUCK = (0.04, 0.004, 0.003, 0.001, 0.001)
 _MOST_LUCK_OF_SUSPICION = 0.1  # of a common mistake, where the difference is no more than a few roundings anyway
+_USUAL_EXCESS = 0.25  # of the allowed error; few honest results are further off
 _DECISIVE = 1e-5
 _MUCH_BETTER = 3
 _CONFIRMATIONS = 3  # the most variants whose own tolerance is worked out
-_WORK_AFTER_A_FIT = 1.2e10  # to find the causes that coincide with it
+_WORK_AFTER_A_FIT, _WORK_AFTER_A_NAME = 1.2e10, 5e9  # to find the causes that coincide with it
 WORK_OF_PAIRS = 8e9
 _MOST_CONFIRMED = 32
 # The work of a forward pass: a fixed part, and so much for each call to torch and each element in its trace.
@@ -101,7 +102,9 @@ class Search:
             return []
         groups, tried = ((each,) for each in self._hypotheses(False) if _is_reproducible(each)), list[Group]()
         fits = [fit for fit in self._fits(groups, paths, tried) if fit.match.whole]
-        limits = (_MOST_LUCK_OF_SUSPICION, *_MOST_LUCK[1:])
+        # The nearer the candidate is to failing, the less likely it is that rounding took it there.
+        excess = max(self.evidence.worst[path] for path in paths)
+        limits = (_MOST_LUCK_OF_SUSPICION * max(excess / _USUAL_EXCESS, 1), *_MOST_LUCK[1:])
         close = (fit for fit in fits if fit.match.misfit < 1 / _MUCH_BETTER)
         return self._ranked([fit for fit in close if self._odds(fit, tried) < limits[fit.rarity]])
 
@@ -133,15 +136,18 @@ class Search:
     def _singles(self, paths: list[str]) -> list[Fit]:
         tried: list[Group] = []
         found: list[Fit] = []
-        # In the user's own function the line is worth finding, even where the mistake has a name.
+        # In the user's own function the line is worth a longer search, even where the mistake has a name.
         built_in = self.reference.loss in LOSSES.values()
         for general in (False, True):
             fits = list(self._fits(((each,) for each in self._hypotheses(general)), paths, tried))
             credible = [fit for fit in fits if self._odds(fit, tried) < _MOST_LUCK[fit.rarity]]
             found += self._confirmed(credible)
             self.lucky += sum(self._is_plainly_right(fit) for fit in fits[:8] if fit not in credible)
-            if built_in and any(fit.scope is Scope.SPECIFIC and fit.match.whole for fit in found):
+            named = [fit for fit in found if fit.scope is Scope.SPECIFIC and fit.match.whole]
+            if any(fit.hypotheses[0].fault.standalone for fit in named):
                 break
+            if named:
+                self._settle(_WORK_AFTER_A_NAME if built_in else _WORK_AFTER_A_FIT)
         return self._ranked(found)
 
     def _pairs(self, paths: list[str], only_whole: bool) -> list[Fit]:
@@ -189,9 +195,12 @@ class Search:
                 continue
             tried.append(group)
             if match := self._match(group, paths):
-                if match.whole and 0 < match.luck < _DECISIVE and not self._settled:
-                    self._settled, self._work_left = True, min(self._work_left, _WORK_AFTER_A_FIT)
+                if match.whole and 0 < match.luck < _DECISIVE:
+                    self._settle(_WORK_AFTER_A_FIT)
                 yield Fit(group, _combined(each.variant for each in group), tuple(paths), match)
+
+    def _settle(self, work: float) -> None:
+        self._settled, self._work_left = True, min(self._work_left, work)
 
     def _match(self, group: Group, paths: list[str]) -> Match | None:
         evidence, first = self.evidence, group[0].variant

@@ -16,7 +16,7 @@ Need: TypeAlias = Callable[[Reference], object]
 class Scope(IntEnum):
     """How much a cause says. Of those that fit, the more specific is named first."""
 
-    SPECIFIC = 0  # one known mistake; where it fits, no general cause is sought
+    SPECIFIC = 0  # one known mistake
     BROAD = 1  # a known mistake that can mimic others
     GENERAL = 2  # a search near the reference, with no known mistake in mind
 
