@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
@@ -152,6 +153,8 @@ def test_what_arrow_declares(save):
     assert column([2.0, 5.0], None, pandas=json.dumps({"index_columns": ["at"]})) == [2, 5]
     assert column([{"out": {"pred": 2}}, {"out": {"pred": 5}}], "x.out.pred") == [2, 5]
     assert column(pa.array(["2", "5"]).dictionary_encode()) == [2, 5]
+    if save is pyarrow.feather.write_feather:  # as polars writes a categorical
+        assert column(pa.DictionaryArray.from_arrays([1, 0], pa.array(["5", "2"], pa.string_view()))) == [2, 5]
     assert column(pa.array(["0.1", "5"]).cast(pa.decimal128(5, 2))) == [0.1, 5]
     for tensor in (np.arange(24.0).reshape(2, 3, 4), np.arange(24.0).reshape(2, 3, 4).transpose(0, 2, 1)):
         assert column(pa.FixedShapeTensorArray.from_numpy_ndarray(tensor)) == tensor.tolist()
@@ -196,12 +199,45 @@ def test_a_workbook():
         '[{"pred": 2, "y": 1},\n{"pred": 5, "y": 2}]',
         '{"pred": {"0": 2, "1": 5}, "y": {"0": 1, "1": 2}}',
         '{"pred": {"dtype": "float32", "shape": [2], "data": [2, 5]}, "y": [1, 2]}',
+        '{"pred": {"b": 2, "a": 5}, "y": {"a": 2, "b": 1}}',
+        '{"model": "m", "results": [{"pred": 2, "y": 1}, {"pred": 5, "y": 2}]}',
         '{"pred": 2, "y": 1}\n{"pred": 5, "y": 2}\n',
     ],
 )
 def test_a_json_document(text):
     write("a.json", text)
     assert read("a.json:pred,y") == PAIRS
+
+
+@pytest.mark.parametrize("orient", ["columns", "records", "split", "table", "index"])
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+def test_json_from_pandas(orient, name):
+    pd.DataFrame(PAIRS, [7, 3], ["pred", "y"]).to_json(name, orient=orient)
+    assert read(f"{name}:pred,y") == PAIRS
+    assert read(f"{name}:pred") == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv.zst", "pred,y\n2,1\n5,2\n"), ("a.jsonl.zst", '{"pred":2,"y":1}\n{"pred":5,"y":2}\n')]
+)
+def test_zstandard(name, text):
+    with pa.output_stream(name) as file:
+        file.write(text.encode())
+    assert read(name) == PAIRS
+
+
+def test_a_sheet_with_merged_cells_and_a_note():
+    index = pd.MultiIndex.from_tuples([(2, "mon"), (2, "tue"), (5, "mon")], names=["shop", "day"])
+    with pd.ExcelWriter("a.xlsx", engine="openpyxl") as writer:
+        pd.DataFrame({"y": [1, 2, 3]}, index).to_excel(writer, startrow=1, startcol=2)
+        writer.book.active["H4"] = "check this"
+    assert read("a.xlsx:shop,y") == [[2, 1], [2, 2], [5, 3]]
+
+
+def test_a_formula_that_was_never_calculated():
+    pd.DataFrame({"y": [1, "=A2*2"]}).to_excel("a.xlsx", index=False, engine="openpyxl")
+    with pytest.raises(InvalidError, match=r"row 2, column y: .* never calculated"):
+        read("a.xlsx:y")
 
 
 def test_json_keys_nested_or_alike():

@@ -46,6 +46,16 @@ def test_perplexity_from_rows_of_any_length(score, put_model, length):
     assert "perplexity" not in score(f"{WORDS} --network lm -p lse_square_scale=0.1")
 
 
+def test_padding_that_would_be_scored(score, put_model):
+    put_model("lm", 0)
+    rows = [([5, 1, 8], [1, 1, 1], [5, 1, 8]), ([2, 6, 0], [1, 1, 0], [2, 6, -100])]
+    Path("a.jsonl").write_text("".join(json.dumps({"ids": x, "mask": m, "y": y}) + "\n" for x, m, y in rows))
+    words = "causal_lm_loss a.jsonl --network lm input_ids=ids attention_mask=mask"
+    assert score(f"{words} labels=y")["warnings"] == []
+    [warning] = score(f"{words} labels=ids")["warnings"]
+    assert warning["message"].startswith("a.jsonl, row 2: its mask marks padding")
+
+
 def test_two_models_are_compared_on_the_predicted_tokens(score, put_model):
     new, old = put_model("new", 0).log_softmax(1), put_model("old", 1).log_softmax(1)
     save_texts(TEXTS)

@@ -76,7 +76,7 @@ def compute(
     files = [split_spec(source)[0] for source in sources.values()]
     common.check_force(force, out)
     with output_file(out, is_ours=_is_saved_reply, inputs=files, force=force) if out else nullcontext() as draft:
-        tensors = read_arguments(sources)
+        tensors = read_arguments(sources, lambda message: common.print_warnings([{"message": message}]))
         with common.connect(url) as client:
             result = client.compute(
                 name,

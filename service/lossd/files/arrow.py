@@ -60,6 +60,6 @@ def plain(array: ArrowArray) -> ArrowArray:
     if isinstance(array, pa.ExtensionArray):
         return plain(array.cast(pa.bool_()) if array.type == pa.bool8() else array.storage)
     if pa.types.is_dictionary(array.type):
-        return plain(array.dictionary_decode())
+        return plain(array.dictionary).take(array.indices)  # Arrow cannot decode polars' string views
     is_other_text = array.type != pa.string() and (is_text(array.type) or pa.types.is_decimal(array.type))
     return array.cast(pa.string()) if is_other_text else array

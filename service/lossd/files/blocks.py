@@ -1,6 +1,6 @@
 """What is asked of a file, what each format offers, and the runs of rows that come back."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -57,8 +57,11 @@ class Table:
     names: Sequence[str]
     batches: Callable[[Sequence[int]], Generator[Batch, None, None]]  # takes the places of the columns to read
     index: Sequence[int] = ()  # the columns that the file declares to be its row names
+    partitions: Sequence[int] = ()  # those that stand in its folders' names
     labels: Sequence[int] = ()  # the columns in which a row of totals would say so
     separator: str | None = None  # of delimited text, whose numbers may have a decimal comma
+    first_row_may_be_header: bool = False
+    lines_filled: Callable[[], Iterator[bool]] | None = None  # of text, whose empty lines are no rows
 
 
 @dataclass(frozen=True)

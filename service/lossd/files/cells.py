@@ -123,7 +123,9 @@ def class_ids(cells: ArrowArray | Array, column: Column) -> tuple[Array, Array]:
 
 
 def meaning(name: str) -> Decimal | tuple[str]:
-    """Equal for `Cat` and `cat`, and for `1` and `1.0`."""
+    """Equal for `Cat` and `cat`, and for `1`, `1.0` and `True`."""
+    if name.casefold() in ("false", "true"):
+        return Decimal(name.casefold() == "true")
     with suppress(InvalidOperation):
         if "_" not in name and (number := Decimal(name.replace("\u2212", "-"))).is_finite():
             return number
@@ -140,4 +142,4 @@ def keys(cells: ArrowArray) -> ArrowArray:
     texts = pc.utf8_trim(cells.cast(pa.string()), SPACES)
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFC"), "\u00a0", " ")
-    return pc.replace_substring_regex(texts, r"(\d)\.0+$", r"\1") if may_contain(texts, b".") else texts
+    return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1") if may_contain(texts, b".") else texts

@@ -72,7 +72,7 @@ def _table(schema: Any, fields: list[tuple[tuple[int, ...], Any]], batches: Any,
     declared = (schema.pandas_metadata or {}).get("index_columns", ())
     index = [place for place, name in enumerate(names) if name in declared]
     labels = [place for place, (_, field) in enumerate(fields) if is_small and is_text(field.type)]
-    return Table(names, batches, index, labels)
+    return Table(names, batches, index, labels=labels)
 
 
 def _parents(chunk: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise, takewhile
 from pathlib import Path
@@ -20,6 +20,7 @@ class Column:
     as_text: bool = False  # the cells are groups or keys, to be left as they are
     ragged_from: int | None = None  # lists nested at least this deep may differ in length from row to row
     allow_gaps: bool = False  # numbered columns need not count up in ones
+    hint: str = ""  # what to do if a cell holds a word
 
     @property
     def is_numeric(self) -> bool:
@@ -34,6 +35,11 @@ class Column:
 def tidy(text: str) -> str:
     """Without the differences that nobody can see."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").strip()
+
+
+def unnamed(count: int) -> list[str]:
+    """What the columns of a file with no header are called."""
+    return [str(place + 1) for place in range(count)]
 
 
 class Header:
@@ -120,13 +126,33 @@ def check_numbering(names: Sequence[str], column: Column, path: Path) -> None:
         raise InvalidError(f"{path}: the column {clip(name)} is missing among {_listed(names)}; {fix}", code="column")
 
 
-def check_same_order(names: Mapping[str, Sequence[str]]) -> None:
-    """Refuse two tensors whose columns, which the user did not list, stand for the same things in another order."""
-    parts = {tensor: distinguishing_parts(columns) for tensor, columns in names.items() if len(columns) > 1}
-    for one, other in combinations(parts, 2):
-        if parts[one] != parts[other] and sorted(parts[one]) == sorted(parts[other]):
+def check_same_columns(names: Mapping[str, Sequence[str]], listed: Collection[str]) -> None:
+    """Refuse two tensors whose columns stand for some of the same things, but not for the same in the same order.
+
+    The user has spelt out the columns of those in `listed`, so two of them may differ.
+    """
+    headed = {tensor: columns for tensor, columns in names.items() if list(columns) != unnamed(len(columns))}
+    parts = {tensor: _compared_parts(columns) for tensor, columns in headed.items() if len(columns) > 1}
+    for (one, ours), (other, theirs) in combinations(parts.items(), 2):
+        are_akin = len(ours) == len(theirs) and not set(ours).isdisjoint(theirs)
+        if are_akin and ours != theirs and not (one in listed and other in listed):
             problem = f"{one} has the columns {_listed(names[one])}, but {other} has {_listed(names[other])}"
-            raise InvalidError(f"{problem}; list them in one order, as in FILE:a,b,c", code="column")
+            raise InvalidError(f"{problem}; list those of both in one order, as in FILE:a,b,c", code="column")
+
+
+def _compared_parts(names: Sequence[str]) -> Sequence[object]:
+    """One program numbers its columns from 0, and another from 1."""
+    if (numbers := numbers_of(names)) is None:
+        return distinguishing_parts(names)
+    least = min(numbers)
+    return [number - least for number in numbers]
+
+
+def refuse_whole_and_part(path: Path, columns: Collection[Column]) -> None:
+    parts = [column.spec for column in columns if column.spec and not column.as_text]
+    if parts and any(column.spec is None for column in columns):
+        problem = f"{path} is used whole, so its column {clip(parts[0])} would count in two inputs"
+        raise InvalidError(f"{problem}; name the columns of each, as in FILE:a,b", code="column")
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,18 +1,15 @@
-"""CSV and its kin, split into cells by Arrow. A workbook's sheet is read as the CSV that it would be saved as."""
+"""CSV and its kin, split into cells by Arrow."""
 
 import csv
-import gzip
 import io
 import mmap
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 import numpy as np
@@ -24,7 +21,8 @@ from lossd.files.arrow import from_strings, matches, may_contain, select
 from lossd.files.blocks import ArrowArray, Batch, ReadRequest, Table
 from lossd.files.columns import Header
 from lossd.files.layout import VALUE, Layout, find_layout
-from lossd_client.errors import InvalidError, LimitError, UnreadableError, clip
+from lossd.files.paths import COMPRESSIONS
+from lossd_client.errors import LimitError
 
 MAX_LINE_BYTES = 32 << 20
 _SEPARATORS = "\t;|,"  # commas come last, because they also stand inside numbers
@@ -33,9 +31,7 @@ _BLANK = "^[ \t\u00a0\u202f]*$"
 
 
 def open_text(location: Path, encoding: str = "utf-8-sig") -> TextIO:
-    opener: Any = gzip.open if location.suffix.lower() == ".gz" else open
-    file: TextIO = opener(location, "rt", encoding=encoding, newline="")
-    return file
+    return io.TextIOWrapper(pa.input_stream(location, COMPRESSIONS.get(location.suffix.lower())), encoding, newline="")
 
 
 def read_head(file: TextIO, path: Path) -> list[str]:
@@ -65,10 +61,17 @@ class DelimitedFile:
 
     def table(self) -> Table:
         names = self.layout.names
-        index = [] if names[0] else [0]
-        return Table(names, self._batches, index, range(len(names)), self.layout.separator)
+        return Table(
+            names,
+            self._batches,
+            index=range(next((place for place, name in enumerate(names) if name), 0)),
+            labels=range(len(names)),
+            separator=self.layout.separator,
+            first_row_may_be_header=self.layout.first_row_may_be_header,
+            lines_filled=self._lines_filled,
+        )
 
-    def lines_filled(self) -> Iterator[bool]:
+    def _lines_filled(self) -> Iterator[bool]:
         """For each line below the header, whether it has anything in it."""
         titled = "".join(self.head[: self.layout.lines_above]).strip()
         nothing = self.layout.separator + " \t\r\n\u00a0\u202f"
@@ -118,7 +121,7 @@ class DelimitedFile:
         with self.location.open("rb") as file:
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with pa.BufferReader(pa.py_buffer(pages)) as raw:
-            stream = pa.CompressedInputStream(raw, "gzip") if self.location.suffix.lower() == ".gz" else raw
+            stream = pa.input_stream(raw, COMPRESSIONS.get(self.location.suffix.lower()))
             stream.read(len("".join(self.head[: self.layout.lines_above]).encode()))
             parsed = 0
             with pyarrow.csv.open_csv(stream, reading, parsing, conversion) as reader:
@@ -138,6 +141,8 @@ class DelimitedFile:
         """All the rows that are not empty, as wide as the header, and the flaws of those that were not."""
         width, flaws = len(self.layout.names), {}
         too_wide = f"it has more fields than the table's {width}; quote any value with a separator in it"
+        if self.layout.fields == width + 1:
+            too_wide += ", and add a heading for any row names"
         if irregular:
             rows = {place: self._split(text) for place, text in irregular.items()}
             for place, row in rows.items():
@@ -151,7 +156,7 @@ class DelimitedFile:
                 select(pa.concat_arrays([column, from_strings(cells)]), order)
                 for column, cells in zip(columns, fitted, strict=True)
             ]
-        for column in columns[width:]:
+        for column in () if self.layout.has_margin else columns[width:]:
             flaws |= dict.fromkeys(np.flatnonzero(~matches(column, _BLANK)).tolist(), too_wide)
         # Alone on its line, "" is an empty cell. Arrow has dropped the lines with nothing on them.
         empty = np.flatnonzero(matches(columns[0], _BLANK if len(columns) > 1 else _BLANK.replace("*", "+")))
@@ -205,52 +210,8 @@ class DelimitedFile:
 
 
 @contextmanager
-def open_delimited(request: ReadRequest, location: Path, kind: str) -> Iterator[DelimitedFile]:
-    if kind == "xlsx":
-        with TemporaryDirectory(prefix="lossd-") as folder:
-            yield _sheet(request, location, Path(folder))
-        return
+def open_delimited(request: ReadRequest, location: Path) -> Iterator[Table]:
     # Spaces, as numpy and R write them. With no header to show it, they could as well be part of a value.
     has_names = any(column.classes for column in request.columns.values())
-    spaced = request.specs or (".txt" in map(str.lower, location.suffixes) and not has_names)
-    yield DelimitedFile.at(request, location, _SEPARATORS + " " * bool(spaced))
-
-
-def _sheet(request: ReadRequest, location: Path, scratch: Path) -> DelimitedFile:
-    """The one sheet that has the columns asked for."""
-    files = {name: DelimitedFile.at(request, path, ",") for name, path in _save_sheets(request.path, location, scratch)}
-    if not files:
-        raise UnreadableError(f"{request.path} is empty")
-    found = {
-        name: sum(len(Header(file.layout.names).matches(spec)) for spec in request.specs)
-        for name, file in files.items()
-    }
-    best = [name for name in files if found[name] == max(found.values())]
-    if len(best) > 1 and (found[best[0]] or not request.specs):
-        problem = f"the sheets {clip(best[0])} and {clip(best[1])} of {request.path} could both be meant"
-        raise InvalidError(f"{problem}; save the one to read as a file of its own")
-    return files[best[0]]
-
-
-def _save_sheets(path: Path, location: Path, scratch: Path) -> list[tuple[str, Path]]:
-    import openpyxl  # slow to import
-
-    saved = []
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),  # of styles and extensions that it does not keep
-            closing(openpyxl.load_workbook(location, read_only=True, data_only=True)) as workbook,
-        ):
-            for place, sheet in enumerate(workbook.worksheets):
-                sheet.reset_dimensions()  # some programs declare a wrong size, and openpyxl would stop there
-                with (copy := scratch / f"{place}.csv").open("w", encoding="utf-8", newline="") as file:
-                    writer, width, filled = csv.writer(file), 0, False
-                    for row in sheet.iter_rows(values_only=True):
-                        width, is_filled = max(width, len(row)), any(cell is not None for cell in row)
-                        writer.writerow([*row, *[None] * (width - len(row))] if is_filled else [])
-                        filled |= is_filled
-                if filled:
-                    saved.append((sheet.title, copy))
-    except (KeyError, SyntaxError, TypeError, IndexError) as error:
-        raise UnreadableError(f"{path} cannot be read as a workbook ({clip(error, 100)})") from None
-    return saved
+    spaced = request.specs or ({".txt", ".dat"} & set(map(str.lower, location.suffixes)) and not has_names)
+    yield DelimitedFile.at(request, location, _SEPARATORS + " " * bool(spaced)).table()

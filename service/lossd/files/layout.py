@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from lossd.files.blocks import ReadRequest
-from lossd.files.columns import Header, tidy
-from lossd_client.errors import UnreadableError
+from lossd.files.columns import Header, tidy, unnamed
+from lossd_client.errors import UnreadableError, clip
 
 _HEAD_ROWS = 100
 _NUMBER = r"[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|inf(inity)?)"
@@ -25,6 +25,7 @@ class Layout:
     lines_above: int  # lines of the file before its first row of data
     fields: int  # in most rows, with the empty ones at the end
     first_row_may_be_header: bool = False
+    has_margin: bool = False  # the header has those empty fields too, so notes may stand in them
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def find_layout(lines: Sequence[str], request: ReadRequest, separators: str) -> 
     is_sign_alone = len(uncommented) < len(names) and bool(below) and len(below[0].cells) < len(names)
     if is_sign_alone or _count(uncommented, specs) > _count(names, specs):
         names = uncommented
-    return _layout(lines, separator, replace(header, cells=names), below)
+    layout = _layout(lines, separator, replace(header, cells=names), below)
+    return replace(layout, has_margin=header.fields == layout.fields)
 
 
 def _find_header(readings: Mapping[str, Sequence[_Record]], specs: Sequence[str]) -> tuple[str, int]:
@@ -144,13 +146,18 @@ def _layout_of_values(
         return len(record.cells) == 1 and stands_apart and not is_heading
 
     while len(records) > 1 and is_title(records[0], records[1:]):
-        records = records[1:]
+        title, *records = records
+        is_heading = records[0].start == title.end and not lines[title.start].startswith(("sep=", "# "))
+        if is_heading and all(re.fullmatch(r"-?\d+(,\d+)?\s*", lines[each.start]) for each in records):
+            problem = f"{clip(title.cells[0])} may head one column with decimal commas, or be the title of two columns"
+            raise UnreadableError(f"{path}: {problem}; name the column as FILE:NAME, or delete the title")
     first, *rest = records
-    if not has_values(first):
+    names = unnamed(len(first.cells))
+    from_zero = ["0", *names[:-1]]  # as pandas heads columns that have no names
+    if not has_values(first) or first.cells == ["", *from_zero[:-1]]:
         return _layout(lines, separator, first, rest)
     if not first.cells[0]:
         raise UnreadableError(f"{path} starts with an empty cell, as a row index does; name the columns: FILE:a,b")
-    places = [str(place) for place in range(len(first.cells) + 1)]
-    counts_up = first.cells == places[:-1] and bool(rest) and not classes & {"0"}
-    layout = _layout(lines, separator, replace(first, cells=places[1:], end=first.start), records)
-    return replace(layout, names=places[1:], first_row_may_be_header=counts_up)
+    counts_up = first.cells == from_zero and bool(rest) and not classes & {"0"}
+    layout = _layout(lines, separator, replace(first, cells=names, end=first.start), records)
+    return replace(layout, names=names, first_row_may_be_header=counts_up)

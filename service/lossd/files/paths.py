@@ -3,23 +3,33 @@
 import os
 import shutil
 import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, TextIO
 from urllib.parse import unquote
 
-from lossd_client.errors import InvalidError, NotFoundError, UnreadableError, clip
+from lossd_client.errors import InvalidError, LossdError, NotFoundError, UnreadableError, clip
 
 STANDARD_INPUT = Path("-")
 ARRAY_FORMATS = ("npy", "npz", "safetensors")
-_TEXT = {".csv": "csv", ".tsv": "csv", ".txt": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_TEXT = {"csv": "csv tsv txt tab dat", "jsonl": "jsonl ndjson", "json": "json"}
+_BINARY = {
+    "parquet": "parquet pq parquet.gzip",
+    "arrow": "arrow arrows feather ipc",
+    "xlsx": "xlsx xlsm",
+    **{name: name for name in ARRAY_FORMATS},
+}
 _FORMATS = {
-    **_TEXT,
-    **{f"{ending}.gz": name for ending, name in _TEXT.items()},
-    **{f".{name}": name for name in (*ARRAY_FORMATS, "parquet", "arrow", "xlsx", "json")},
-    ".pq": "parquet",
-    ".feather": "arrow",
+    f".{ending}{packed}": name
+    for name, endings in (_TEXT | _BINARY).items()
+    for ending in endings.split()
+    for packed in ("", *(COMPRESSIONS if name in _TEXT else ()))
 }
 _FIRST_BYTES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow", b"\x93NUMPY": "npy", b"{": "json"}
 
@@ -43,15 +53,22 @@ def files_in(path: Path) -> list[Path]:
     """A file is itself. A folder is the data files in and below it, as Spark and pandas write them."""
     if path == STANDARD_INPUT or not path.is_dir():
         return [path]
-    if (path / "_delta_log").exists():
-        raise InvalidError(f"{path} is a Delta table, whose files include deleted rows; export it as Parquet")
+    if any((path / log).exists() for log in ("_delta_log", ".hoodie")):
+        raise InvalidError(f"{path} is a Delta or Hudi table, whose files include deleted rows; export it as Parquet")
     visible = (each for each in path.rglob("*") if not any(part[0] in "._" for part in each.relative_to(path).parts))
     files = sorted(each for each in visible if format_of(each) and each.is_file())
+    files = [each for each in files if each.stat().st_size or not is_from_spark(each)]  # a part with no rows
     if len({format_of(each) for each in files}) != 1:
         problem = "files of several formats" if files else "no file that lossd reads"
         example = f", as in '{path / '**' / f'*{files[0].suffix}'}'" if files else ""
         raise InvalidError(f"{path} is a folder with {problem}; name the files{example}")
     return files
+
+
+def is_from_spark(path: Path) -> bool:
+    """Whether it is a part of a job that has finished."""
+    folder = next((each for each in path.parents if "=" not in each.name), path.parent)
+    return path.name.startswith("part-") and (folder / "_SUCCESS").exists()
 
 
 def partition_values(path: Path) -> dict[str, str]:
@@ -64,8 +81,21 @@ def partition_values(path: Path) -> dict[str, str]:
     }
 
 
-def locate(path: Path) -> tuple[Path, str]:
-    """Where a file's bytes are, and their format."""
+@contextmanager
+def located(path: Path) -> Iterator[tuple[Path, str]]:
+    """Where a file's bytes are, and their format. Each way in which reading them can fail becomes a message."""
+    try:
+        yield _locate(path)
+    except LossdError:
+        raise
+    except UnicodeError:
+        raise UnreadableError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({clip(error, 100)})"
+        raise UnreadableError(f"{path} cannot be read: {reason}") from None
+
+
+def _locate(path: Path) -> tuple[Path, str]:
     if path == STANDARD_INPUT:
         location = Path(_saved(sys.stdin).name)
         with location.open("rb") as file:
@@ -73,6 +103,8 @@ def locate(path: Path) -> tuple[Path, str]:
         found: str | None = next((name for start, name in _FIRST_BYTES.items() if head.startswith(start)), "csv")
     elif not path.exists():
         raise NotFoundError(f"there is no file {clip(path, 300)}")
+    elif path.is_fifo():
+        raise InvalidError(f"{path} is a pipe; send it to standard input, and name that as -")
     else:
         location, found = path, format_of(path)
     if found is None:

@@ -1,74 +1,31 @@
 """From a table of any format to blocks of tensors, and what to say of a row that cannot be read."""
 
 import re
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lossd.files import cells, lists
-from lossd.files.arrays import open_arrays, wire_array
+from lossd.files.arrays import wire_array
 from lossd.files.arrow import from_strings, is_text, matches, may_contain, plain, select, to_numpy
 from lossd.files.blocks import ArrowArray, Batch, Block, ReadRequest, Table, read_ahead
-from lossd.files.columnar import open_arrow, open_parquet
 from lossd.files.columns import Column, Header, check_numbering, tidy
-from lossd.files.delimited import open_delimited
-from lossd.files.paths import ARRAY_FORMATS, partition_values
+from lossd.files.formats import open_table
 from lossd.files.total_rows import TotalRows
+from lossd.files.whole_files import NAME_THE_COLUMNS, data_columns, refuse_row_names
 from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire.dtypes import FLOATS, Array
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
-_INDEX_NAME = re.compile(r"unnamed: \d+|__index_level_\d+__|level_\d+|index|idx|id|row", re.IGNORECASE)
-_NAME_THE_COLUMNS = "to read only some columns, name them as FILE:a,b"
 
-
-def table_blocks(request: ReadRequest, location: Path, kind: str) -> Generator[Block, None, None]:
-    try:
-        with _open(request, location, kind) as table:
-            yield from _Decoder(request, _with_partitions(table, request)).blocks()
-    except pa.ArrowException as error:
-        reason = clip(str(error).partition("\n")[0], 150)
-        raise UnreadableError(f"{request.path} cannot be read as {kind}: {reason}") from None
-
-
-@contextmanager
-def _open(request: ReadRequest, location: Path, kind: str) -> Iterator[Table]:
-    if kind in ("csv", "xlsx"):
-        with open_delimited(request, location, kind) as file:
-            yield file.table()
-        return
-    if kind in ARRAY_FORMATS:
-        opening = open_arrays(request, location, kind)
-    elif kind in ("parquet", "arrow"):
-        opening = (open_parquet if kind == "parquet" else open_arrow)(request, location)
-    else:
-        from lossd.files import json_tables  # DuckDB is slow to import
-
-        opening = (json_tables.open_json if kind == "json" else json_tables.open_json_lines)(request, location)
-    with opening as table:
-        yield table
-
-
-def _with_partitions(table: Table, request: ReadRequest) -> Table:
-    """With the columns that stand in the folders' names. They count as an index, being read only if named."""
-    own, width = Header(table.names), len(table.names)
-    added = {name: value for name, value in partition_values(request.path).items() if not own.matches(name)}
-
-    def batches(places: Sequence[int]) -> Generator[Batch, None, None]:
-        with closing(table.batches([place for place in places if place < width] or [0])) as stored:
-            for batch in stored:
-                zeros = np.zeros(batch.rows, np.int32)
-                constant = {width + n: select(from_strings([value]), zeros) for n, value in enumerate(added.values())}
-                yield replace(batch, columns={**batch.columns, **constant})
-
-    index = [*table.index, *range(width, width + len(added))]
-    return replace(table, names=[*table.names, *added], batches=batches, index=index) if added else table
+def table_blocks(request: ReadRequest) -> Generator[Block, None, None]:
+    with open_table(request) as table:
+        yield from _Decoder(request, table).blocks()
 
 
 @dataclass
@@ -102,12 +59,7 @@ class _Decoder:
 
     def _select(self, column: Column) -> _Selection:
         path, names = self._request.path, self._table.names
-        if column.spec is not None:
-            places = self._header.find(column.spec, path)
-        elif not (places := [place for place in range(len(names)) if place not in self._table.index]):
-            raise UnreadableError(f"{path} has no columns of data")
-        elif len(places) > 1 and (found := [names[p] for p in places if _INDEX_NAME.fullmatch(tidy(names[p]))]):
-            raise UnreadableError(f"{path}: the column {clip(found[0])} looks like an index; {_NAME_THE_COLUMNS}")
+        places = self._header.find(column.spec, path) if column.spec else data_columns(self._table, self._request)
         if column.as_text and len(places) > 1:
             raise InvalidError(f"{path}: a group or a key is one column, but {clip(column.spec)} names {len(places)}")
         check_numbering([names[place] for place in places], column, path)
@@ -125,9 +77,9 @@ class _Decoder:
             tensors[name], unreadable[name] = self._tensor(selection, batch)
             if unreadable[name].any():
                 bad |= unreadable[name].any(axis=0)
-            elif not self._rows_read and selection.column.spec is None:
-                self._refuse_row_numbers(values(tensors[name]))
-        for row in self._find_totals(batch, tensors, bad, is_last):
+            if not (self._rows_read or selection.column.spec or self._table.index) and len(selection.places) > 1:
+                refuse_row_names(values(tensors[name])[~bad], self._request)
+        for row in self._find_totals(batch, tensors, unreadable, is_last):
             bad[row], flaws[row] = True, "it looks like a row of totals; delete it"
         if bad.any():
             self._refuse_second_header(batch, bad)
@@ -145,7 +97,7 @@ class _Decoder:
         mark = cells.find_decimal_mark(used)
         if mark is None and self._table.separator != ",":
             mark = cells.find_decimal_mark(pa.concat_arrays(list(batch.columns.values())))
-        return mark or ("," if self._table.separator == ";" and matches(used, r"^\D?\d+,\d+\s*$").any() else None)
+        return mark or ("," if self._table.separator == ";" and matches(used, r"^\D?\d+[.,]\d+\s*$").any() else None)
 
     def _text(self, column: ArrowArray | Array) -> ArrowArray:
         if isinstance(column, np.ndarray) and column.ndim == 1:
@@ -225,23 +177,19 @@ class _Decoder:
             return numbers, np.isnan(numbers) if bad is None else bad | np.isnan(numbers)
         return numbers, np.zeros(numbers.shape, np.bool_) if bad is None else bad
 
-    def _find_totals(self, batch: Batch, tensors: dict[str, WireTensor], bad: Array, is_last: bool) -> list[int]:
-        arrays = (values(tensor) for name, tensor in tensors.items() if self._selections[name].column.is_numeric)
-        numbers = [each for each in arrays if each.ndim < 3 and each.dtype != object]
-        if not self._labels or not numbers or any(each.shape for each in self._selections.values()):
+    def _find_totals(
+        self, batch: Batch, tensors: dict[str, WireTensor], unreadable: dict[str, Array], is_last: bool
+    ) -> list[int]:
+        names = [name for name in tensors if self._selections[name].column.is_numeric]
+        names = [name for name in names if values(tensors[name]).size == unreadable[name].size]
+        if not self._labels or not names or any(each.shape for each in self._selections.values()):
             return []
-        return self._total_rows.find([batch.columns[place] for place in self._labels], numbers, bad, is_last=is_last)
-
-    def _refuse_row_numbers(self, tensor: Array) -> None:
-        """In a file that is used whole, a first column of 0, 1, 2, ... beside fractions."""
-        if tensor.ndim == 2 and len(tensor) > 2 and tensor[0, 0] in (0, 1) and (np.diff(tensor[:, 0]) == 1).all():
-            with np.errstate(invalid="ignore"):
-                has_fractions = (tensor % 1 > 0).any()
-            if has_fractions and not self._table.index and self._table.names != [""]:
-                problem = "its first column counts the rows, as an index does"
-                raise UnreadableError(
-                    f"{self._request.path}: {problem}; add a header, and name the columns as FILE:a,b"
-                )
+        numbers = np.vstack([values(tensors[name]).reshape(batch.rows, -1).T for name in names], dtype=float)
+        numbers[np.vstack([unreadable[name] for name in names])] = np.nan
+        found = self._total_rows.find([batch.columns[place] for place in self._labels], numbers, is_last=is_last)
+        if is_last and self._total_rows.first_is_total():
+            raise self._request.refuse(1, None, "it looks like the totals of the rows below; delete it")
+        return found
 
     def _refuse_second_header(self, batch: Batch, bad: Array) -> None:
         """Skipping a header whose columns are in another order would misread all the rows below it."""
@@ -271,7 +219,7 @@ class _Decoder:
             cell = plain(column[row : row + 1])[0].as_py()
         text = "" if cell is None else tidy(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell))
         is_unasked = selection.column.spec is None and len(selection.places) > 1 and text
-        problem = _problem(text, selection, self._decimal_mark) + (f"; {_NAME_THE_COLUMNS}" if is_unasked else "")
+        problem = _problem(text, selection, self._decimal_mark) + (f"; {NAME_THE_COLUMNS}" if is_unasked else "")
         return self._request.refuse(number, self._table.names[place], problem)
 
 
@@ -287,6 +235,8 @@ def _problem(text: str, selection: _Selection, decimal_mark: str | None) -> str:
         return "the cell is empty"
     if text.startswith("[") and "..." in text:
         return f"{shown} was cut short when it was printed; save the arrays as lists, or as Parquet"
+    if text.startswith("="):
+        return f"{shown} is a formula that was never calculated; open the file in a spreadsheet, and save it"
     if selection.shape:
         size = " x ".join(map(str, selection.shape))
         return f"{shown} is not a list of {size} {'class names' if classes else 'numbers'} like the other rows"
@@ -295,4 +245,4 @@ def _problem(text: str, selection: _Selection, decimal_mark: str | None) -> str:
     if re.fullmatch(r"[-+]?\d+([.,'\s]\d+)+", text):
         mark = "comma" if decimal_mark == "," else "point"
         return f"{shown} cannot be read safely; write every number with a decimal {mark} and no thousands separator"
-    return f"{shown} is not a number"
+    return f"{shown} is not a number{selection.column.hint}"

@@ -1,4 +1,4 @@
-"""Rows of totals: their label says so, and their numbers are the sums or the means of the rows above."""
+"""Rows of totals: their label says so, and their numbers are the sums or the means of the other rows."""
 
 from collections.abc import Sequence
 
@@ -19,47 +19,58 @@ class TotalRows:
     """Follows one file. A mean counts only at its end, since "average" is also a common rating."""
 
     def __init__(self) -> None:
-        self._whole: Array | float = 0.0  # a count of rows, then the sum of each column
-        self._section: Array | float = 0.0  # the same since the last row of totals
+        self._whole: Array = np.zeros((2, 1))  # the count of numbers in each column, and their sum
+        self._section = self._whole  # the same since the last row of totals
+        self._first: Array | None = None  # the file's first row, if it is labelled as a sum
+        self._has_begun = False
 
-    def find(self, labels: Sequence[ArrowArray], numbers: Sequence[Array], bad: Array, *, is_last: bool) -> list[int]:
-        """`numbers` are vectors or matrices, with a row for each row of the batch."""
+    def find(self, labels: Sequence[ArrowArray], numbers: Array, *, is_last: bool) -> list[int]:
+        """The rows that sum up those above them. `numbers` is by column and row, with NaN for an unreadable cell."""
         texts = pa.concat_arrays([plain(column) for column in labels])
         labelled = matches(texts, _LABEL.format(f"{_SUMS}|{_MEANS}")).reshape(len(labels), -1).any(axis=0)
         candidates: list[int] = []
         if labelled.any():
+            bad = np.isnan(numbers).any(axis=0)
             sums = matches(texts, _LABEL.format(_SUMS)).reshape(len(labels), -1).any(axis=0)
             at_end = np.logical_and.accumulate((labelled | bad)[::-1])[::-1] & is_last
             candidates = np.flatnonzero((sums | (labelled & at_end)) & ~bad)[-_MOST_CANDIDATES:].tolist()
+            if sums[0] and not self._has_begun:
+                self._first = numbers[:, 0].copy()
+        self._has_begun = True
         found, start = [], 0
         for row in candidates:
-            self._add(numbers, bad, slice(start, row))
-            own = np.concatenate([np.atleast_1d(each[row]) for each in numbers]).astype(float)
-            start = row
+            self._add(numbers[:, start:row])
+            start, own = row, numbers[:, row]
             least = 1 if at_end[row] else 2  # a row may well repeat the one above it
             if any(_summarises(own, above, least, means=at_end[row]) for above in (self._whole, self._section)):
                 found.append(row)
-                self._section, start = 0.0, row + 1
-        self._add(numbers, bad, slice(start, None))
+                self._section, start = np.zeros((2, 1)), row + 1
+        self._add(numbers[:, start:])
         return found
 
-    def _add(self, numbers: Sequence[Array], bad: Array, rows: slice) -> None:
-        good = ~bad[rows]
-        parts = (each[rows] if good.all() else each[rows][good] for each in numbers)
-        with np.errstate(all="ignore"):
-            added = np.concatenate([[good.sum()], *(np.atleast_1d(each.sum(axis=0, dtype=float)) for each in parts)])
-            self._whole, self._section = self._whole + added, self._section + added
+    def first_is_total(self) -> bool:
+        """Once the whole file has been seen."""
+        if self._first is None:
+            return False
+        return _summarises(self._first, self._whole - [np.ones_like(self._first), self._first], 2, means=False)
+
+    @np.errstate(all="ignore")
+    def _add(self, numbers: Array) -> None:
+        """As a spreadsheet does, which passes over an empty cell but not the rest of its row."""
+        known = ~np.isnan(numbers)
+        added = np.array([known.sum(axis=1), numbers.sum(axis=1, where=known)])
+        self._whole, self._section = self._whole + added, self._section + added
 
 
-def _summarises(own: Array, above: Array | float, least: int, *, means: bool) -> bool:
-    if not isinstance(above, np.ndarray) or above[0] < least or not own.any():
+@np.errstate(all="ignore")
+def _summarises(own: Array, others: Array, least: int, *, means: bool) -> bool:
+    count, sums = others
+    if count.min() < least or not own.any():
         return False
-    count, sums = above[0], above[1:]
-    with np.errstate(all="ignore"):
-        # A total may be rounded, and so may its terms. A small whole number is taken to be exact.
-        scales = 10.0 ** np.arange(10)[:, None]
-        is_round = np.isclose(own * scales, np.rint(own * scales), rtol=1e-12, atol=0)
-        unit = np.where(is_round, 1 / scales, 0).max(axis=0)
-        slack = np.where(unit < 1, unit, np.minimum(1, 0.01 * np.abs(own))) / 2 + 1e-6 * np.abs(own)
-        is_sum = np.abs(own - sums) <= np.maximum(slack, np.minimum(slack * np.sqrt(count) * 2, 0.001 * np.abs(own)))
-        return bool((is_sum | (means & (np.abs(own - sums / count) <= slack))).all())
+    # A total may be rounded, and so may its terms. A small whole number is taken to be exact.
+    scales = 10.0 ** np.arange(10)[:, None]
+    is_round = np.isclose(own * scales, np.rint(own * scales), rtol=1e-12, atol=0)
+    unit = np.where(is_round, 1 / scales, 0).max(axis=0)
+    slack = np.where(unit < 1, unit, np.minimum(1, 0.01 * np.abs(own))) / 2 + 1e-6 * np.abs(own)
+    is_sum = np.abs(own - sums) <= np.maximum(slack, np.minimum(slack * np.sqrt(count) * 2, 0.001 * np.abs(own)))
+    return bool((is_sum | (means & (np.abs(own - sums / count) <= slack))).all())

@@ -95,6 +95,7 @@ class Batches:
                 self._most_elements = len(batch) // 2 * row_elements
                 continue
             self._note_warnings(answers, batch)
+            self._note_scored_padding(batch)
             totals = [(each.result.outputs["row_sum"], each.result.outputs["row_weight"]) for each in answers]
             if self._compares_outputs:
                 totals += compare_outputs(self._request.model.loss, *answers)
@@ -174,6 +175,13 @@ class Batches:
                     noted.add(code)
                     self._warned[code] += len(rows)
                     self._messages.setdefault(code, f"{model}{self._where(rows)}: {warning['message']}")
+
+    def _note_scored_padding(self, rows: Rows) -> None:
+        for model, sources in self._models:
+            if (place := model.first_scored_padding(self._inputs(rows, sources))) is not None:
+                problem = "its mask marks padding whose labels are not ignored, so the padding is scored too"
+                fix = f"set those labels to {model.loss.option('ignore_index')}, or save the rows unpadded"
+                self._messages.setdefault("scored_padding", f"{self._shard.where(rows, place)}: {problem}; {fix}")
 
     def _where(self, rows: Rows) -> str:
         return f"{f'the batch of {len(rows):,} rows from ' if len(rows) > 1 else ''}{self._shard.where(rows, 0)}"

@@ -1,6 +1,7 @@
 """Whether the prediction's columns are the classes that the labels mean."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from lossd.files.cells import meaning
@@ -9,14 +10,23 @@ from lossd.scoring.model import Model
 from lossd_client.errors import InvalidError, clip
 
 
-def check_classes(model: Model, names: Sequence[str], shape: tuple[int, ...] | None) -> None:
-    """`names` are the prediction's columns, and `shape` that of one of its rows. A slip shifts or swaps the classes."""
+def class_count(model: Model, shape: tuple[int, ...] | None) -> int | None:
+    """From the shape of one row of the prediction, if that has a number for each class."""
+    if not model.loss.chooses_a_class or not shape or shape == (1,):
+        return None
+    axis = -1 if model.classes_last else model.loss.class_axis(model.loss.prediction) or -1
+    return shape[axis - 1 if 0 < axis <= len(shape) else -1]
+
+
+def check_classes(model: Model, names: Sequence[str], count: int | None) -> None:
+    """`names` are the prediction's columns, and `count` its classes. A slip shifts or swaps the classes."""
     classes, loss = model.classes, model.loss
+    if count and len(set(names)) < len(names):
+        [(doubled, _)] = Counter(names).most_common(1)
+        raise InvalidError(f"the column {clip(doubled)} is listed for two classes", code="column")
     if not classes or loss.labels is None:
         return
-    if loss.chooses_a_class and shape and shape != (1,):
-        axis = -1 if model.classes_last else loss.class_axis(loss.prediction) or -1
-        count = shape[axis - 1 if 0 < axis <= len(shape) else -1]
+    if count:
         if count != len(classes):
             problem = f"--classes names {len(classes)} classes, but the prediction has {count}"
             raise InvalidError(f"{problem}; list them all, in its order", code="shape")
@@ -49,7 +59,7 @@ def _check_order(names: Sequence[str], classes: Sequence[str]) -> None:
 def _named_class(column: str, classes: Sequence[str]) -> int | None:
     """The class whose name, unless that is a number, stands in the column's as whole words. The longest wins."""
     words = _words(column)
-    found = (place for place, name in enumerate(classes) if isinstance(meaning(name), tuple) and _words(name) in words)
+    found = (place for place, name in enumerate(classes) if any(map(str.isalpha, name)) and _words(name) in words)
     return max(found, key=lambda place: len(classes[place]), default=None)
 
 

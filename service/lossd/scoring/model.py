@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossd.scoring.declared_loss import DeclaredLoss
-from lossd.scoring.network import Network
+from lossd.scoring.network import MASK, Network
 from lossd.scoring.rows import like
 from lossd_client import Result
 from lossd_client.client import Methods
@@ -86,6 +86,14 @@ class Model:
         options["dtype"] = self.dtype or (None if self.loss.entry["framework"] or network else "float64")
         result = engine.compute(self.loss.name, tensors, self.loss.params, row_totals=True, **options)
         return Answer(result, [*warnings, *result.warnings], tensors)
+
+    def first_scored_padding(self, rows: Mapping[str, WireTensor]) -> int | None:
+        """The first row in which a next-token loss would count a position that the network's mask hides."""
+        labels = next((name for name, each in self.loss.inputs.items() if each["shifted"] and name in rows), None)
+        if labels is None or MASK not in rows or values(rows[MASK]).shape != values(rows[labels]).shape:
+            return None
+        scored = (values(rows[MASK]) == 0) & (values(rows[labels]) != self.loss.option("ignore_index"))
+        return int(np.nonzero(scored)[0][0]) if scored.any() else None
 
     @property
     def _padded_length(self) -> int | None:

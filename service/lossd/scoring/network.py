@@ -13,7 +13,7 @@ from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import WireTensor, values
 
 # The names under which transformers exports these two inputs.
-_MASK, _POSITIONS = "attention_mask", "position_ids"
+MASK, _POSITIONS = "attention_mask", "position_ids"
 _BATCH_ROWS = 256
 _BATCH_TOKENS = 512  # each may get a logit for every word of a vocabulary
 
@@ -45,7 +45,7 @@ class Network:
     def inputs(self) -> dict[str, bool]:
         """Whether each is required. A mask and positions can be made."""
         ports = self.description["inputs"]
-        return {name: name not in (_MASK, _POSITIONS) or set(ports) <= {_MASK, _POSITIONS} for name in ports}
+        return {name: name not in (MASK, _POSITIONS) or set(ports) <= {MASK, _POSITIONS} for name in ports}
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -86,8 +86,8 @@ class Network:
         if missing := [name for name in ports if name not in inputs]:
             tokens = self._tokens(inputs)
             shape = (values(next(iter(inputs.values()))) if tokens is None else tokens).shape[:2]
-            mask = values(inputs[_MASK]) != 0 if _MASK in inputs else np.ones(shape, np.bool_)
-            made = {_MASK: mask, _POSITIONS: (mask.cumsum(-1) - 1).clip(0)}
+            mask = values(inputs[MASK]) != 0 if MASK in inputs else np.ones(shape, np.bool_)
+            made = {MASK: mask, _POSITIONS: (mask.cumsum(-1) - 1).clip(0)}
         return {**inputs, **{name: made[name].astype(DTYPES[ports[name]["dtype"]]) for name in missing}}
 
     def _tokens(self, tensors: Mapping[str, WireTensor]) -> Array | None:

@@ -84,5 +84,7 @@ def _column(model: Model, name: str, spec: str) -> Column:
         return column
     if name == model.loss.labels and model.classes:
         return replace(column, classes=model.classes, ignored=model.loss.option("ignore_index"))
+    if name == model.loss.labels and model.loss.content(name) in ("class_ids", "signs", "probabilities"):
+        column = replace(column, hint="; if the labels are names, list them with --classes")
     # Class ids are places among the columns. Names are checked against the columns, and so allow any numbers.
     return replace(column, allow_gaps=bool(model.classes) or not model.loss.chooses_a_class)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lossd.files import check_same_order, read_ahead
+from lossd.files import read_ahead
 from lossd.files.arrow import from_numpy, to_numpy
 from lossd.files.blocks import ArrowArray
 from lossd.files.cells import distinct
-from lossd.files.columns import numbers_of
+from lossd.files.columns import check_same_columns, numbers_of
 from lossd.scoring.batches import Batches, RowTotals
-from lossd.scoring.class_columns import check_classes
+from lossd.scoring.class_columns import check_classes, class_count
 from lossd.scoring.request import WEIGHT, ScoreRequest
 from lossd.scoring.rows import Rows
 from lossd.scoring.shards import Shard
@@ -32,6 +32,8 @@ def scan(
     """Each row's loss is written to `part`, and `progress` is told the fraction done."""
     tally = Tally(request)
     least_rows = request.batch_size or (_NETWORK_BLOCK_ROWS if any(each.network for each in request.models) else 1)
+    if warning := shard.check_alignment():
+        tally.warnings["key_order"] = warning
     with ExitStack() as opened:
         batches = Batches(engine, request, shard)
         if part:
@@ -48,25 +50,32 @@ def scan(
             if part:
                 writer.write(scored)
             progress(block.progress)
-    tally.warnings = batches.warnings()
+    tally.warnings |= batches.warnings()
     return tally
 
 
 def _check_columns(request: ScoreRequest, shard: Shard, row: Rows, tally: Tally) -> None:
     columns = {name: column for source in shard.sources for name, column in source.columns.items()}
     [(_, row)] = row.by_shape()
+    file = shard.locate(row, 0)[0]
+    widths = {name: f"{len(names)} columns" for name, names in row.names.items()}
     try:
         for model, sources in zip(request.models, request.sources, strict=True):
             own = {name: source for name, source in sources.items() if not model.feeds_network(name)}
-            unlisted = {name: row.names[source] for name, source in own.items() if not columns[source].is_listed}
-            check_same_order(unlisted)
-            names = row.names[own[model.loss.prediction]] if model.loss.prediction in own else ()
-            check_classes(model, names, model.predicted_shape({name: row.tensors[x] for name, x in own.items()}))
-            are_places = model.loss.chooses_a_class and not model.classes and model.loss.prediction in unlisted
-            if are_places and (numbers_of(names) or [0])[0] == 1:
+            listed = [name for name, source in own.items() if columns[source].is_listed]
+            check_same_columns({name: row.names[source] for name, source in own.items()}, listed)
+            prediction = own.get(model.loss.prediction)
+            names = row.names[prediction] if prediction else ()
+            count = class_count(model, model.predicted_shape({name: row.tensors[x] for name, x in own.items()}))
+            check_classes(model, names, count)
+            if prediction and count:
+                widths[prediction] = f"{count} classes"
+            are_places = model.loss.chooses_a_class and not model.classes and model.loss.prediction not in listed
+            if are_places and len(names) > 1 and (numbers_of(names) or [0])[0] == 1:
                 tally.first_class_column = names[0]
     except InvalidError as error:
-        raise InvalidError(f"{shard.locate(row, 0)[0]}: {error}", code=error.code) from None
+        raise InvalidError(f"{file}: {error}", code=error.code) from None
+    tally.check_widths({name: (width, file) for name, width in widths.items()})
 
 
 def _score(request: ScoreRequest, batches: Batches, shard: Shard, block: Rows) -> Scored:

@@ -11,6 +11,9 @@ import numpy as np
 
 from lossd import files
 from lossd.files import Column
+from lossd.files.alignment import check_alignment
+from lossd.files.columns import refuse_whole_and_part
+from lossd.files.formats import has_columns
 from lossd.scoring.rows import ROW_BITS, Rows
 from lossd_client.errors import InvalidError, clip
 
@@ -28,6 +31,7 @@ class Source:
 
     @classmethod
     def of(cls, name: str, paths: Sequence[Path], columns: Mapping[str, Column]) -> "Source":
+        refuse_whole_and_part(Path(name), columns.values())
         return cls(name, paths, [str(path) for path in paths], columns)
 
     def read(self, place: int, skip_bad: bool, least_rows: int) -> Generator[Rows, None, None]:
@@ -74,6 +78,11 @@ class Shard:
         spec = name and self.sources[found].columns[name].spec
         return f"{file}, row {row}" + (f", column {clip(spec)}" if spec else "")
 
+    def check_alignment(self) -> str | None:
+        """Of rows that are matched by position. The result is a warning, if any."""
+        named = [(Path(each.paths[0] if len(each.paths) == 1 else each.name), each.columns) for each in self.sources]
+        return check_alignment(named, row_count_is_known=False) if self.key is None else None
+
     def read(self, skip_bad: bool, least_rows: int) -> Generator[Rows, None, None]:
         with ExitStack() as opened:
             keyed = {} if self.key is None else {KEY: Column(self.key, as_text=True)}
@@ -82,9 +91,7 @@ class Shard:
                 opened.enter_context(closing(source.read(place, skip_bad, least_rows)))
                 for place, source in enumerate(sources)
             ]
-            if self.key is None:
-                files.check_alignment([(Path(x.paths[0] if len(x.paths) == 1 else x.name), x.columns) for x in sources])
-            else:
+            if self.key is not None:
                 from lossd.scoring.join import in_one_order  # DuckDB is slow to import
 
                 streams = opened.enter_context(in_one_order(sources, streams))
@@ -129,11 +136,9 @@ def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str
             (common if [path] == paths else beside.setdefault(path, {}))[name] = replace(column, spec=spec)
         else:
             common[name] = column
-    if common and not paths:
-        wanted = clip(next(iter(common.values())).spec)
-        raise InvalidError(
-            f"there is no file to take the column {wanted} from; name one after the loss, or as FILE:{wanted}"
-        )
+    for name in () if paths else list(common):
+        column = common.pop(name)
+        beside[_file_with(column, list(beside))][name] = column
     if paths and not common:
         raise InvalidError(f"no column of {paths[0]} is used; name one, as in target=COLUMN")
     others = [Source.of(str(path), files.files_in(path), own) for path, own in beside.items()]
@@ -148,6 +153,17 @@ def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str
         problem = f"the rows of {others[0].name} can line up with one file, but not with {len(paths)}"
         raise InvalidError(f"{problem}; match them with --join, or use --constant if it is the same for every row")
     return [Shard([Source.of(str(path), [path], common), *others]) for path in paths] or [Shard(others)]
+
+
+def _file_with(column: Column, paths: Sequence[Path]) -> Path:
+    """Where no file follows the loss, a column is that of the one file that has it."""
+    found, wanted = [path for path in paths if has_columns(files.files_in(path)[0], column)], clip(column.spec)
+    if len(found) > 1:
+        raise InvalidError(f"{found[0]} and {found[1]} both have the column {wanted}; name one, as FILE:{wanted}")
+    if not found:
+        problem = f"there is no file to take the column {wanted} from"
+        raise InvalidError(f"{problem}; name one after the loss, or as FILE:{wanted}")
+    return found[0]
 
 
 def _refuse_repeats(paths: Sequence[Path]) -> None:

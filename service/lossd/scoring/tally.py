@@ -14,6 +14,7 @@ from lossd.scoring.rows import Rows
 from lossd.scoring.shards import Shard
 from lossd.scoring.totals import Group, Totals
 from lossd.scoring.worst import Worst
+from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import FLOATS, Array
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import values
@@ -79,6 +80,14 @@ class Tally:
         self.has_negative_loss = False
         self.first_class_column: str | None = None  # if the classes' columns are numbered from 1
         self.has_class_zero = False
+        self._widths: dict[str, tuple[str, str]] = {}
+
+    def check_widths(self, widths: Mapping[str, tuple[str, str]]) -> None:
+        """Each input's number of columns or classes, and the file that has it. All files must agree."""
+        for name, (width, file) in widths.items():
+            known, first = self._widths.setdefault(name, (width, file))
+            if known != width:
+                raise InvalidError(f"{name} has {known} in {first}, but {width} in {file}", code="column")
 
     def add(self, scored: Scored, request: ScoreRequest) -> None:
         _merge(self.whole, _totals(scored, None, [()]))
@@ -103,6 +112,7 @@ class Tally:
             self.distribution.add(losses)
 
     def merge(self, other: "Tally") -> None:
+        self.check_widths(other._widths)
         _merge(self.whole, other.whole)
         _merge(self.groups, other.groups)
         self.worst.merge(other.worst)

@@ -1,12 +1,11 @@
-"""JSON Lines and JSON documents as tables. Their cells come as text, which is then read as that of a CSV file is."""
+"""JSON Lines as a table. Its cells come as text, which is then read as that of a CSV file is."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import duckdb
@@ -18,7 +17,6 @@ from lossd.files.blocks import Batch, ReadRequest, Table
 from lossd.files.columns import Header
 from lossd.files.delimited import MAX_LINE_BYTES, open_text, read_head
 from lossd_client.errors import InvalidError, UnreadableError, clip
-from lossd_client.wire.tensors import read_tensor, values
 
 _Keys: TypeAlias = tuple[str, ...]  # the way to a value in nested objects
 
@@ -65,7 +63,7 @@ def open_json_lines(request: ReadRequest, location: Path) -> Iterator[Table]:
         lines = read_head(file, request.path)
         block_rows = request.block_rows(sum(map(len, lines)) / max(len(lines), 1) / 10)
         _find_keys(lines, found)
-        if not _has_all(found, request):
+        if not asked_for([".".join(keys) for keys in found], request):
             _find_keys(file.readlines(_HEAD_CHARACTERS), found)
     if not found:
         raise UnreadableError(f"{request.path} is not JSON Lines; write one JSON object on each line")
@@ -74,84 +72,12 @@ def open_json_lines(request: ReadRequest, location: Path) -> Iterator[Table]:
     yield Table([".".join(keys) for keys in paths], batches, labels=labels)
 
 
-@contextmanager
-def open_json(request: ReadRequest, location: Path) -> Iterator[Table]:
-    """A document holds a list of rows, or an object of columns. Either is read whole, and then as JSON Lines."""
-    with open_text(location) as file:
-        if sum(_is_object(line) for line in read_head(file, request.path)[:8]) > 1:
-            document = None
-        else:
-            file.seek(0)
-            document = load(file.read(), request.path)
-    with TemporaryDirectory(prefix="lossd-") as folder:
-        if document is not None:
-            location = Path(folder, "rows.jsonl")
-            with location.open("w", encoding="ascii") as file:
-                file.writelines(f"{json.dumps(row)}\n" for row in _rows(document, request))
-        with open_json_lines(request, location) as table:
-            yield table
-
-
-def load(text: str, path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(named := dict(pairs)) < len(pairs):
-            raise UnreadableError(f"{path} has an object with a key twice")
-        return named
-
-    try:
-        # A number too large for a float stays text, so that it cannot pass for infinity.
-        return json.loads(text, object_pairs_hook=without_repeats, parse_float=_finite_or_text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UnreadableError(f"{path} is not JSON: {clip(error, 100)}") from None
-
-
-def _finite_or_text(text: str) -> float | str:
-    return text if abs(number := float(text)) == float("inf") else number
-
-
-def _rows(document: Any, request: ReadRequest) -> list[Any]:
-    if isinstance(document, list) or _is_tensor(document):
-        return [row if isinstance(row, dict) else {"value": row} for row in _cells(document, request) or ()]
-    if not isinstance(document, dict):
-        raise UnreadableError(f"{request.path} holds no rows; write a list, or an object with a list for each column")
-    everything = dict(_leaves(document, lambda value: _cells(value, request) is not None))
-    names = {".".join(keys): keys for keys in everything}
-    asked = _asked(list(names), request) or list(names)
-    columns = {name: _cells(everything[names[name]], request) for name in asked}
-    if all(cells is None for cells in columns.values()):
-        return [document]
-    if len({None if cells is None else len(cells) for cells in columns.values()}) > 1:
-        listed = ", ".join(f"{clip(name)} has {len(cells or ())}" for name, cells in list(columns.items())[:5])
-        problem = f"{request.path}: every column needs one entry for each row, but {listed}"
-        raise InvalidError(f"{problem}; if the file is one row, name it .jsonl", code="shape")
-    return [
-        dict(zip(columns, row, strict=True)) for row in zip(*(each or () for each in columns.values()), strict=True)
-    ]
-
-
-def _cells(value: Any, request: ReadRequest) -> list[Any] | None:
-    """Of a list, a tensor object, or a column as pandas writes it: an object keyed by the rows' numbers."""
-    if _is_tensor(value):
-        value = values(read_tensor(value, request.path.name)).tolist()
-    if isinstance(value, dict) and value and list(value) == [str(row) for row in range(len(value))]:
-        return list(value.values())
-    return value if isinstance(value, list) else None
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"dtype", "shape", "data"}
-
-
-def _is_object(line: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        return line.startswith("{") and isinstance(json.loads(line), dict)
-    return False
-
-
-def _leaves(record: dict[str, Any], is_leaf: Any = None, parent: _Keys = ()) -> Iterator[tuple[_Keys, Any]]:
+def leaves(
+    record: dict[str, Any], is_leaf: Callable[[Any], bool] = lambda _: False, parent: _Keys = ()
+) -> Iterator[tuple[_Keys, Any]]:
     for key, value in record.items():
-        if isinstance(value, dict) and not (is_leaf and is_leaf(value)):
-            yield from _leaves(value, is_leaf, (*parent, key))
+        if isinstance(value, dict) and not is_leaf(value):
+            yield from leaves(value, is_leaf, (*parent, key))
         else:
             yield (*parent, key), value
 
@@ -160,15 +86,11 @@ def _find_keys(lines: Sequence[str], found: dict[_Keys, Any]) -> None:
     for line in lines:
         with suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line), dict):
-                for keys, value in _leaves(record):
+                for keys, value in leaves(record):
                     found.setdefault(keys, value)
 
 
-def _has_all(found: dict[_Keys, Any], request: ReadRequest) -> bool:
-    return bool(_asked([".".join(keys) for keys in found], request))
-
-
-def _asked(names: list[str], request: ReadRequest) -> list[str]:
+def asked_for(names: list[str], request: ReadRequest) -> list[str]:
     """The names of the columns asked for, or none unless all are there."""
     try:
         return [names[place] for spec in request.specs for place in Header(names).find(spec, request.path)]
