@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.networks.test_onnxruntime import DET
+
 DEFINITION = {"inputs": {"x": {"shape": [2]}}, "layers": [{"name": "dense", "type": "dense", "units": 3}]}
 
 
@@ -32,6 +34,12 @@ def test_a_network_from_put_to_delete(cli, server, name, definition, tmp_path, r
     assert json.loads(network("show", name, "--json"))["versions"] == [2]
     network("delete", name)
     assert name not in network("list", "--json")
+
+
+def test_a_model_is_known_by_its_contents_and_shown_with_its_runtime(cli, tmp_path):
+    (tmp_path / "det.model").write_bytes(DET)
+    for arguments in (["put", "det", tmp_path / "det.model"], ["show", "det"]):
+        assert "onnxruntime runs it, forward only" in cli("network", *arguments).out
 
 
 def test_show_spells_out_a_list_of_losses(cli, definition):

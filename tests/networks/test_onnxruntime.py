@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper, parser
 
-from lossd.limits import Deadline, under
+from lossd.limits import Cost, Deadline, under
+from lossd.networks.execution import planner
 from lossd.networks.onnx_runtime.pool import pool
 from lossd_client.errors import InvalidError, LimitError, LossdError
 
@@ -107,6 +108,29 @@ def test_zip_map_is_a_matrix_and_text_labels_are_indices(networks, attributes, k
         "loss": "keras.SparseCategoricalCrossentropy",
     }
     assert networks.evaluate("classifier", request).run()["metrics"] == {"accuracy": 0.5}
+
+
+def test_labels_sent_where_positions_are_due_are_pointed_out(networks):
+    text = """(float[N, 1] x) => (int64[N] label, float[N, 3] scores) {
+        label, scores = ai.onnx.ml.LinearClassifier <coefficients = [0.0, 1.0, 2.0], intercepts = [0.0, 0.0, 0.0],
+            classlabels_ints = [1, 2, 3]> (x) }"""
+    outputs = networks.put_onnx("from-one", model(text)).run()["outputs"]
+    assert (outputs["scores"]["classes"], "classes" in outputs["label"]) == ([1, 2, 3], False)
+
+    def warnings(*target):
+        request = {"inputs": {"x": [[1], [2]]}, "targets": {"target": target}, "loss": "cross_entropy"}
+        return [each["code"] for each in networks.evaluate("from-one", request).run()["warnings"]]
+
+    assert (warnings(0, 2), warnings(1, 2)) == ([], ["class_labels"])
+    with pytest.raises(InvalidError, match=r"its position, from 0, among the model's classes \[1, 2, 3\]"):
+        warnings(1, 3)
+
+
+def test_a_shape_that_is_costly_to_find_is_left_to_onnxruntime(networks, monkeypatch):
+    monkeypatch.setattr(planner, "_LOOKAHEAD", Cost(memory=1, work=1))
+    networks.put_onnx("boxes", model("(float[N] x) => (int64[1, K] y) { z = Relu(x)  y = NonZero(z) }")).run()
+    reply = networks.forward("boxes", {"inputs": {"x": [-1, 2]}}).run()
+    assert (reply["runtime"], reply["outputs"]["y"].tolist()) == ("onnxruntime", [[1]])
 
 
 def test_unsigned_integers_and_sequences_come_back_as_tensors(networks):

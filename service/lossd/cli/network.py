@@ -14,6 +14,8 @@ from lossd_client.errors import clip
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
 
+_ONNX_START = b"\x08"  # the tag of a model's first field
+
 commands = typer.Typer(help="Store networks, and move their weights in and out.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The network's name.")]
@@ -25,7 +27,7 @@ BaseVersion = Annotated[int | None, typer.Option(help="Refuse unless this is the
 @commands.command()
 def put(
     name: Name,
-    file: Annotated[Path, typer.Argument(help="A JSON definition, or a model whose name ends in .onnx.")],
+    file: Annotated[Path, typer.Argument(help="A JSON definition, or an ONNX model.")],
     base_version: BaseVersion = None,
     url: Url = None,
     store: Store = None,
@@ -41,12 +43,14 @@ def put(
       lossd network put resnet model.onnx
     """
     definition: Document | bytes
-    if file.suffix.lower() == ".onnx":
+    with file.open("rb") as opened:
+        body = None if file.suffix.lower() == ".onnx" or opened.peek(1)[:1] == _ONNX_START else opened.read()
+    if body is None:
         from lossd.networks.onnx_import import read_model_file
 
         definition = read_model_file(file)
     else:
-        definition = json_form.decode(file.read_bytes(), f"{file.name}, not being named .onnx,")
+        definition = json_form.decode(body, f"{file.name}, not being an ONNX model,")
     with common.connect(url, store) as client:
         reply = client.put_network(name, definition, base_version=base_version)
     stored = f"stored {name} as version {reply['version']}, with {reply['parameter_count']:,} parameters"

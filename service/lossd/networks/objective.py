@@ -9,8 +9,9 @@ from torch import Tensor
 from lossd.limits import Cost, Limits, checkpoint
 from lossd.networks.loss_choice import LossChoice, Losses, WeightedLoss
 from lossd.networks.operators import Spec
+from lossd.networks.output_choice import Fields
 from lossd.networks.stored import Structure
-from lossd.networks.terms import Fields, LossOptions, LossResult, Targets, Term, make_term, set_loss
+from lossd.networks.terms import LossOptions, LossResult, Targets, Term, make_term, set_loss
 from lossd.spec import InputWarning
 from lossd_client.errors import InvalidError
 

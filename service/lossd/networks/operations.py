@@ -1,5 +1,6 @@
 """Every operation on stored networks."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -135,7 +136,8 @@ class Networks:
             manifest = Manifest(network.manifest.source, network.manifest.parameter_count, "weights", dtype)
 
             def run() -> Document:
-                warnings = not_finite(weights, "the weight ")
+                masks = {key: weights[key][weights[key] != -math.inf] for key in network.graph.buffers}
+                warnings = not_finite(weights | masks, "the weight ")
                 for key in filter(given.__contains__, weights):
                     warnings = warnings or rounded(values(given[key]), weights[key], key, "declare its dtype")
                 version = network.write_next(manifest, {"weights": weights})

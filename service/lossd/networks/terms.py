@@ -1,10 +1,10 @@
 """One loss on a network's outputs. It runs as any other call of that loss does, checks and warnings included."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
 from lossd.engine.requests import params_model
 from lossd.limits import Cost, Limits
-from lossd.networks.graph import Graph, holds_floats
+from lossd.networks.class_labels import labels_for_positions, positions_are_due
 from lossd.networks.loss_choice import LossChoice
 from lossd.networks.metrics import count_correct
 from lossd.networks.operators import Spec
 from lossd.networks.operators.spec import type_name
+from lossd.networks.output_choice import Fields, loss_output, prediction_outputs
 from lossd.networks.passes import Upstream, given_upstream, not_finite, read_upstream
 from lossd.networks.stored import Structure
 from lossd.spec import InputWarning, Option, Terms
@@ -54,13 +55,6 @@ class LossResult:
     warnings: list[InputWarning] = field(default_factory=list)
 
 
-class Fields(NamedTuple):
-    """Where a loss and its targets stand in the request."""
-
-    loss: str = "loss"
-    targets: str = "targets"
-
-
 class Term(Protocol):
     @property
     def name(self) -> str | None: ...
@@ -83,7 +77,7 @@ class Term(Protocol):
 
 def make_term(structure: Structure, choice: LossChoice, at: Fields, limits: Limits) -> Term:
     if choice.name is None:
-        return _OutputAsLoss(_loss_output(structure, choice, at), at)
+        return _OutputAsLoss(loss_output(structure, choice, at), at)
     try:
         loss = find(choice.name)
     except NotFoundError as error:
@@ -91,7 +85,9 @@ def make_term(structure: Structure, choice: LossChoice, at: Fields, limits: Limi
     if loss.outputs[0] != "loss":
         raise InvalidError(f"{choice.name} is not a loss; use it as a layer", f"{at.loss}.name", "param")
     params = vars(parse(params_model(loss), choice.params, f"{at.loss}.params"))
-    return _NamedLoss(loss, choice.params, params, _predictions(structure, loss, choice.output, at), at, limits)
+    predictions = prediction_outputs(structure, loss, choice.output, at)
+    classes = structure.classes.get(predictions.get(loss.prediction, ""), [])
+    return _NamedLoss(loss, choice.params, params, predictions, classes, at, limits)
 
 
 @dataclass(frozen=True)
@@ -100,6 +96,7 @@ class _NamedLoss:
     given_params: Mapping[str, Any]
     params: Mapping[str, Any]
     predictions: dict[str, str]  # the network's value for each of these inputs of the loss
+    classes: Sequence[Any]  # the model's own labels for the prediction's columns, if it has any
     at: Fields
     limits: Limits
 
@@ -153,6 +150,7 @@ class _NamedLoss:
             reply = answer(call)
         upstream = [(self.predictions[name], to_torch(grad, first.device)) for name, grad in reply.pop("grads").items()]
         result = LossResult(reply, upstream, [InputWarning(**warning) for warning in reply.pop("warnings")])
+        result.warnings += labels_for_positions(call, self.classes)
         if not self._has_reduction:
             _take_mean(result, to_torch(reply["outputs"]["loss"]), options)
         set_loss(result, reply["outputs"]["loss"], NUMPY_DTYPES[first.dtype])
@@ -202,6 +200,8 @@ class _NamedLoss:
                 raise type(error)(message, f"{self.at.loss}.output", error.code, error.index) from None
             elif section == "inputs":
                 error.field = f"{self.at.targets}.{name}"
+                if self.classes and error.code == "out_of_range":
+                    error.args = (f"{error}; {positions_are_due(self.classes)}",)
             raise
 
 
@@ -266,36 +266,3 @@ def _require_floats(name: str, spec: Spec, at: Fields) -> None:
     if not spec.dtype.is_floating_point:
         problem = f"the output {clip(name)} is {type_name(spec.dtype)}, but a loss needs floats"
         raise DTypeError(problem, f"{at.loss}.output")
-
-
-def _predictions(structure: Structure, loss: Loss, output: str | dict[str, str] | None, at: Fields) -> dict[str, str]:
-    able = [name for name, each in loss.inputs.items() if each.role.differentiable]
-    chosen = (
-        output
-        if output and isinstance(output, dict)
-        else {loss.prediction: output or _only_output(structure.graph, at)}
-    )
-    for name, value in chosen.items():
-        if name not in able:
-            problem = f"{clip(name)} is not an input of {loss.name} that a network can give; {suggest(name, able)}"
-            raise InvalidError(problem, f"{at.loss}.output", "param")
-        structure.check_value(str(value), f"{at.loss}.output")
-    return {name: str(chosen[name]) for name in able if name in chosen}
-
-
-def _only_output(graph: Graph, at: Fields) -> str:
-    """A classifier's labels beside its probabilities leave no choice, as a loss needs floats."""
-    floats = [name for name, port in graph.outputs.items() if holds_floats(port)] or list(graph.outputs)
-    if len(floats) > 1:
-        problem = f"the network has several outputs, so {at.loss}.output must name one; {suggest('', floats)}"
-        raise InvalidError(problem, f"{at.loss}.output", "param")
-    return floats[0]
-
-
-def _loss_output(structure: Structure, choice: LossChoice, at: Fields) -> str:
-    scalars = [name for name, port in structure.graph.outputs.items() if port.shape == ()]
-    output = choice.output or (scalars[0] if len(scalars) == 1 else None)
-    if choice.params or not isinstance(output, str):
-        raise InvalidError('the network has no loss; give one, as in "loss": {"name": "mse_loss"}', at.loss, "param")
-    structure.check_value(output, f"{at.loss}.output")
-    return output

@@ -20,7 +20,7 @@ from lossd_client.wire.json_form import Document
 
 # The attributes in which classifiers, ZipMap and encoders list their labels.
 _TEXT_LABELS = ("classlabels_strings", "values_strings", "cats_strings")
-_INTEGER_LABELS = ("classlabels_int64s",)
+_INTEGER_LABELS = ("classlabels_int64s", "classlabels_ints")
 _AS_INT64 = (TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
 
 
@@ -81,6 +81,8 @@ def _for_onnxruntime(model: ModelProto, obstacle: str) -> Upload:
             classes[output.name] = _bypass_zip_map(graph, output, producers)
         elif output.type.tensor_type.elem_type == TensorProto.STRING:
             classes[output.name] = _text_labels(output.name, producers, texts)
+        elif labels := _column_labels(output, producers):
+            classes[output.name] = labels
     outputs = {read_name(each.name): _output_port(each) for each in graph.output}
     require(
         "__metadata__" not in inputs | outputs, "the name __metadata__ is reserved by the safetensors format", "graph"
@@ -126,10 +128,17 @@ def _bypass_zip_map(graph: GraphProto, output: ValueInfoProto, producers: Mappin
     if source is None or source.op_type != "ZipMap" or len(source.input) != 1:
         raise InvalidError(f"the output {clip(output.name)} holds maps that no ZipMap makes", code="unsupported")
     labels = _labels(source)
-    producers[output.name].CopyFrom(helper.make_node("Identity", source.input, [output.name]))
+    producers[output.name].CopyFrom(helper.make_node("Cast", source.input, [output.name], to=TensorProto.FLOAT))
     for declared in (output, *(each for each in graph.value_info if each.name == output.name)):
         declared.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, len(labels)]))
     return labels
+
+
+def _column_labels(output: ValueInfoProto, producers: Mapping[str, NodeProto]) -> list[Any]:
+    """The classes of a classifier's scores, where it was exported without ZipMap."""
+    classifiers = (node for node in _upstream_nodes(output.name, producers) if node.op_type.endswith("Classifier"))
+    labels = next(map(_labels, classifiers), [])
+    return labels if (read_shape(output) or ())[1:] == (len(labels),) else []
 
 
 def _text_labels(name: str, producers: Mapping[str, NodeProto], texts: Mapping[str, Sequence[bytes]]) -> list[Any]:

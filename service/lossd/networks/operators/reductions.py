@@ -67,7 +67,7 @@ def _reduce(
 
 # Each with the number of copies of its input that it makes.
 _REDUCERS: dict[str, tuple[Reducer, int]] = {
-    "ReduceL1": (lambda x, axes: _sum(x.abs(), axes), 1),
+    "ReduceL1": (lambda x, axes: _sum(x.abs() if x.dtype.is_signed else x, axes), 1),
     "ReduceL2": (lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, keepdim=True), 0),
     "ReduceLogSum": (lambda x, axes: _sum(_real(x), axes).log(), 0),
     "ReduceLogSumExp": (lambda x, axes: _real(x).logsumexp(axes, keepdim=True), 2),

@@ -1,0 +1,25 @@
+"""A scikit-learn model has labels of its own, such as 1 to 3, while a loss takes the positions of classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lossd.engine.call import Call
+from lossd.spec import Content, InputWarning
+from lossd_client.errors import clip
+
+
+def positions_are_due(classes: Sequence[Any]) -> str:
+    return f"give each label as its position, from 0, among the model's classes {clip(list(classes[:20]))}"
+
+
+def labels_for_positions(call: Call, classes: Sequence[Any]) -> list[InputWarning]:
+    """Warn of targets that are valid as positions, but are all labels too, and as such name other classes."""
+    for name, role in call.roles.items():
+        if classes and role.content is Content.CLASS_IDS:
+            given = np.unique(call.inputs[name]).tolist()
+            if set(given) <= set(classes) and any(classes.index(label) != label for label in given):
+                message = f"{name} is read as positions, but looks like labels; {positions_are_due(classes)}"
+                return [InputWarning("class_labels", message)]
+    return []
