@@ -10,6 +10,7 @@ import torch
 from onnx import TensorProto
 
 from lossd.limits import Deadline, Limits, under
+from lossd.networks.operators import OPERATORS
 from lossd_client.errors import InvalidError, LimitError, LossdError
 from tests.graph.operator_cases import case, floats, reals
 from tests.graph.random_graphs import TRIALS
@@ -134,6 +135,11 @@ def test_a_backward_pass_stops_at_the_deadline(use):
     y = Imported(use.model()).run(inputs, gradients=True).outputs["y0"]
     with under(Deadline(1, time.monotonic() - 2)), pytest.raises(LimitError, match="LOSSD_COMPUTE_TIMEOUT"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("op", sorted(op for op in OPERATORS if op.startswith("Reduce")))
+def test_a_reduction_of_booleans_runs(op):
+    assert run([node(op, ["x"], ["y"])], {"x": np.array([True, False])}).shape == (1,)
 
 
 def test_deep_nesting_is_refused():

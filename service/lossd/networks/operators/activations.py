@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lossd.networks.operators.registry import Flag, Floats, KnownNumber, Numbers, Operation, RunContext, operator
-from lossd.networks.operators.spec import require, require_broadcast_to, same_type
+from lossd.networks.operators.spec import LANE_WORK, require, require_broadcast_to, same_type
 
 _TRANSCENDENTAL_WORK = 60  # for each element
 
@@ -127,7 +127,7 @@ def _softmax(
     return Operation(
         lambda x: function(x.flatten(axis), axis).reshape(x.shape) if flatten else function(x, axis),
         x,
-        (_TRANSCENDENTAL_WORK + 30 * copies) * x.extent,
+        (_TRANSCENDENTAL_WORK + 30 * copies) * x.extent + LANE_WORK * x.resized(axis, 1).extent,
         scratch=copies * x.extent * max(x.dtype.itemsize, 4),
     )
 

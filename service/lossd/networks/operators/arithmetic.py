@@ -42,7 +42,7 @@ def _bitwise(function: Binary, a: Indices, b: Indices) -> Operation:
 def _folded(function: Binary, *operands: Numbers) -> Operation:
     result = _joined(*operands)
     partial_results = max(len(operands) - 2, 0)
-    work = 30 * partial_results * result.extent
+    work = 30 * len(operands) * result.extent
     return Operation(lambda *tensors: reduce(function, tensors), result, work, scratch=partial_results * result.nbytes)
 
 

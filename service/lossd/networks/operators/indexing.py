@@ -23,6 +23,7 @@ Reduction = Literal["none", "add", "mul", "max", "min"]
 
 _TORCH_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _INDEX_BYTES = 32  # for each index, to widen, check and wrap it
+_INDEX_WORK = 150  # likewise, and to write where it points
 
 
 @operator("Slice")
@@ -97,6 +98,7 @@ def scatter_elements(
     return Operation(
         lambda x, indices, updates: _scatter(x, axis, checked_indices(indices, x.shape[axis]), updates, reduction),
         x,
+        _INDEX_WORK * indices.extent,
         scratch=_INDEX_BYTES * indices.extent,
     )
 
@@ -142,7 +144,8 @@ def scatter_nd(x: Spec, indices: Indices, updates: Spec, *, reduction: Reduction
         numbers = _row_numbers(indices, addressed).reshape(count, 1).expand(count, width)
         return _scatter(x.reshape(rows, width), 0, numbers, updates.reshape(count, width), reduction).reshape(x.shape)
 
-    return Operation(kernel, x, scratch=x.nbytes + updates.nbytes + _INDEX_BYTES * indices.extent)
+    work = _INDEX_WORK * (indices.extent + updates.extent)
+    return Operation(kernel, x, work, scratch=x.nbytes + updates.nbytes + _INDEX_BYTES * indices.extent)
 
 
 @operator("OneHot")
@@ -157,7 +160,8 @@ def one_hot(indices: Numbers, depth: KnownNumber, values: Spec, *, axis: int = -
         indices = indices.long().unsqueeze(axis)
         return torch.where(torch.where(indices < 0, indices + classes, indices) == places, values[1], values[0])
 
-    return Operation(kernel, result, scratch=result.extent + 8 * classes + _INDEX_BYTES * indices.extent)
+    scratch = result.extent + 8 * classes + _INDEX_BYTES * indices.extent
+    return Operation(kernel, result, _INDEX_WORK * indices.extent, scratch)
 
 
 @operator("NonZero")

@@ -1,5 +1,6 @@
 """Normalisation over a batch, a layer, groups of channels or an axis."""
 
+import math
 from typing import Literal
 
 import torch
@@ -8,12 +9,16 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from lossd.networks.operators.registry import Flag, Floats, Indices, Operation, Positive, operator
-from lossd.networks.operators.spec import Spec, require, require_broadcast_to, require_shape, same_type
+from lossd.networks.operators.spec import LANE_WORK, Spec, require, require_broadcast_to, require_shape, same_type
 
 # ONNX's codes for float32 and float64. torch gathers statistics in float32 at least, whichever is named.
 StashType = Literal[1, 11]
 
 _WORK = 30  # for each element, to gather the statistics
+
+
+def _work(x: Spec, lanes: int) -> float:
+    return _WORK * x.extent + LANE_WORK * lanes
 
 
 def _channels(x: Spec, **per_channel: Spec) -> int:
@@ -60,9 +65,9 @@ def batch_norm(
         return [y, *statistics, *([rest[4] + 1] if batches else [])]
 
     if not (training or training_mode):
-        return Operation(evaluate, x)
+        return Operation(evaluate, x, LANE_WORK * x.shape[0] * channels)
     require(x.size > channels, f"training needs more than one value a channel, but its input is {x}; send more rows")
-    return Operation(train, x, _WORK * x.extent, updates=(3, 4, 5) if batches else (3, 4))
+    return Operation(train, x, _work(x, x.shape[0] * channels), updates=(3, 4, 5) if batches else (3, 4))
 
 
 @operator("LayerNormalization", outputs=3)
@@ -99,7 +104,8 @@ def layer_norm(
         return [y, mean, ((wide - mean).square().mean(axes, keepdim=True) + epsilon).rsqrt()]
 
     outputs = x if output_count == 1 else [x, statistic, statistic]
-    return Operation(kernel, outputs, _WORK * x.extent, scratch=0 if fused and output_count == 1 else 24 * x.extent)
+    scratch = 0 if fused and output_count == 1 else 24 * x.extent
+    return Operation(kernel, outputs, _work(x, statistic.extent), scratch)
 
 
 @operator("RMSNormalization")
@@ -111,7 +117,7 @@ def rms_norm(
     return Operation(
         lambda x, scale: F.rms_norm(x, shape, eps=epsilon).to(scale.dtype) * scale,
         x.typed(scale.dtype),
-        _WORK * x.extent,
+        _work(x, math.prod(x.shape[: x.axis(axis)])),
         scratch=3 * x.nbytes,
     )
 
@@ -139,7 +145,7 @@ def group_norm(
         scale, bias = (each.repeat_interleave(channels // entries) for each in affine)
         return torch.group_norm(x.contiguous(), num_groups, scale, bias, epsilon)
 
-    return Operation(kernel, x, _WORK * x.extent, scratch=x.nbytes)
+    return Operation(kernel, x, _work(x, x.shape[0] * channels), scratch=x.nbytes)
 
 
 @operator("InstanceNormalization")
@@ -155,4 +161,4 @@ def lp_norm(x: Floats, *, axis: int = -1, p: Literal[1, 2] = 2) -> Operation:
         norm = torch.linalg.vector_norm(x, p, axis, keepdim=True)
         return x / torch.where(norm == 0, 1, norm)
 
-    return Operation(kernel, x, _WORK * x.extent, scratch=2 * x.nbytes)
+    return Operation(kernel, x, _work(x, x.resized(axis, 1).extent), scratch=2 * x.nbytes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lossd.networks.operators.registry import Flag, Floats, KnownInt, KnownInts, Numbers, Operation, operator
-from lossd.networks.operators.spec import Spec, positive_axes, require
+from lossd.networks.operators.spec import LANE_WORK, Spec, positive_axes, require
 
 # Takes a tensor and axes, and keeps those axes with one element each.
 Reducer = Callable[[Tensor, list[int]], Tensor]
@@ -62,7 +62,9 @@ def _reduce(
         return (reducer(x, reduced) if reduced else reducer(x[None], [0])).reshape(sizes).to(x.dtype)
 
     wide = x if x.dtype in (torch.float32, torch.float64) else x.typed(torch.float64)
-    return Operation(kernel, x.shaped(sizes), 60 * copies * x.extent, (copies + (wide is not x)) * wide.nbytes)
+    result = x.shaped(sizes)
+    work = (30 + 60 * copies) * x.extent + LANE_WORK * result.extent
+    return Operation(kernel, result, work, (copies + (wide is not x)) * wide.nbytes)
 
 
 # Each with the number of copies of its input that it makes.
@@ -108,7 +110,8 @@ def _position(
             return x.shape[axis] - 1 - find(x.flip(axis), axis, bool(keepdims))
         return find(x, axis, bool(keepdims))
 
-    return Operation(kernel, result.typed(torch.int64), 30 * x.extent, scratch=select_last_index * x.nbytes)
+    work = 30 * x.extent + LANE_WORK * result.extent
+    return Operation(kernel, result.typed(torch.int64), work, scratch=select_last_index * x.nbytes)
 
 
 operator("ArgMax")(partial(_position, torch.argmax))

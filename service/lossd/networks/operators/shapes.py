@@ -20,7 +20,7 @@ from lossd.networks.operators.registry import (
     as_list,
     operator,
 )
-from lossd.networks.operators.spec import Spec, broadcast, positive_axes, require, same_type, shown
+from lossd.networks.operators.spec import LANE_WORK, Spec, broadcast, positive_axes, require, same_type, shown
 
 # ONNX's code for each element type that lossd has.
 ELEMENT_TYPES = {
@@ -246,7 +246,9 @@ def piece(x: Spec, position: KnownInt, sizes: Known | None = None, *, axis: int 
 def triangle(x: Spec, k: KnownInt | None = None, *, upper: Flag = 1) -> Operation:
     require(x.rank >= 2, f"its input {x} is not a matrix")
     diagonal = min(max(k or 0, -x.shape[-2]), x.shape[-1])
-    return Operation(lambda x: x.triu(diagonal) if upper else x.tril(diagonal), x)
+    return Operation(
+        lambda x: x.triu(diagonal) if upper else x.tril(diagonal), x, LANE_WORK * x.resized(x.rank - 1, 1).extent
+    )
 
 
 @operator("DepthToSpace")

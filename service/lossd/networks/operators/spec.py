@@ -13,6 +13,8 @@ from lossd_client.errors import DTypeError, InvalidError, clip
 
 Shape = tuple[int, ...]
 
+LANE_WORK = 400  # for each run of elements that a kernel takes together; it dominates where the runs are short
+
 
 @dataclass(frozen=True, slots=True)
 class Spec:

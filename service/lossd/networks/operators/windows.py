@@ -12,13 +12,14 @@ from torch import Tensor
 from lossd.networks.operators.linear import product_work
 from lossd.networks.operators.pieces import FreeAxis
 from lossd.networks.operators.registry import Flag, Floats, NonNegative, Operation, Positive, operator
-from lossd.networks.operators.spec import Shape, Spec, require, require_shape, same_type, shown
+from lossd.networks.operators.spec import LANE_WORK, Shape, Spec, require, require_shape, same_type, shown
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[Positive] | None
 Pads = Sequence[NonNegative] | None
 
 _POOL_WORK = 40  # for each element of each window
+_UNFOLD_WORK = 30  # likewise
 # torch's general convolution kernels loop over the groups, and over the rows in each.
 _GROUP_WORK, _ROW_WORK, _FAST_ROW_WORK = 100_000, 25_000, 3_000
 
@@ -148,8 +149,10 @@ def conv(
 
     # Some of torch's kernels first unfold the input, into one column for each place of the window.
     columns = x.shaped((*x.shape[:2], *window.kernel, *window.output))
-    work = product_work(result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
     fast = x.dtype == torch.float32 and max(window.dilations) == 1
+    work = (
+        product_work(result.extent * weight.size // filters, x.dtype) + (5 if fast else _UNFOLD_WORK) * columns.extent
+    )
     work += group * (_GROUP_WORK + x.shape[0] * (_FAST_ROW_WORK if fast else _ROW_WORK))
     scratch = columns.nbytes + window.padded(x).nbytes + result.nbytes + weight.nbytes
     axes = _convolution_axes(result, group, filter_axis=0)
@@ -201,7 +204,7 @@ def conv_transpose(
 
     result, whole_result = (x.shaped((x.shape[0], filters, *sizes)) for sizes in (output, uncropped))
     columns = x.shaped((x.shape[0], filters, *weight.shape[2:], *x.shape[2:]))
-    work = product_work(whole_result.extent * weight.size // filters, x.dtype) + 5 * columns.extent
+    work = product_work(whole_result.extent * weight.size // filters, x.dtype) + _UNFOLD_WORK * columns.extent
     work += group * (_GROUP_WORK + x.shape[0] * _ROW_WORK)
     scratch = columns.nbytes + 2 * whole_result.nbytes + result.nbytes
     free_axes = _convolution_axes(result, group, filter_axis=1)
@@ -215,7 +218,7 @@ def _pooling(
     inside = all(max(pads) < reach for reach, *pads in zip(reaches, window.before, window.after, strict=True))
     require(inside, f"its padding must be smaller than its window {shown(window.kernel)}", "param")
     result = x.shaped((*x.shape[:2], *window.output))
-    work = passes * _POOL_WORK * result.extent * math.prod(window.kernel)
+    work = passes * (_POOL_WORK * result.extent * math.prod(window.kernel) + LANE_WORK * math.prod(x.shape[:2]))
     return Operation(
         kernel, result, work, scratch, free_axes=[FreeAxis(x.shape[axis], axis, [axis]) for axis in (0, 1)]
     )
