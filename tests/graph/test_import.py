@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from lossd.networks.onnx_import.nodes import SUPPORTED
 from lossd_client.errors import LossdError
-from tests.graph.operator_cases import floats, reals
+from tests.graph.operator_cases import case, floats, fractions, reals
 from tests.graph.running import Imported, model_of, node, run
 
 X = {"x": reals(2, 3)}
@@ -47,7 +48,8 @@ ELSEWHERE = TensorProto(
 FAULTS = {
     "not an ONNX model": b"",
     "cut short": model_of([RELU], X).SerializeToString()[:-9],
-    "opset_version from 11": model_of([node("Clip", ["x"], ["y"], min=0.0)], X, opset=9),
+    "opset_version from 11": model_of([node("Resize", ["x", "x"], ["y"])], X, opset=10),
+    "has opset 6": model_of([node("Add", ["x", "x"], ["y"])], X, opset=6),
     "has opset 99": model_of([RELU], X, opset=99),
     "nothing before it gives its input b": model_of([node("Add", ["x", "b"], ["y"]), node("Neg", ["y"], ["b"])], X),
     "two values are named y": model_of([RELU, RELU], X),
@@ -68,6 +70,28 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_faulty_model_is_refused_with_its_cause(cause):
     assert cause in refusal(FAULTS[cause])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        case("Clip", reals(2, 3), max=0.3, opset=7),
+        case("Clip", reals(2, 3), min=-0.1, max=0.3, opset=10),
+        case("Pad", reals(2, 3), pads=[0, 1, 2, 0], value=1.5, opset=9),
+        case("Pad", reals(2, 3), pads=[0, 1, 0, 2], mode="reflect", opset=9),
+        case("Slice", reals(4, 5), starts=[1], ends=[-1], axes=[1], opset=9),
+        case("TopK", reals(2, 5), k=2, outputs=2, opset=9),
+        case("Softmax", reals(2, 3, 4), opset=7),
+        case("Gemm", reals(2, 3), reals(4, 3), reals(4), transB=1, opset=7),
+        case("BatchNormalization", reals(2, 3, 4), reals(3), reals(3), reals(3), fractions(3), spatial=1, opset=7),
+        case("AveragePool", reals(1, 2, 5, 5), kernel_shape=[3, 3], pads=[0, 0, 1, 1], opset=7),
+    ],
+    ids=lambda use: use.op,
+)
+def test_an_old_opset_means_what_it_does_in_onnxruntime(use):
+    wanted = onnxruntime.InferenceSession(use.model().SerializeToString()).run(None, use.inputs)
+    for got, want in zip(Imported(use.model()).run(use.inputs).outputs.values(), wanted, strict=True):
+        np.testing.assert_allclose(got.numpy(), want, atol=1e-6, strict=True)
 
 
 def test_only_what_can_be_trained_is_a_parameter():

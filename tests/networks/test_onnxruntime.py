@@ -158,6 +158,7 @@ def test_a_list_of_many_numbers_in_an_attribute_is_no_burden(restart):
         ("(float[1] x) => (float[1] y) { y = Nonesuch(x) }", r"lacks \(Nonesuch\), and onnxruntime refuses it too"),
         ("(string[1] x) => (string[1] y) { y = Identity(x) }", "x has the element type string"),
         ("(float[1] x) => (string[1] y) { y = Cast<to = 8>(x) }", "y is text"),
+        ("(float[1] x) => (bfloat16[1] y) { z = RandomNormalLike(x)  y = Cast<to = 16>(z) }", "pass y as bfloat16"),
     ],
 )
 def test_a_model_that_neither_runs_is_not_stored(networks, text, cause):

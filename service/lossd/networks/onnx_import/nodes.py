@@ -15,7 +15,7 @@ from lossd.networks.operators.spec import require
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.dtypes import Array
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 SUPPORTED = frozenset({*OPERATORS, "Constant", "SplitToSequence"})
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -28,15 +28,20 @@ _CONSTANT_TYPES = {
     "value_int": np.int64,
     "value_ints": np.int64,
 }
-# Attributes that are the second input in the graph, as most of them are in later opsets.
+# Attributes that are the inputs after the first in the graph, as most of them are in later opsets.
 _NOW_INPUTS = {
-    "ConstantOfShape": "value",
-    "Dropout": "ratio",
-    "Split": "split",
-    "Squeeze": "axes",
-    "Unsqueeze": "axes",
-    **{op: "axes" for op in OPERATORS if op.startswith("Reduce")},
+    "Clip": ["min", "max"],
+    "ConstantOfShape": ["value"],
+    "Dropout": ["ratio"],
+    "Pad": ["pads", "value"],
+    "Slice": ["starts", "ends", "axes"],
+    "Split": ["split"],
+    "Squeeze": ["axes"],
+    "TopK": ["k"],
+    "Unsqueeze": ["axes"],
+    **{op: ["axes"] for op in OPERATORS if op.startswith("Reduce")},
 }
+_REDEFINED_IN = {"OneHot": 11, "Resize": 11}  # before these opsets they meant something else
 
 
 def read_nodes(model: ModelProto, limits: Limits) -> tuple[list[Node], dict[str, Array]]:
@@ -82,18 +87,14 @@ def _refuse_unsupported(protos: Iterable[NodeProto]) -> None:
 
 
 def _opset(model: ModelProto) -> int:
-    """An older opset will do where each operator in the model still had the same definition in the oldest one."""
+    """An older opset will do for an operator that still had the same definition in the oldest one."""
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), 0)
-    ops = {proto.op_type for proto in model.graph.node}
-    if OLDEST_OPSET <= opset <= NEWEST_OPSET or (
-        0 < opset < OLDEST_OPSET
-        and all(defs.has(op, opset) and defs.get_schema(op, OLDEST_OPSET).since_version <= opset for op in ops)
-    ):
-        return opset
-    problem = (
-        f"the model has opset {opset}, and lossd's graph needs an opset_version from {OLDEST_OPSET} to {NEWEST_OPSET}"
-    )
-    raise InvalidError(problem, code="unsupported")
+    for op in sorted({proto.op_type for proto in model.graph.node}):
+        oldest = defs.get_schema(op, OLDEST_OPSET).since_version if defs.has(op, OLDEST_OPSET) else OLDEST_OPSET
+        oldest = _REDEFINED_IN.get(op, oldest)
+        needed = f"for {op} lossd's graph needs an opset_version from {oldest} to {NEWEST_OPSET}"
+        require(oldest <= opset <= NEWEST_OPSET, f"the model has opset {opset}, and {needed}", "unsupported")
+    return opset
 
 
 def _trimmed(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -129,9 +130,13 @@ def _piece(node: Node, sequences: dict[str, Node]) -> Node:
 
 def _modernised(node: Node, opset: int, constants: dict[str, Array]) -> Node:
     inputs, attributes = node.inputs, dict(node.attributes)
-    if (moved := _NOW_INPUTS.get(node.op)) in attributes and len(inputs) == 1:
-        inputs = (*inputs, f"{node.outputs[0]}::{moved}")
-        _keep(constants, inputs[1], _array(attributes.pop(moved)))
+    for moved in _NOW_INPUTS.get(node.op, ()) if len(inputs) == 1 else ():
+        inputs = (*inputs, f"{node.outputs[0]}::{moved}" if moved in attributes else "")
+        if moved in attributes:
+            value = attributes.pop(moved)
+            _keep(constants, inputs[-1], _array(value, np.float32 if isinstance(value, float) else None))
+    if node.op == "BatchNormalization" and attributes.get("spatial") == 1:
+        del attributes["spatial"]  # since opset 9 there is no other kind
     if node.op in ("Softmax", "LogSoftmax") and opset < 13:
         attributes = {"axis": 1, **attributes, "flatten": 1}
     if node.op == "GroupNormalization" and opset < 21:
@@ -140,4 +145,4 @@ def _modernised(node: Node, opset: int, constants: dict[str, Array]) -> Node:
         attributes["training_mode"] = 1  # before opset 14, the further outputs were the only sign of it
     for name, value in attributes.items():
         require(not isinstance(value, np.ndarray), f"its attribute {clip(name)} cannot be a tensor", "param")
-    return replace(node, inputs=inputs, attributes=attributes)
+    return replace(node, inputs=_trimmed(inputs), attributes=attributes)

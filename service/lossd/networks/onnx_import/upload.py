@@ -84,6 +84,9 @@ def _for_onnxruntime(model: ModelProto, obstacle: str) -> Upload:
         elif labels := _column_labels(output, producers):
             classes[output.name] = labels
     outputs = {read_name(each.name): _output_port(each) for each in graph.output}
+    for name, port in (inputs | outputs).items():
+        problem = f"{obstacle}, and onnxruntime cannot pass {clip(name)} as bfloat16"
+        require(port.dtype != "bfloat16", problem, "unsupported")
     require(
         "__metadata__" not in inputs | outputs, "the name __metadata__ is reserved by the safetensors format", "graph"
     )
