@@ -54,7 +54,8 @@ _PRODUCTS = _names("mm bmm addmm baddbmm mv dot")
 _NEAR_ONE = _names("log1p expm1 logaddexp binary_cross_entropy")
 _LOG_SIGMOIDS = _names("log_sigmoid_forward softplus binary_cross_entropy_with_logits soft_margin_loss")
 _LOG_SIGMOID_SLOPES = _names("log_sigmoid_backward softplus_backward soft_margin_loss_backward")
-_FEW_TERMS = 64
+_FEW_TERMS, _MOST_PAIRS = 64, 1 << 20
+_ONE, _PER_HASH = torch.ones((), dtype=torch.float64), 2.0**-63
 
 
 def _logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -91,16 +92,18 @@ class RandomRounding(TorchDispatchMode):
         return False  # or torch imports its compiler, which takes seconds
 
     def perturbed(self, values: Tensor) -> Tensor:
-        return torch.addcmul(values, self._noise(values), values.nan_to_num(0, 0, 0), value=self.error)
+        return values * torch.add(_ONE, self._hashes(values), alpha=self.error * _PER_HASH).to(values.dtype)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_")
+        name, exact = _described(func)
         if name in _STEPS and args[0].numel() and args[0].ndim:
             with self:
                 return _STEPS[name](*args, **(kwargs or {}))
         results = func(*args, **(kwargs or {}))
+        if exact:
+            return results
         result = results[0] if isinstance(results, tuple | list) and results else results
-        computed = not func.is_view and name not in _EXACT and any(isinstance(each, Tensor) for each in args)
+        computed = any(isinstance(each, Tensor) for each in args)
         if computed and isinstance(result, Tensor) and result.is_floating_point() and result.numel():
             self._round(name, result, args, func)
         return results
@@ -110,47 +113,56 @@ class RandomRounding(TorchDispatchMode):
             result.nan_to_num_(0, math.inf, -math.inf)
         if not self.error:
             return
-        size = result.abs().nan_to_num_(0, 0, 0)
-        bound = size * self.error
-        for extra in self._further_errors(name, size, args, func):
-            bound += extra.nan_to_num(0, 0, 0) if isinstance(extra, Tensor) else extra
-        result.addcmul_(self._noise(result), bound)
+        noise = self._hashes(result)
+        further = [*self._further_errors(name, result, args, func)]
+        result.mul_(torch.add(_ONE, noise, alpha=self.error * _PER_HASH))
+        for bound in further:
+            result.add_(noise * bound.nan_to_num(0, 0, 0), alpha=_PER_HASH)
         if name == "sigmoid":
             result.clamp_(0, 1)
 
-    def _further_errors(self, name: str, size: Tensor, args: Sequence[Any], func: Any) -> Iterator[Tensor | float]:
+    def _further_errors(self, name: str, result: Tensor, args: Sequence[Any], func: Any) -> Iterator[Tensor]:
+        """Those that are not in proportion to the result."""
         first = args[0]
         if self.dtype == np.float16:
-            yield size.clamp(max=format_of(self.dtype).negligible / 4)
+            yield result.abs().clamp_(max=format_of(self.dtype).negligible / 4)
         if name in _NEAR_ONE or name in _LOG_SIGMOIDS:
-            yield self.error
-        if name in _LOG_SIGMOIDS and first.shape == size.shape:  # as x - softplus(x), it is rounded at the size of x
-            yield torch.minimum(2 * size, self.error * first.abs())
+            yield self.error * _ONE
+        if name in _LOG_SIGMOIDS and first.shape == result.shape:  # as x - softplus(x), it is rounded at the size of x
+            yield torch.minimum(2 * result.abs(), self.error * first.abs())
         if name in _LOG_SIGMOID_SLOPES:  # as 1 - sigmoid(x)
             yield self.error * first.abs()
         if not isinstance(first, Tensor) or not first.is_floating_point():
             return
-        terms = args[-2].shape[-1] if name in _PRODUCTS else first.numel() // size.numel()
+        terms = args[-2].shape[-1] if name in _PRODUCTS else first.numel() // result.numel()
         if terms > 1:  # in any order
-            yield 2 * self.sum_roundoff * math.sqrt(terms) * size
+            yield 2 * self.sum_roundoff * math.sqrt(terms) * result.abs()
         if terms > 1 and (name in _SUMS or name in _PRODUCTS):
             yield 2 * self.sum_roundoff * func(*(each.abs() if isinstance(each, Tensor) else each for each in args))
         if terms > _FEW_TERMS and name in _SUMS and self.dtype.itemsize > 2:
-            drift = self._drift(first, args[1] if len(args) > 1 else None).reshape(size.shape)
+            drift = self._drift(first, args[1] if len(args) > 1 else None).reshape(result.shape)
             yield 2 * drift / (terms if name == "mean" else 1)
 
     def _drift(self, terms: Tensor, axes: Sequence[int] | None) -> Tensor:
         """The error of a plain loop, which drops small terms and so can drift further than chance would take it."""
         axes = list(axes or range(terms.ndim))
-        rows = terms.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+        # Equal terms drift by how their last digits fall, which any factor changes.
+        factor = self.random.uniform(0.5, 1)
+        rows = factor * terms.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
         with np.errstate(all="ignore"):
             running = np.cumsum(to_numpy(rows).astype(self.dtype), axis=-1)[..., -1]
-        return (torch.as_tensor(running, device=rows.device) - rows.sum(-1)).abs()
+        return (torch.as_tensor(running, device=rows.device) - rows.sum(-1)).abs() / factor
 
-    def _noise(self, values: Tensor) -> Tensor:
-        """Uniform from -1 to 1."""
-        hashed = values.double().view(torch.int64) * (self.random.getrandbits(63) | 1)
-        return hashed.to(values.dtype).mul_(2.0**-63)
+    def _hashes(self, values: Tensor) -> Tensor:
+        """Uniform over the 64-bit integers."""
+        return values.double().view(torch.int64) * (self.random.getrandbits(63) | 1)
+
+
+@cache
+def _described(func: Any) -> tuple[str, bool]:
+    """An operation's name, and whether it is free of rounding."""
+    name = func.overloadpacket.__name__.removesuffix("_")
+    return name, func.is_view or name in _EXACT
 
 
 @closed_form
@@ -159,9 +171,23 @@ def _log_sigmoid(x: Tensor) -> ClosedForm:
     return functional.logsigmoid(x), lambda: ((-x).sigmoid() + 1 - x.sigmoid()) / 2
 
 
-def _logistic_loss(logits: Tensor, target: Tensor, pos_weight: Tensor | None = None) -> Tensor:
-    positive = target if pos_weight is None else pos_weight * target
-    return -(positive * _log_sigmoid(logits) + (1 - target) * _log_sigmoid(-logits))
+@closed_form
+def _logistic_loss(logits: Tensor, target: Tensor, pos_weight: Tensor | None = None) -> ClosedForm:
+    """The slope is usually a difference, such as `sigmoid(x) - target`, which cancels where the model is right."""
+    scale = 1 if pos_weight is None else pos_weight
+    positive, log_yes, log_no = scale * target, functional.logsigmoid(logits), functional.logsigmoid(-logits)
+    return (
+        -(positive * log_yes + (1 - target) * log_no),
+        lambda: (positive + 1 - target) * (logits.sigmoid() + 1 - (-logits).sigmoid()) / 2 - positive,
+        lambda: log_no - scale * log_yes,
+    )
+
+
+def _multilabel_hinge(scores: Tensor, ids: Tensor, listed: Tensor, is_true: Tensor) -> Tensor:
+    """Pair by pair, as kernels have it, if the pairs fit in memory."""
+    few = scores.numel() * int(listed.sum(-1).max() if listed.numel() else 0) <= _MOST_PAIRS
+    hinge = margins.multilabel_hinge
+    return (hinge.textbook_form if few else hinge.stable_form)(scores, ids, listed, is_true)
 
 
 # In place of the textbook forms that overflow, take the logarithm of what has cancelled, or need far more memory.
@@ -170,7 +196,7 @@ _SOUND_FORMS: dict[Primitive[..., Any], Callable[..., Any]] = {
     elementary.softplus: lambda x: -_log_sigmoid(-x),
     elementary.log_cosh: lambda x: x - _log_sigmoid(2 * x) - math.log(2),
     binary.logistic_loss: _logistic_loss,
-    margins.multilabel_hinge: margins.multilabel_hinge.stable_form,
+    margins.multilabel_hinge: _multilabel_hinge,
 }
 
 

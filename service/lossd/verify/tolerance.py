@@ -27,6 +27,7 @@ PASSES = 4 * (_RUNS + 1)  # forward and backward, at twice the usual price, for 
 
 _LENGTH_GUARD = 2e-13  # everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length
 _FEW_PRINTED, _PRINT_RUNS = 48, 24
+_LONG = 1 << 14
 
 
 class SumBound(NamedTuple):
@@ -114,8 +115,10 @@ def _bounds(reference: Reference, variant: Variant, want: Numbers, precisions: P
 
 
 def _roundoff(reference: Reference, dtype: np.dtype[Any]) -> float:
-    guarded = any(role.content is Content.EMBEDDINGS for role in reference.call.roles.values())
-    return max(format_of(dtype).roundoff, _LENGTH_GUARD * guarded)
+    vectors = (reference.inputs[name] for name in reference.holding(Content.EMBEDDINGS))
+    squares = [float(each.square().sum(-1).min()) for each in vectors if each.numel()]
+    guard = _LENGTH_GUARD / np.clip(np.nan_to_num(min(squares)), 0.01, 1) if squares else 0
+    return max(format_of(dtype).roundoff, float(guard))
 
 
 def _summed_axis(reference: Reference, path: str, want: Tensor) -> int | None:
@@ -135,8 +138,14 @@ def _rounding_errors(reference: Reference, variant: Variant, want: Numbers, dtyp
         sound = reference.numbers(variant, reference.inputs)
     # At the ends of float64's range a textbook formula overflows, and the careful one has to stand in.
     intact = all(_is_near(sound[path], want[path]) for path in want)
+    if intact:  # in float64 the right numbers have rounding errors of their own
+        yield {path: _finite(sound[path] - want[path]) for path in want}
+    # One number has fewer chances than many to move little in every run, and a long sum's error varies little.
+    runs = (
+        _RUNS // 2 if sum(map(Tensor.numel, want.values())) == 1 and reference.call.layout.elements > _LONG else _RUNS
+    )
     for forms, unrounded in [(sound_forms, sound)] + [(nullcontext, want)] * (not intact):
-        for seed in range(_RUNS):
+        for seed in range(runs):
             rounding = RandomRounding(dtype, roundoff, roundings, seed)
             inputs = _moved(reference, _rounded_inputs(reference, rounding))
             # A formula may refuse a number that rounding has pushed out of its range.

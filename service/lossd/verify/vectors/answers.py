@@ -59,8 +59,8 @@ def _within_budget(loss: Loss, chosen: Iterable[Sample]) -> Iterator[Sample]:
     for sample in chosen:
         forward = {"inputs": sample.request["inputs"], "params": sample.request["params"], "grad": []}
         for each in (sample, sample._replace(request=forward)):
-            if (size := _bytes(loss, each.request)) <= max(left, _SMALL_BYTES) or sample.strict:
-                left -= size * (not sample.strict)
+            if (size := _bytes(loss, each.request)) <= max(left, _SMALL_BYTES) or sample.any_answer:
+                left -= size * (not sample.any_answer)
                 yield each
                 break
 
@@ -92,10 +92,10 @@ def answered(loss: Loss, chosen: Iterable[Sample], limits: Limits) -> Iterator[D
             continue
         heading = {"source": source, "loss": loss.name, "group": sample.group}
         name = f"{loss.name}/{sample.name}"
-        if call.grad and finite["grads"] and (finite["outputs"] or sample.strict):
+        if call.grad and finite["grads"] and (finite["outputs"] or sample.any_answer):
             yield {"id": name, **heading, "request": sample.request, **answer, **_tolerances(answer, call.dtype)}
         # A twin without gradients, so that a kernel that has no backward pass is tested as well.
-        if "grad_outputs" not in sample.request and (finite["outputs"] or sample.strict):
+        if "grad_outputs" not in sample.request and (finite["outputs"] or sample.any_answer):
             answer = {field: sections | {"grads": {}} for field, sections in answer.items()}
             request = {**sample.request, "grad": []}
             yield {"id": f"{name}/forward", **heading, "request": request, **answer, **_tolerances(answer, call.dtype)}
@@ -115,11 +115,8 @@ def _answer(call: Call, sample: Sample, limits: Limits) -> Document:
         with np.errstate(all="ignore"):
             answer["expect"][section][name] = exact.astype(dtype)
             further = np.nan_to_num(np.abs(exact.astype(dtype).astype(np.float64) - exact), posinf=0)
-        if (
-            sample.clamped
-            and section == "grads"
-            and call.roles[name].content in (Content.PROBABILITIES, Content.DISTRIBUTION)
-        ):
+        # At a probability of 0 or 1, the gradient through a clamp is as good as the one-sided derivative.
+        if section == "grads" and call.roles[name].content in (Content.PROBABILITIES, Content.DISTRIBUTION):
             further = further + np.where(np.isin(call.inputs[name].astype(np.float64), (0, 1)), np.abs(exact), 0)
         answer["allowed"][section][name] = _rounded_up(to_numpy(expected.allowed[path]) + further)
         if path in expected.sums:

@@ -15,6 +15,7 @@ from lossd.verify.vectors.cases import Case
 from lossd_client.wire.dtypes import DTYPES, Array
 
 _TILE = 256  # an axis longer than this may be worked through in blocks
+_MOST_LISTED = 4
 _MARGINS = (12, 20, 40, 120)  # by which a confident row leads: 1 - p is lost in one float type after another
 _UNBOUNDED = (Content.REAL, Content.SCORES, Content.EMBEDDINGS, Content.LOGITS, Content.BINARY_LOGITS)
 _NORMALISED = (Content.DISTRIBUTION, Content.LOG_DISTRIBUTION)
@@ -52,7 +53,7 @@ class Draw:
             case Content.CLASS_IDS:
                 return self._class_ids(role, shape)
             case Content.CLASS_ID_LISTS:  # in each row some distinct classes, then -1
-                listed = self.random.integers(1, min(shape[-1], _TILE), (*shape[:-1], 1))
+                listed = self.random.integers(1, min(shape[-1], _MOST_LISTED + 1), (*shape[:-1], 1))
                 return np.where(np.arange(shape[-1]) < listed, self.random.random(shape).argsort(-1), -1)
             case Content.TRANSCRIPTS:
                 ids = self.random.integers(self.layout.classes - 1, size=shape)
@@ -177,6 +178,11 @@ class Draw:
                     rows = np.atleast_1d(logits)[start::4]
                     sizes = self.random.uniform(1.1, 1.5, rows.shape) * math.log(format_of(dtype).largest)
                     rows[...] = sizes * (2 * self._bits(rows.shape) - 1)
+                if softmax:  # in one row every exponential underflows
+                    np.atleast_1d(logits)[5::8] -= 800
+                # The maximum of a long row may come so late that the earlier ones are no guard against overflow.
+                if logits.ndim > 1 and logits.shape[axis] > _TILE:
+                    np.moveaxis(logits, axis, -1)[-1, ..., -1] = 2 * sizes.max(initial=800)
         return self._rescaled(logits)
 
     def _peaked(self, scores: Array, axis: int) -> Array:

@@ -1,6 +1,5 @@
 """From cases to requests that the loss accepts."""
 
-import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,21 +29,20 @@ class Sample(NamedTuple):
     name: str
     group: str
     request: Document
-    strict: bool = False  # its answer need not be finite
-    clamped: bool = False  # where a probability is 0 or 1, a gradient of 0 is as good as the one-sided derivative
+    any_answer: bool = False  # otherwise it is left out unless its answer is finite
 
 
 def samples(
     loss: Loss, dtype: np.dtype[Any], seed: int, *, strict: bool, grad: Collection[str] | None
 ) -> Iterator[Sample]:
-    for case in cases(loss, half=dtype == np.float16):
+    for case in cases(loss, dtype):
         if (strict or not case.strict) and (found := _first_accepted(loss, case, dtype, seed)):
             request, call = found
             request["grad"] = [name for name in call.grad if _is_checked(name, call.roles[name], case, grad)]
             if case.upstream and request["grad"]:
                 shape = evaluate(call).outputs[loss.outputs[0]].shape
                 request["grad_outputs"] = {loss.outputs[0]: upstream(shape, dtype, _generator(seed, case))}
-            yield Sample(case.name, case.group, request, case.strict, case.edge == "confident")
+            yield Sample(case.name, case.group, request, case.strict or case.edge == "masked")
 
 
 def upstream(shape: tuple[int, ...], dtype: np.dtype[Any], random: np.random.Generator) -> Array:
@@ -52,7 +50,7 @@ def upstream(shape: tuple[int, ...], dtype: np.dtype[Any], random: np.random.Gen
 
 
 def _generator(seed: int, case: Case) -> np.random.Generator:
-    return np.random.default_rng([seed, zlib.crc32(case.name.encode())])
+    return np.random.default_rng([seed, case.seed])
 
 
 def _is_checked(name: str, role: Role, case: Case, grad: Collection[str] | None) -> bool:

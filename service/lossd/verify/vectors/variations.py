@@ -45,7 +45,7 @@ def of_call(
             raise InvalidError(f"autograd cannot go through the reference {loss.name}, so it has no gradient", "grad")
         request["grad"] = []
     random = np.random.default_rng(seed)
-    samples = [Sample("given", "ordinary", request, strict=True)]
+    samples = [Sample("given", "ordinary", request, any_answer=True)]
     if request["grad"]:
         shape = evaluate(bind(loss, request | {"grad": []}, limits, "cpu")).outputs[loss.outputs[0]].shape
         upstreams = {loss.outputs[0]: upstream(shape, arrays[loss.prediction].dtype, random)}
