@@ -1,14 +1,19 @@
 """`lossd score` beside pandas with scikit-learn, on the same files. It reads memory from /proc, so it needs Linux.
 
-    python -m benchmarks.scoring [squared logits wide against join long] [--scale 1] [--repeats 3]
+    python -m benchmarks.scoring [CASE ...] [--scale 1] [--repeats 3] [--cpu]
 
 Every run is a new process. "Imports aside" counts time and peak memory from the moment its libraries are loaded.
-On the wide CSV file pandas only reads. `against` and `join` are to be set beside lossd's own `squared`, and `long` and
-`join` show that memory stays flat.
+
+squared, logits  ten million rows of Parquet, beside pandas
+wide             10,000 rows of 1,000 logits in CSV, which pandas only reads
+against          the time that a second model adds
+join, long       whether memory stays flat as the rows grow
+columns, files   whether time grows no faster than they do
 """
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import math
@@ -24,8 +29,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-LOSSD, PANDAS = "lossd", "pandas + scikit-learn"
-CLASSES, WIDE_CLASSES = 10, 1000
 ROW_GROUP = 1 << 20  # what pandas writes
 COLUMNS = {
     "seconds": "s, imports aside",
@@ -35,29 +38,45 @@ COLUMNS = {
 }
 
 
-class Case(NamedTuple):
+class Run(NamedTuple):
+    """One line of the table. `arguments` are those of `lossd score`; without them, pandas does the work."""
+
     title: str
-    rows: tuple[int, ...]
-    arguments: str
-    beside_pandas: bool = False
+    data: str
+    rows: int
+    arguments: str | None
+    classes: int = 0
+    files: int = 1
 
 
-SQUARED = "mse_loss data.parquet input=pred target=price"
+SQUARED = "mse_loss data-*.parquet input=pred target=price"
+LOGITS = "cross_entropy data-0.{} input=logit_* target=label"
+JOINED = "mse_loss data-0.parquet input=pred target=y.parquet:price --join id"
+MILLION = 1_000_000
+
+
+def beside_pandas(run: Run) -> tuple[Run, Run]:
+    return run, run._replace(title="the same by pandas", arguments=None)
+
+
+# Each case is two runs, and the second is shown as a multiple of the first.
 CASES = {
-    "squared": Case("squared error", (10_000_000,), SQUARED, True),
-    "logits": Case("ten logits", (10_000_000,), "cross_entropy data.parquet input=logit_* target=label", True),
-    "wide": Case("1,000 logits in CSV", (10_000,), "cross_entropy data.csv input=logit_* target=label", True),
-    "against": Case("squared error, --against", (10_000_000,), f"{SQUARED} --against input=old"),
-    "join": Case(
-        "squared error, --join",
-        (2_000_000, 8_000_000),
-        "mse_loss data.parquet input=pred target=y.parquet:price --join id",
+    "squared": beside_pandas(Run("squared error", "prices", 10 * MILLION, SQUARED)),
+    "logits": beside_pandas(Run("ten logits", "logits", 10 * MILLION, LOGITS.format("parquet"), 10)),
+    "wide": beside_pandas(Run("1,000 logits in CSV", "csv", 10_000, LOGITS.format("csv"), 1000)),
+    "against": (
+        Run("squared error", "prices", 10 * MILLION, SQUARED),
+        Run("with --against", "prices", 10 * MILLION, f"{SQUARED} --against input=old"),
     ),
-    "long": Case("squared error", (100_000_000,), SQUARED),
+    "join": tuple(Run("with --join", "keyed", rows * MILLION, JOINED) for rows in (2, 8)),
+    "long": tuple(Run("squared error", "prices", rows * MILLION, SQUARED) for rows in (10, 40)),
+    "columns": tuple(Run(f"{n:,} logits in CSV", "csv", 500, LOGITS.format("csv"), n) for n in (2000, 8000)),
+    "files": tuple(Run(f"{n:,} files", "prices", 100 * n, SQUARED, files=n) for n in (250, 1000)),
 }
+DEFAULT_CASES = ("squared", "wide", "against")
 
 
-def write_data(folder: Path, case: str, rows: int) -> None:
+def write_data(folder: Path, run: Run, case: str) -> None:
     import numpy as np
     import pyarrow as pa
     import pyarrow.csv
@@ -66,58 +85,59 @@ def write_data(folder: Path, case: str, rows: int) -> None:
     random = np.random.default_rng(0)
 
     def table(start: int, count: int) -> pa.Table:
-        if case in ("logits", "wide"):
-            label = random.integers(0, classes := WIDE_CLASSES if case == "wide" else CLASSES, count)
-            logits = {f"logit_{c}": (random.normal(size=count) + 3 * (label == c)).astype("f4") for c in range(classes)}
-            return pa.table({**logits, "label": label})
+        if run.classes:
+            label = random.integers(0, run.classes, count)
+            logits = (random.normal(size=count) + 3 * (label == each) for each in range(run.classes))
+            return pa.table({**{f"logit_{n}": each.astype("f4") for n, each in enumerate(logits)}, "label": label})
         price = random.normal(300, 60, count)
-        more = {
-            "against": {"old": price + random.normal(0, 11, count)},
-            "join": {"id": np.arange(start, start + count)},
-        }
-        return pa.table({"pred": price + random.normal(0, 10, count), "price": price, **more.get(case, {})})
+        columns = {"pred": price + random.normal(0, 10, count), "price": price}
+        if case == "against":
+            columns["old"] = price + random.normal(0, 11, count)
+        return pa.table(columns | ({"id": np.arange(start, start + count)} if run.data == "keyed" else {}))
 
-    if case == "wide":
-        pyarrow.csv.write_csv(table(0, rows), folder / "data.csv")
+    if run.data == "csv":
+        pyarrow.csv.write_csv(table(0, run.rows), folder / "data-0.csv")
         return
-    with pyarrow.parquet.ParquetWriter(folder / "data.parquet", table(0, 0).schema) as writer:
-        for start in range(0, rows, ROW_GROUP):
-            writer.write_table(table(start, min(ROW_GROUP, rows - start)))
-    if case == "join":
-        targets = pyarrow.parquet.read_table(folder / "data.parquet", columns=["id", "price"])
+    rows = run.rows // run.files
+    for file in range(run.files):
+        with pyarrow.parquet.ParquetWriter(folder / f"data-{file}.parquet", table(0, 0).schema) as writer:
+            for start in range(0, rows, ROW_GROUP):
+                writer.write_table(table(start, min(ROW_GROUP, rows - start)))
+    if run.data == "keyed":
+        targets = pyarrow.parquet.read_table(folder / "data-0.parquet", columns=["id", "price"])
         pyarrow.parquet.write_table(targets.take(random.permutation(rows)), folder / "y.parquet")
 
 
-def with_lossd(case: str) -> Callable[[], float]:
+def with_lossd(arguments: str) -> Callable[[], float]:
     from lossd.cli import app
-    from lossd.engine.catalogue import losses
 
-    losses()
+    gc.disable()  # as the command does while it imports
     for module in ("lossd.local.routes", "lossd.engine.compute", "lossd.files.tables", "lossd.scoring.run"):
         import_module(module)
+    import_module("lossd.engine.catalogue").find(arguments.split()[0])
 
     def run() -> float:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            app(["score", *CASES[case].arguments.split(), "--json"], standalone_mode=False)
+            app(["score", *arguments.split(), "--json"], standalone_mode=False)
         return float(json.loads(printed.getvalue())["loss"])
 
     return run
 
 
-def with_pandas(case: str) -> Callable[[], float]:
+def with_pandas(data: str) -> Callable[[], float]:
     pandas, metrics, special = map(import_module, ("pandas", "sklearn.metrics", "scipy.special"))
     for module in ("pyarrow.parquet", "pyarrow.dataset", "pyarrow.pandas_compat"):
         import_module(module)
 
     def run() -> float:
-        if case == "wide":
-            pandas.read_csv("data.csv")
+        if data == "csv":
+            pandas.read_csv("data-0.csv")
             return math.nan
-        frame = pandas.read_parquet("data.parquet")
-        if case == "squared":
+        frame = pandas.read_parquet("data-0.parquet")
+        if data == "prices":
             return float(metrics.mean_squared_error(frame["price"], frame["pred"]))
         probabilities = special.softmax(frame.filter(like="logit_").to_numpy(), axis=1)
-        return float(metrics.log_loss(frame["label"], probabilities, labels=range(CLASSES)))
+        return float(metrics.log_loss(frame["label"], probabilities, labels=range(probabilities.shape[1])))
 
     return run
 
@@ -127,43 +147,45 @@ def mebibytes(field: str) -> float:
     return int(kibibytes) / 1024
 
 
-def run_here(contender: str, case: str, folder: str) -> None:
-    run = (with_lossd if contender == LOSSD else with_pandas)(case)
+def run_here(case: str, place: int, folder: str, clock: Callable[[], float]) -> None:
+    run = CASES[case][place]
+    work = with_lossd(run.arguments) if run.arguments else with_pandas(run.data)
     os.chdir(folder)
     os.environ.pop("LOSSD_URL", None)
-    loaded, started = mebibytes("VmRSS"), time.perf_counter()
-    loss = run()
-    seconds, peak = time.perf_counter() - started, mebibytes("VmHWM")
+    loaded, started = mebibytes("VmRSS"), clock()
+    loss = work()
+    seconds, peak = clock() - started, mebibytes("VmHWM")
     print(json.dumps({"loss": loss, "seconds": seconds, "mib": peak - loaded, "all_mib": peak}))
 
 
-def run_apart(contender: str, case: str, folder: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.scoring", "--run", contender, case, folder]
-    started = time.perf_counter()
+def run_apart(case: str, place: int, folder: Path, cpu: bool) -> dict[str, float]:
+    def clock() -> float:
+        return os.times().children_user + os.times().children_system if cpu else time.perf_counter()
+
+    command = [sys.executable, "-m", "benchmarks.scoring", case, "--run", str(place), str(folder), *["--cpu"] * cpu]
+    started = clock()
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-    return {**json.loads(printed), "all_seconds": time.perf_counter() - started}
+    return {**json.loads(printed), "all_seconds": clock() - started}
 
 
-def compare(case: str, rows: int, repeats: int) -> None:
-    """The contenders take turns, so that a noisy moment hits both."""
-    contenders = [LOSSD, PANDAS] if CASES[case].beside_pandas else [LOSSD]
-    with TemporaryDirectory() as folder:
-        write_data(Path(folder), case, rows)
-        rounds = [{name: run_apart(name, case, folder) for name in contenders} for _ in range(repeats)]
-    medians = {
-        name: {key: statistics.median(each[name][key] for each in rounds) for key in ("loss", *COLUMNS)}
-        for name in contenders
-    }
-    for name, found in medians.items():
-        if abs(found["loss"] / medians[LOSSD]["loss"] - 1) > 1e-5:  # scikit-learn stays in float32
-            sys.exit(f"{case}: {name} gives {found['loss']}, but lossd {medians[LOSSD]['loss']}")
-        print_row(
-            CASES[case].title, f"{rows:,}", name, *(f"{found[key]:.{2 if 'seconds' in key else 0}f}" for key in COLUMNS)
-        )
-    if PANDAS in medians:
-        print_row(
-            "", "", "pandas over lossd", *(f"{medians[PANDAS][key] / medians[LOSSD][key]:.2f}x" for key in COLUMNS)
-        )
+def compare(case: str, scale: float, repeats: int, cpu: bool) -> None:
+    """The two runs take turns, so that a noisy moment hits both."""
+    runs = [run._replace(rows=int(run.rows * scale)) for run in CASES[case]]
+    with TemporaryDirectory() as scratch:
+        folders = [Path(scratch, f"{run.rows}-{run.classes}") for run in runs]
+        for folder, run in dict(zip(folders, runs, strict=True)).items():
+            folder.mkdir()
+            write_data(folder, run, case)
+        rounds = [[run_apart(case, *each, cpu) for each in enumerate(folders)] for _ in range(repeats)]
+    first, second = (
+        {key: statistics.median(each[key] for each in results) for key in ("loss", *COLUMNS)}
+        for results in zip(*rounds, strict=True)
+    )
+    if folders[0] == folders[1] and abs(second["loss"] / first["loss"] - 1) > 1e-5:  # scikit-learn stays in float32
+        sys.exit(f"{case}: the losses are {first['loss']} and {second['loss']}")
+    for run, found in zip(runs, (first, second), strict=True):
+        print_row(run.title, f"{run.rows:,}", *(f"{found[key]:.{2 if 'seconds' in key else 0}f}" for key in COLUMNS))
+    print_row("", "ratio", *(f"{second[key] / first[key]:.2f}x" for key in COLUMNS))
 
 
 def print_row(*cells: str) -> None:
@@ -172,19 +194,20 @@ def print_row(*cells: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, help=f"by default {', '.join(DEFAULT_CASES)}")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the numbers of rows")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs is shown")
-    parser.add_argument("--run", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--cpu", action="store_true", help="count processor time, for a machine that is busy")
+    parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.run:
-        return run_here(*options.run)
-    print_row("Loss", "Rows", "Program", *COLUMNS.values())
-    print_row(*["---"] * (3 + len(COLUMNS)))
-    for case in options.cases or CASES:
-        for rows in CASES[case].rows:
-            compare(case, int(rows * options.scale), options.repeats)
-    return None
+        place, folder = options.run
+        run_here(options.cases[0], int(place), folder, time.process_time if options.cpu else time.perf_counter)
+        return
+    print_row("Run", "Rows", *COLUMNS.values())
+    print_row(*["---"] * (2 + len(COLUMNS)))
+    for case in options.cases:
+        compare(case, options.scale, options.repeats, options.cpu)
 
 
 if __name__ == "__main__":
