@@ -81,7 +81,7 @@ class DelimitedFile:
 
     def _batches(self, _: Sequence[int]) -> Generator[Batch, None, None]:
         """Arrow needs a block to hold a whole row, so after a longer one the file is read on in the largest blocks."""
-        usual = max(1 << 20, min(8192 * self.layout.fields, 8 << 20), 4 * max(map(len, self.head)))
+        usual = max(1 << 20, min(4096 * self.layout.fields, 8 << 20), 4 * max(map(len, self.head)))
         done = 0
         for block_size in (usual, MAX_LINE_BYTES):
             seen = 0
