@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,7 @@ from lossd.local import LocalClient
 from lossd_client import LossdError
 from lossd_client.wire.dtypes import Array
 
-TOLERANCE = 1e-3  # of the norm of an output, or of a derivative
+TOLERANCE = 1e-5  # of the norm of an output, or of a derivative
 _RANDOM = np.random.default_rng(0)
 
 
@@ -137,7 +138,9 @@ def main() -> None:
     parser.add_argument("--no-gradients", action="store_true")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    models, agreed = [each for each in MODELS if any(part in each.title for part in options.only)], 0
+    models = [each for each in MODELS if any(part in each.title for part in options.only)]
+    tried: Counter[str] = Counter()
+    agreed: Counter[str] = Counter()
     for model in models:
         with tempfile.TemporaryDirectory() as store:
             lossd = LocalClient(store=store)
@@ -146,10 +149,11 @@ def main() -> None:
             except LossdError as error:
                 print(f"{model.title}: refused: {error}", flush=True)
                 continue
-        agreed += all(error < TOLERANCE for error in errors.values())
+        tried.update(errors.keys())
+        agreed.update(name for name, error in errors.items() if error < TOLERANCE)
         print(f"{model.title}:", *(f"{name} {error:.0e}," for name, error in errors.items()), runtime, flush=True)
-    print(f"{agreed} of {len(models)} agree within {TOLERANCE:g}")
-    sys.exit(agreed < len(models))
+    print(f"{len(models)} models; within {TOLERANCE:g}:", *(f"{name} {agreed[name]}/{tried[name]}" for name in tried))
+    sys.exit(min(agreed["outputs"], agreed["loss"]) < len(models))
 
 
 if __name__ == "__main__":

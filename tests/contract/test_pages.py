@@ -19,7 +19,16 @@ EXAMPLE = re.compile(
 )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/cli.md", "docs/plugins.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/client.md",
+        "docs/cli.md",
+        "docs/plugins.md",
+        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.extended) for name in ("networks", "onnx")),
+    ],
+)
 def test_the_examples_print_what_the_page_says(page, server, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(REPOSITORY / "examples")

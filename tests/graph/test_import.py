@@ -32,8 +32,8 @@ def test_everything_unsupported_is_listed_in_one_message():
 
 
 def test_the_manual_lists_the_supported_operators():
-    table = (Path(__file__).parents[2] / "docs/onnx.md").read_text().split("| Family | Operators |")[1].split("\n\n")[0]
-    assert {op for row in table.splitlines()[2:] for op in row.split("|")[2].strip().split(", ")} == SUPPORTED
+    table = (Path(__file__).parents[2] / "docs/onnx.md").read_text().split("Family | Operators")[1].split("\n\n")[0]
+    assert {op for row in table.splitlines()[2:] for op in row.split("|")[1].strip().split(", ")} == SUPPORTED
 
 
 def with_tensor(**fields):

@@ -14,7 +14,7 @@ from lossd.networks.onnx_import.nodes import SUPPORTED
 from lossd_client.errors import LossdError
 from tests.graph.running import Imported
 
-# docs/onnx.md lists the same.
+# What the graph leaves to onnxruntime.
 REFUSALS = {
     "element types": r"element type (u?int(2|4)|uint(16|32|64)|float[468]e|string)",
     "sequences and optionals": "is not a tensor",
