@@ -87,6 +87,7 @@ def test_a_table_as_people_save_it(save, text):
         ("t.csv", "# exported today\n# by us\ny\n1\n0.5\n", [1, 0.5]),
         ("t.csv", 'y\n"[1, 2]"\n"[3, -inf]"\n', [[1, 2], [3, -np.inf]]),
         ("t.txt", "1.5e+00 2.0e+00\n3.0e+00 4.0e+00\n", [[1.5, 2], [3, 4]]),
+        ("t.csv", "1.5e+00 2.0e+00\n3.0e+00 4.0e+00\n", [[1.5, 2], [3, 4]]),
         ("T.CSV.GZ", gzip.compress(b"1\n2\n"), [1, 2]),
         ("t.json", "[[1, 2]]", [[1, 2]]),
         ("it's [1] *.csv", "1\n2\n", [1, 2]),

@@ -201,3 +201,15 @@ def test_every_key_is_in_every_file_once(score, refusal, labels, complaint):
         assert complaint in refusal(words)
     else:
         assert score(words)["loss"] == pytest.approx(0.0485874, rel=1e-5)
+
+
+def test_a_key_of_two_columns_in_several_files(score, refusal):
+    write("p.csv", "shop,day,pred / a,11,1 / a1,1,5")
+    write("y-1.csv", "day,shop,y / 1,a1,5")
+    write("y-2.csv", "shop,day,y / a,11.0,2")
+    words = "mse_loss p.csv input=pred target=y-*.csv:y --join shop --join day"
+    assert score(words)["loss"] == 0.5
+    write("y-2.csv", "shop,day,y / a,1,2")
+    assert "p.csv, row 1, column shop,day: the key 'a', '11' is missing from y-*.csv" in refusal(words)
+    write("y-2.csv", "shop,day,y / a,,2")
+    assert "y-2.csv, row 1, column shop,day: the key is empty" in refusal(words)

@@ -81,3 +81,18 @@ def test_a_model_that_mixes_its_rows_is_refused(cli, refusal, save):
     put_softmax(cli, axis=0, rows="N")
     save("d.npz", x=np.zeros((3, 2)), target=np.zeros((3, 2)))
     assert "rows that interact" in refusal("mse_loss d.npz --network soft")
+
+
+@pytest.mark.extended
+def test_a_classifier_from_scikit_learn_names_its_own_classes(cli, score, save, pets):
+    from skl2onnx import to_onnx
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import log_loss
+
+    features = pets["logits"].astype(np.float32)
+    model = LogisticRegression(C=0.01).fit(features, pets["animal"])
+    Path("m.onnx").write_bytes(to_onnx(model, features[:1]).SerializeToString())
+    assert cli("network", "put", "pets", "m.onnx").status == 0
+    save("d.csv", X=features, y_true=pets["animal"])
+    expected = log_loss(pets["animal"], model.predict_proba(features))
+    assert score("log_loss d.csv --network pets")["loss"] == pytest.approx(expected, rel=1e-5)

@@ -44,7 +44,9 @@ def score(
         bool, typer.Option("--classes-last", help="Each row is (tokens, classes), not (classes, tokens).")
     ] = False,
     weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="A weight for each row.")] = None,
-    join: Annotated[str | None, typer.Option(metavar="COLUMN", help="Match the files' rows by this key.")] = None,
+    join: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Match the files' rows by this key; may be repeated.")
+    ] = None,
     by: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Also score each group of rows; may be repeated.")
     ] = None,
@@ -99,7 +101,7 @@ def score(
     from lossd.scoring.shards import find_shards
     from lossd.scoring.summary import summarize
 
-    by = by or []
+    by, join = by or [], join or []
     common.check_force(force, out, report)
     for flag, value, needed, present in (
         ("--version", version, "--network", network),
@@ -109,8 +111,9 @@ def score(
     ):
         if value is not None and not present:
             raise InvalidError(f"{flag} has no effect without {needed}")
-    if len(set(by)) < len(by):
-        raise InvalidError("--by names a column twice")
+    for flag, columns in (("--by", by), ("--join", join)):
+        if len(set(columns)) < len(columns):
+            raise InvalidError(f"{flag} names a column twice")
     if fail_above is not None and math.isnan(fail_above):
         raise InvalidError("--fail-above needs a number")
     name, patterns, inputs = _sort_arguments(arguments)

@@ -3,6 +3,7 @@
 import csv
 import io
 import mmap
+import re
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from lossd_client.errors import LimitError
 MAX_LINE_BYTES = 32 << 20
 _SEPARATORS = "\t;|,"  # commas come last, because they also stand inside numbers
 _HEAD_CHARACTERS = 1 << 18
+_SPACE_AFTER_FRACTION = re.compile(r"-?\d+\.\d+(e[-+]\d+)? +-?\d")
 _BLANK = "^[ \t\u00a0\u202f]*$"
 
 
@@ -53,11 +55,13 @@ class DelimitedFile:
     head: list[str]
 
     @classmethod
-    def at(cls, request: ReadRequest, location: Path, separators: str) -> "DelimitedFile":
+    def at(cls, request: ReadRequest, location: Path, separators: str | None = None) -> "DelimitedFile":
         with open_text(location, "utf-8") as file:
             head = read_head(file, request.path)
         unmarked = [line.removeprefix("\ufeff") for line in head]
-        return cls(request, location, find_layout(unmarked, request, separators), head)
+        return cls(
+            request, location, find_layout(unmarked, request, separators or _separators(request, location, head)), head
+        )
 
     def table(self) -> Table:
         names = self.layout.names
@@ -211,7 +215,12 @@ class DelimitedFile:
 
 @contextmanager
 def open_delimited(request: ReadRequest, location: Path) -> Iterator[Table]:
-    # Spaces, as numpy and R write them. With no header to show it, they could as well be part of a value.
+    yield DelimitedFile.at(request, location).table()
+
+
+def _separators(request: ReadRequest, location: Path, head: Sequence[str]) -> str:
+    """Spaces too, as numpy and R write them, unless nothing shows that they are not part of a value, as in 1 250."""
+    is_plain_text = not {".txt", ".dat"}.isdisjoint(map(str.lower, location.suffixes))
     has_names = any(column.classes for column in request.columns.values())
-    spaced = request.specs or ({".txt", ".dat"} & set(map(str.lower, location.suffixes)) and not has_names)
-    yield DelimitedFile.at(request, location, _SEPARATORS + " " * bool(spaced)).table()
+    is_spaced = request.specs or (is_plain_text and not has_names) or any(map(_SPACE_AFTER_FRACTION.match, head))
+    return _SEPARATORS + " " * bool(is_spaced)

@@ -61,7 +61,8 @@ class _Decoder:
         path, names = self._request.path, self._table.names
         places = self._header.find(column.spec, path) if column.spec else data_columns(self._table, self._request)
         if column.as_text and len(places) > 1:
-            raise InvalidError(f"{path}: a group or a key is one column, but {clip(column.spec)} names {len(places)}")
+            problem = f"a group or a key is one column, but {clip(column.spec)} names {len(places)}"
+            raise InvalidError(f"{path}: {problem}; repeat the option for each")
         check_numbering([names[place] for place in places], column, path)
         return _Selection(column, places)
 

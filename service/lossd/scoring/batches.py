@@ -169,6 +169,8 @@ class Batches:
     def _note_warnings(self, answers: Sequence[Answer], rows: Rows) -> None:
         self._scored += len(rows)
         noted = set(_ABOUT_ONE_BATCH)
+        if self._request.model.classes:
+            noted.add("class_labels")  # the labels have been turned into places here
         for answer, model in zip(answers, ("", "--against: "), strict=False):
             for warning in answer.warnings:
                 if (code := warning["code"]) not in noted:

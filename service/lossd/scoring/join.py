@@ -15,34 +15,40 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from lossd.files import cells, sql
-from lossd.files.arrow import from_numpy, to_numpy
+from lossd.files.arrow import from_numpy, from_strings, to_numpy
+from lossd.files.blocks import ArrowArray
 from lossd.scoring.rows import Rows, concatenate
-from lossd.scoring.shards import KEY, Source
+from lossd.scoring.shards import Source
 from lossd_client.errors import InvalidError, StorageError, clip
 from lossd_client.wire.dtypes import Array
 
 _RUN_BYTES = 16 << 20
+_BETWEEN_PARTS = "\x1f"
 _KEYS = pa.schema({"key": pa.string(), "place": pa.int64(), "origin": pa.int64()})
 
 
 @dataclass(frozen=True)
 class _Saved:
     source: Source
+    key: str  # its columns, for messages
     rows: Path
     keys: str  # a relation of `_KEYS`
     count: int
 
 
 @contextmanager
-def in_one_order(sources: Sequence[Source], streams: Sequence[Iterator[Rows]]) -> Iterator[list[Iterator[Rows]]]:
-    """The streams again, each in the order of the first."""
+def in_one_order(
+    sources: Sequence[Source], streams: Sequence[Iterator[Rows]], key: Sequence[str]
+) -> Iterator[list[Iterator[Rows]]]:
+    """The streams again, each in the order of the first. `key` names the texts that match their rows."""
     with TemporaryDirectory(prefix="lossd-") as name:
         folder = Path(name)
         first, *others = (
-            _save(source, stream, folder / str(place))
+            _save(source, stream, key, folder / str(place))
             for place, (source, stream) in enumerate(zip(sources, streams, strict=True))
         )
         try:
@@ -55,17 +61,28 @@ def in_one_order(sources: Sequence[Source], streams: Sequence[Iterator[Rows]]) -
         yield [_load(first.rows), *(map(_sorted, each) for each in runs)]
 
 
-def _save(source: Source, stream: Iterator[Rows], path: Path) -> _Saved:
+def _save(source: Source, stream: Iterator[Rows], key: Sequence[str], path: Path) -> _Saved:
     count, keys = 0, path.with_suffix(".parquet")
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(keys, _KEYS, use_dictionary=False) as writer:
         for rows in stream:
             texts = dict(rows.texts)
             [origins] = rows.origins.values()
-            columns = [cells.keys(texts.pop(KEY)), from_numpy(np.arange(count, count + len(rows))), from_numpy(origins)]
+            joined = _joined([cells.keys(texts.pop(name)) for name in key])
+            columns = [joined, from_numpy(np.arange(count, count + len(rows))), from_numpy(origins)]
             writer.write_batch(pa.record_batch(columns, schema=_KEYS))
             pickle.dump(replace(rows, texts=texts), file)
             count += len(rows)
-    return _Saved(source, path, f"read_parquet({sql.file_name(keys)}, hive_partitioning = false)", count)
+    named = ",".join(str(source.columns[name].spec) for name in key)
+    return _Saved(source, named, path, f"read_parquet({sql.file_name(keys)}, hive_partitioning = false)", count)
+
+
+def _joined(parts: Sequence[ArrowArray]) -> ArrowArray:
+    """One text for each row, which is null if a part of it is blank."""
+    if len(parts) == 1:
+        return parts[0]
+    blank, separator = from_strings(["", _BETWEEN_PARTS])
+    filled = (pc.if_else(pc.equal(part, blank), pa.nulls(len(part), pa.string()), part) for part in parts)
+    return pc.binary_join_element_wise(*filled, separator)
 
 
 def _load(path: Path) -> Iterator[Any]:
@@ -84,19 +101,23 @@ def _check_keys(database: duckdb.DuckDBPyConnection, saved: _Saved) -> None:
     if repeated := database.sql(repeats).fetchall():
         [(key, first, last)] = repeated
         file, row = saved.source.locate(first)
-        raise _refuse(saved, last, f"the key {clip(key)!r} is also that of {file}, row {row}")
+        raise _refuse(saved, last, f"the key {_shown(key)} is also that of {file}, row {row}")
 
 
 def _refuse_unmatched(database: duckdb.DuckDBPyConnection, saved: _Saved, other: _Saved) -> None:
     query = f"SELECT a.key, a.origin FROM {saved.keys} a ANTI JOIN {other.keys} b ON a.key = b.key ORDER BY 2 LIMIT 1"
     if unmatched := database.sql(query).fetchall():
         [(key, origin)] = unmatched
-        raise _refuse(saved, origin, f"the key {clip(key)!r} is missing from {other.source.name}")
+        raise _refuse(saved, origin, f"the key {_shown(key)} is missing from {other.source.name}")
+
+
+def _shown(key: str) -> str:
+    return ", ".join(repr(clip(part)) for part in key.split(_BETWEEN_PARTS))
 
 
 def _refuse(saved: _Saved, origin: int, problem: str) -> InvalidError:
     file, row = saved.source.locate(origin)
-    return InvalidError(f"{file}, row {row}, column {clip(saved.source.columns[KEY].spec)}: {problem}", code="key")
+    return InvalidError(f"{file}, row {row}, column {clip(saved.key)}: {problem}", code="key")
 
 
 def _deal(database: duckdb.DuckDBPyConnection, saved: _Saved, first: _Saved) -> list[Path]:

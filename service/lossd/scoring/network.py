@@ -25,13 +25,16 @@ class Network:
 
     @classmethod
     def feeding(cls, description: Document, loss: str, prediction: str, chosen: str | None) -> "Network":
-        """The output is the one chosen, or that of the network's own loss, or its only one, or the loss's namesake."""
+        """The output is the one chosen, that of the network's own loss, its only real one, or the loss's namesake."""
         own, outputs = own_loss(description), list(description["outputs"])
         output = chosen or own.get("output")
         if isinstance(output, dict) and own["name"] == loss:
             return cls(description, output)
         if not isinstance(output, str):
-            output = outputs[0] if len(outputs) == 1 else prediction
+            floats = [
+                name for name, port in description["outputs"].items() if "float" in (port.get("dtype") or "float")
+            ]
+            output = (floats or outputs)[0] if len(floats or outputs) == 1 else prediction
             if output not in outputs:
                 problem = f"{clip(description['name'])} has several outputs, so name one with --output"
                 raise InvalidError(f"{problem}; {suggest('', outputs)}")

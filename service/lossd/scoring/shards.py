@@ -17,8 +17,6 @@ from lossd.files.formats import has_columns
 from lossd.scoring.rows import ROW_BITS, Rows
 from lossd_client.errors import InvalidError, clip
 
-KEY = "--join"  # the name under which the key is read; no input has it
-
 
 @dataclass(frozen=True)
 class Source:
@@ -51,7 +49,7 @@ class Source:
 @dataclass(frozen=True)
 class Shard:
     sources: Sequence[Source]  # rows are reported by their place in the first
-    key: str | None = None  # the column that matches their rows
+    key: Sequence[str] = ()  # the columns that match their rows
 
     @property
     def name(self) -> str:
@@ -81,20 +79,20 @@ class Shard:
     def check_alignment(self) -> str | None:
         """Of rows that are matched by position. The result is a warning, if any."""
         named = [(Path(each.paths[0] if len(each.paths) == 1 else each.name), each.columns) for each in self.sources]
-        return check_alignment(named, row_count_is_known=False) if self.key is None else None
+        return None if self.key else check_alignment(named, row_count_is_known=False)
 
     def read(self, skip_bad: bool, least_rows: int) -> Generator[Rows, None, None]:
         with ExitStack() as opened:
-            keyed = {} if self.key is None else {KEY: Column(self.key, as_text=True)}
+            keyed = {f"--join {spec}": Column(spec, as_text=True) for spec in self.key}  # no input has such a name
             sources = [replace(source, columns={**source.columns, **keyed}) for source in self.sources]
             streams: Sequence[Iterator[Rows]] = [
                 opened.enter_context(closing(source.read(place, skip_bad, least_rows)))
                 for place, source in enumerate(sources)
             ]
-            if self.key is not None:
+            if keyed:
                 from lossd.scoring.join import in_one_order  # DuckDB is slow to import
 
-                streams = opened.enter_context(in_one_order(sources, streams))
+                streams = opened.enter_context(in_one_order(sources, streams, list(keyed)))
             yield from self._line_up(streams)
 
     def _line_up(self, streams: Sequence[Iterator[Rows]]) -> Iterator[Rows]:
@@ -123,11 +121,9 @@ def expand(pattern: str) -> list[str]:
     return [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 
-def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str | None) -> list[Shard]:
+def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: Sequence[str]) -> list[Shard]:
     """In the order of their names. A column is one of every file in `patterns`, unless it names a file of its own."""
-    named = (Path(name) for pattern in patterns for name in expand(pattern) or [pattern])
-    paths = sorted(path for each in named for path in files.files_in(each))
-    _refuse_repeats(paths)
+    paths = _files(patterns)
     common: dict[str, Column] = {}
     beside: dict[Path, dict[str, Column]] = {}
     for name, column in columns.items():
@@ -141,8 +137,10 @@ def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str
         beside[_file_with(column, list(beside))][name] = column
     if paths and not common:
         raise InvalidError(f"no column of {paths[0]} is used; name one, as in target=COLUMN")
-    others = [Source.of(str(path), files.files_in(path), own) for path, own in beside.items()]
-    if key is not None:
+    others = [
+        Source.of(str(path), _files([str(path)]) if key else files.files_in(path), own) for path, own in beside.items()
+    ]
+    if key:
         sources = [Source.of(" ".join(patterns), paths, common), *others] if paths else others
         if len(sources) < 2:
             raise InvalidError(
@@ -157,7 +155,7 @@ def find_shards(patterns: Sequence[str], columns: Mapping[str, Column], key: str
 
 def _file_with(column: Column, paths: Sequence[Path]) -> Path:
     """Where no file follows the loss, a column is that of the one file that has it."""
-    found, wanted = [path for path in paths if has_columns(files.files_in(path)[0], column)], clip(column.spec)
+    found, wanted = [path for path in paths if has_columns(_files([str(path)])[0], column)], clip(column.spec)
     if len(found) > 1:
         raise InvalidError(f"{found[0]} and {found[1]} both have the column {wanted}; name one, as FILE:{wanted}")
     if not found:
@@ -166,9 +164,12 @@ def _file_with(column: Column, paths: Sequence[Path]) -> Path:
     return found[0]
 
 
-def _refuse_repeats(paths: Sequence[Path]) -> None:
+def _files(patterns: Sequence[str]) -> list[Path]:
+    named = (Path(name) for pattern in patterns for name in expand(pattern) or [pattern])
+    paths = sorted(path for each in named for path in files.files_in(each))
     seen = set()
     for path in paths:
         if path.resolve() in seen:
             raise InvalidError(f"{path} is given twice, so its rows would count twice")
         seen.add(path.resolve())
+    return paths
