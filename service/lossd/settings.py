@@ -47,6 +47,7 @@ class Settings(Limits):
 
     max_in_flight: Size = Field(ByteSize(2 * GIB), description="Request and reply bytes that a worker holds.")
     max_queue: NonNegativeInt = Field(32, description="Calls waiting for a worker's compute threads.")
+    max_connections: PositiveInt = Field(4096, description="Connections that a worker keeps open.")
     upload_timeout: PositiveFloat = Field(20, description="Seconds that an upload or download may stall.")
     compute_timeout: PositiveFloat = Field(300, description="Seconds that a call may wait and run.")
     shutdown_timeout: PositiveInt = Field(20, description="Seconds that running calls get after SIGTERM.")

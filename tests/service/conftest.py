@@ -11,6 +11,7 @@ import pytest
 import uvicorn
 
 from lossd.engine import catalogue
+from lossd.engine.backends.compiled.library import LIBRARY
 from lossd.server.app import create_app
 from lossd.server.transport.protocol import Protocol
 from lossd.settings import Settings
@@ -68,5 +69,6 @@ def rigged(monkeypatch):
         return function(*inputs, **arguments)
 
     monkeypatch.setattr(loss, "function", run)
+    monkeypatch.setattr(LIBRARY, "kernel_for", lambda _: None)  # a compiled kernel would not call it
     yield rig
     rig.free.set()

@@ -19,6 +19,7 @@ from tests.service.calls import (
     eventually,
     head,
     metric,
+    refused,
     saved,
 )
 
@@ -141,3 +142,17 @@ def test_a_client_that_goes_away(start, frees, stage):
         eventually(lambda: not http.connections)
 
     frees(leave)
+
+
+@pytest.mark.parametrize(
+    ("place", "item"),
+    [
+        *(("inputs", item) for item in ("[" * 100 + "]" * 100, "[" * 10 + "]" * 10, "[" * 30 + "0" + "]" * 30)),
+        *(("params", item) for item in ("{}", "[]", '{"a":0.5}')),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_json_that_would_cost_far_more_than_its_size_is_refused_before_it_is_built(http, place, item):
+    items = ",".join([item] * (4_000_000 // len(item)))
+    response = http.post(MSE, content=f'{{"{place}": {{"input": [{items}]}}}}')
+    refused(response, 422, "nested too deeply for its size")

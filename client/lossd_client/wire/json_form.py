@@ -75,9 +75,9 @@ def _spell_nulls(text: bytes, array: Array) -> Iterator[bytes]:
 
 
 def _check_nesting(source: str, what: str) -> None:
-    containers = source.count("[") + source.count("{")
+    containers = source.count("[") + source.count("{") + 2 * source.count(":")  # a key takes twice a list's memory
     if containers > _FREE_CONTAINERS + len(source) // _CHARACTERS_PER_CONTAINER:
-        problem = f"{what} is nested too deeply for its size, with {containers:,} lists and objects"
+        problem = f"{what} is nested too deeply for its size, with {containers:,} lists, objects and keys"
         raise InvalidError(f"{problem}; send tensors with a shape and flat data, or as safetensors", code="shape")
 
 

@@ -39,6 +39,8 @@ WireTensor: TypeAlias = Array | UntypedTensor
 class OverflowingLiteral(str):
     """A JSON number too large for float64, kept as text so that it cannot pass for infinity."""
 
+    __slots__ = ()
+
 
 def read_tensor(value: object, field: str) -> WireTensor:
     """Read a number, nested lists, a `{dtype, shape, data}` object or anything array-like."""

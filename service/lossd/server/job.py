@@ -21,6 +21,7 @@ Handler: TypeAlias = Callable[[Service, Incoming], Task | Document]
 Encoder: TypeAlias = Callable[[Document, Incoming], Outgoing]
 
 _SMALL_WORK = 1e7  # about a millisecond at most, where a thread would cost more than it saves
+_SMALL_REPLY = 4 * SMALL_BYTES  # the gradients of a small body, as JSON
 _DECODING_FACTOR = 16  # JSON takes up to this many times its own size to decode
 _TEXT_FACTOR = 5  # how many times larger a tensor is as JSON
 
@@ -61,7 +62,7 @@ class Job(Response):
             incoming.body = b""  # a compute thread may hold the request a while longer
             if held.body or held.reply:
                 service.in_flight.hold(held, 0, 0)
-                service.release_memory_soon()
+                service.keep_memory()
 
     def start(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
         """On the event loop, for a small body: the reply if the work is tiny too, else the task if it is prepared."""
@@ -69,7 +70,8 @@ class Job(Response):
         if not self.inline:
             return None
         task = self._prepare(service, incoming)
-        return self.encode(task.run(), incoming) if task.cost.work <= _SMALL_WORK else task
+        tiny = task.cost.work <= _SMALL_WORK and task.cost.reply <= _SMALL_REPLY
+        return self.encode(task.run(), incoming) if tiny else task
 
     def _finish(self, service: Service, incoming: Incoming, held: Reservation, task: Task | None) -> Outgoing:
         if task is None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 from importlib.metadata import version
 
 from lossd.server import log
@@ -11,12 +12,14 @@ from lossd.settings import ListeningSettings
 from lossd.store import open_store
 from lossd_client.errors import InvalidError, LossdError
 
+_SPARE_FILES = 256  # for the store, imports and the event loop
 _log = logging.getLogger("lossd")
 
 
 def serve(settings: ListeningSettings) -> None:
     for name in [name for name in os.environ if name.upper() == "LOSSD_TOKEN"]:
         del os.environ[name]  # so that no child program inherits it
+    settings = settings.model_copy(update={"max_connections": _make_room_for(settings.max_connections)})
     with _bind(settings.host, settings.port) as listener:
         log.configure(settings)
         _check_store(settings)
@@ -29,6 +32,19 @@ def serve(settings: ListeningSettings) -> None:
             from lossd.server.supervisor import Supervisor
 
             Supervisor(settings, listener).run()
+
+
+def _make_room_for(connections: int) -> int:
+    """Raises the limit on open files, often 1024 or 256, and returns how many of the connections then fit under it."""
+    if sys.platform == "win32":
+        return connections
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = connections + _SPARE_FILES if hard == resource.RLIM_INFINITY else min(connections + _SPARE_FILES, hard)
+    if 0 <= soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return min(connections, max(files - _SPARE_FILES, files // 2))
 
 
 def _check_store(settings: ListeningSettings) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from lossd import devices
@@ -25,7 +26,7 @@ class Service:
         self.scheduler = Scheduler(settings, scoreboard)
         self.in_flight = InFlight(settings.max_in_flight, scoreboard.own)
         self.store = open_store(settings.store, settings)
-        self._release: asyncio.TimerHandle | None = None
+        self._release_due, self._has_garbage = 0.0, False
 
     @cached_property
     def networks(self) -> "Networks":
@@ -46,10 +47,12 @@ class Service:
         slot = self.scoreboard.own
         slot.device_lost, slot.stuck, slot.silent_seconds = devices.context_lost(), self.scheduler.is_stuck(), 0
 
-    def release_memory_soon(self) -> None:
-        """Once large requests have stopped coming."""
-        if self._release:
-            self._release.cancel()
-        if not self.scoreboard.own.in_flight_calls:
-            loop = asyncio.get_running_loop()
-            self._release = loop.call_later(KEPT_SECONDS, loop.run_in_executor, None, heap.release)
+    def keep_memory(self) -> None:
+        """A large request has ended, and the next may come soon."""
+        self._release_due, self._has_garbage = monotonic() + KEPT_SECONDS, True
+
+    def release_memory_if_due(self) -> None:
+        """Now and then, unless large requests keep coming."""
+        if monotonic() > self._release_due:
+            asyncio.get_running_loop().run_in_executor(None, heap.release, self._has_garbage)
+            self._release_due, self._has_garbage = monotonic() + KEPT_SECONDS, False

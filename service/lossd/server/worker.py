@@ -51,8 +51,9 @@ def run(settings: Settings, listener: socket.socket, scoreboard: Scoreboard) -> 
     gc.freeze()  # or every full collection would walk all of torch's objects, stalling the loop for 100 ms
     gc.enable()
 
-    async def examine() -> None:
+    async def every_second() -> None:
         app.service.examine()
+        app.service.release_memory_if_due()
 
     config = uvicorn.Config(
         app,
@@ -67,7 +68,7 @@ def run(settings: Settings, listener: socket.socket, scoreboard: Scoreboard) -> 
         log_config=None,
         timeout_keep_alive=75,  # longer than proxies keep theirs, so that they never reuse one as it closes
         timeout_graceful_shutdown=settings.shutdown_timeout,
-        callback_notify=examine,
+        callback_notify=every_second,
         timeout_notify=0,
     )
     _log.info("ready", extra={"large_calls_on": str(devices.choose(settings.device, work=math.inf))})

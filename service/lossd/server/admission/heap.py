@@ -17,7 +17,8 @@ def keep() -> None:
         _GLIBC.mallopt(_ARENA_MAX, 1)  # a thread's own arena could not be trimmed
 
 
-def release() -> None:
-    gc.collect()  # an idle worker allocates too little to set off a collection, and a cycle may hold tensors
+def release(collect: bool) -> None:
+    if collect:
+        gc.collect()  # an idle worker allocates too little to set off a collection, and a cycle may hold tensors
     if _GLIBC:
         _GLIBC.malloc_trim(0)

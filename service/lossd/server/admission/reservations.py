@@ -5,6 +5,7 @@ import threading
 from lossd.server.scoreboard import Slot
 from lossd_client.errors import UnavailableError
 
+_BACKLOGS_SHARE = 0.25
 _FULL = "the server holds as many bytes as it may (LOSSD_MAX_IN_FLIGHT); try again shortly"
 
 
@@ -18,7 +19,7 @@ class Reservation:
 class InFlight:
     def __init__(self, limit: int, slot: Slot) -> None:
         self._limit, self._slot = limit, slot
-        self._bodies = self._replies = 0
+        self._bodies = self._replies = self._backlogs = 0
         self._lock = threading.RLock()
 
     def admit_body(self, held: Reservation, count: int) -> None:
@@ -35,6 +36,15 @@ class InFlight:
             if self._replies and self._bodies + self._replies + count > self._limit:
                 raise UnavailableError(_FULL)
             self.hold(held, held.body, count)
+
+    def admit_backlog(self, held: Reservation, count: int) -> None:
+        """What a connection has read of pipelined requests. Together these may take only a share of the limit."""
+        with self._lock:
+            others = self._backlogs - held.body
+            if others and count > held.body and others + count > self._limit * _BACKLOGS_SHARE:
+                raise UnavailableError(_FULL)
+            self._backlogs = others + count
+            self.hold(held, count, 0)
 
     def hold(self, held: Reservation, body: int, reply: int) -> None:
         """Count bytes that exist already."""

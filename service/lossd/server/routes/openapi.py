@@ -1,6 +1,7 @@
 """The OpenAPI document. Routes read their own bodies, so their schemas are declared here rather than inferred."""
 
 import json
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -48,6 +49,7 @@ _TENSORS = {
 }
 
 _models: dict[tuple[type[BaseModel], JsonSchemaMode], None] = {}
+_making = threading.Lock()
 
 router = APIRouter(include_in_schema=False)
 
@@ -107,7 +109,8 @@ def schemas(
 @router.api_route("/openapi.json", methods=["GET", "HEAD"])
 def openapi_json(request: Request) -> Response:
     """Not async, since the first call takes a second or two."""
-    return Response(_text(request.app), media_type=json_form.MEDIA_TYPE)
+    with _making:
+        return Response(_text(request.app), media_type=json_form.MEDIA_TYPE)
 
 
 @lru_cache(maxsize=1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from starlette.types import Message, Receive, Scope
 
+from lossd.limits import checkpoint
 from lossd.server.transport.messages import SMALL_BYTES, Headers, Incoming
 from lossd_client.errors import UnavailableError, UnreadableError, clip
 from lossd_client.wire.buffers import allocate, slices
@@ -52,6 +53,7 @@ def inflate(incoming: Incoming, admit: Callable[[int], None]) -> None:
                 body += inflater.decompress(rest, 4 * _SLICE_BYTES)
             except zlib.error:
                 raise UnreadableError(f"the body is not valid {encoding}") from None
+            checkpoint()
             admit(len(body))
             rest = inflater.unconsumed_tail
     if not inflater.eof or inflater.unused_data:

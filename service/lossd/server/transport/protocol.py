@@ -1,6 +1,6 @@
 """uvicorn's HTTP protocol, extended. This is the only file that depends on uvicorn's private parts.
 
-It adds timeouts, a bound on pipelining and errors in our own shape, and two short cuts past ASGI: a tiny request is
+It adds timeouts, bounds on connections and errors in our own shape, and two short cuts past ASGI: a tiny request is
 answered as it is parsed, and a large body is read without copies.
 """
 
@@ -13,12 +13,15 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
+from lossd.server.admission.reservations import Reservation
 from lossd.server.errors import as_error
 from lossd.server.gate import Gate
-from lossd.server.transport.messages import Outgoing
+from lossd.server.transport.messages import SMALL_BYTES, Outgoing
 from lossd_client.errors import LimitError, LossdError, UnavailableError, UnreadableError
 
 _MOST_HEADER_BYTES = 1 << 16
+_MOST_HEADERS = 256  # however short, each takes over 100 bytes to hold
+_PIPELINED_BYTES = 2000  # what a parsed request takes besides its body
 _PARSED_AT_ONCE = 1 << 14  # a parsed request takes up to 30 times its bytes, so few are parsed ahead of their turn
 # An upload earns a second for each of these, so that a trickle cannot hold its memory for ever.
 _SLOWEST_BYTES_A_SECOND = 1 << 15
@@ -44,7 +47,9 @@ class Protocol(HttpToolsProtocol):
         self._request_due: float | None = monotonic() + self._timeout
         self._reply_due: float | None = None
         self._idle_due: float | None = None  # stands in for uvicorn's timer after a reply that it did not send
+        self._heard = monotonic()
         self._unparsed = bytearray()
+        self._backlog = Reservation()  # for the requests that have arrived ahead of their turn
         self._in_body = False
         self._header_bytes = 0  # or, within a body, the bytes since its last piece: trailers are headers too
         self._held: bytes | None = None  # the body so far of a request that uvicorn has not been told of
@@ -56,15 +61,20 @@ class Protocol(HttpToolsProtocol):
         self.flow = _Flow(transport)
         transport.set_write_buffer_limits(0)  # so that a reply counts as unsent until its last byte has gone
         self._watch()
+        if len(self.connections) > self._gate.service.settings.max_connections:
+            self._close_quietest()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         self.pipeline.clear()
+        self._unparsed.clear()
+        self._count_backlog()
         self.cycle = self._running or self.cycle  # uvicorn would tell the newest request, not the one being served
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._heard = monotonic()
         self._idle_due, self._may_hold = None, True  # for one request only, or a pipeline could keep the event loop
         self._unparsed += data
         self._parse()
@@ -78,6 +88,8 @@ class Protocol(HttpToolsProtocol):
         super().resume_writing()
 
     def on_headers_complete(self) -> None:
+        if len(self.headers) > _MOST_HEADERS:
+            raise _too_many_headers()  # which stops the parser
         if self.parser.should_upgrade():
             return
         free = self._may_hold and not self.flow.write_paused and (self.cycle is None or self.cycle.response_complete)
@@ -106,7 +118,7 @@ class Protocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        if self._unparsed:
+        if self._unparsed or self._backlog.body:
             self._parse()
             self.flow.resume_reading()
 
@@ -125,14 +137,36 @@ class Protocol(HttpToolsProtocol):
                 if self._held is not None and not self._unparsed:
                     self._hand_over()
             except httptools.HttpParserError:
-                self._refuse(UnreadableError("the request is not valid HTTP/1.1"))
+                unreadable = len(self.headers or ()) <= _MOST_HEADERS
+                self._refuse(
+                    UnreadableError("the request is not valid HTTP/1.1") if unreadable else _too_many_headers()
+                )
             except httptools.HttpParserUpgrade as upgrade:
                 self._decline_upgrade(piece[upgrade.args[0] :])
-            if self._header_bytes > _MOST_HEADER_BYTES:
-                self._refuse(LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes"))
+            if self._header_bytes > _MOST_HEADER_BYTES or len(self.headers or ()) > _MOST_HEADERS:
+                self._refuse(_too_many_headers())
+        if self._unparsed or self.pipeline or self._backlog.body:
+            self._count_backlog()
         self.flow.backlogged = len(self._unparsed) > _MOST_HEADER_BYTES
         if self.flow.backlogged:
             self.flow.pause_reading()
+
+    def _count_backlog(self) -> None:
+        count = len(self._unparsed) + _PIPELINED_BYTES * len(self.pipeline)
+        try:
+            self._gate.service.in_flight.admit_backlog(self._backlog, count if count > SMALL_BYTES else 0)
+        except UnavailableError:
+            self.transport.abort()
+
+    def _close_quietest(self) -> None:
+        """Of the connections that wait for their client. So idle ones never keep out a new one, or a health check."""
+        others = cast(set[Protocol], self.connections)
+        waiting = (each for each in others if each._waits_for_client() and not each.transport.is_closing())
+        message = "the server holds as many connections as it may (LOSSD_MAX_CONNECTIONS); try again shortly"
+        min(waiting, key=lambda each: each._heard, default=self)._refuse(UnavailableError(message))
+
+    def _waits_for_client(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete or (self._in_body and not self.pipeline)
 
     def _decline_upgrade(self, rest: bytearray) -> None:
         """Java's client and `curl --http2` offer HTTP/2 with every request, and the parser then skips the body."""
@@ -170,7 +204,8 @@ class Protocol(HttpToolsProtocol):
         cast(dict[str, object], self.scope)[key] = value
 
     def _credit(self, count: int) -> None:
-        latest = monotonic() + self._timeout
+        self._heard = monotonic()
+        latest = self._heard + self._timeout
         self._request_due = min((self._request_due or latest) + count / _SLOWEST_BYTES_A_SECOND, latest)
 
     def _watch(self) -> None:
@@ -236,6 +271,10 @@ class _DirectUpload(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._owner.resume_writing()
+
+
+def _too_many_headers() -> LimitError:
+    return LimitError(f"the headers are over {_MOST_HEADER_BYTES} bytes, or over {_MOST_HEADERS} in number")
 
 
 def _has_hung_up(transport: asyncio.Transport) -> bool:

@@ -2,18 +2,20 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from lossd.limits import Limits
+from lossd.limits import MIB, Limits, checkpoint
 from lossd.server.transport import bulk_json
 from lossd.server.transport.messages import Incoming, Outgoing
 from lossd.spec import refuse_where
 from lossd.validation import Model, parse
 from lossd_client.errors import DTypeError, InvalidError, UnreadableError, clip, suggest
 from lossd_client.wire import json_form
+from lossd_client.wire.buffers import slices
 from lossd_client.wire.dtypes import DTYPES, NAMES, Array
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.safetensors import Parts, view_of
@@ -99,10 +101,17 @@ def encode(reply: Document, incoming: Incoming) -> Outgoing:
     parts, headers = [head, *tail], [(_HEADER_LENGTH, b"%d" % len(head))] if tail else []
     # Browsers and requests list several codings unasked; one alone is a choice, and worth the time.
     if (coding := incoming.headers.get(b"accept-encoding")) in (b"gzip", b"deflate"):
-        packer = zlib.compressobj(1, wbits=zlib.MAX_WBITS | (16 if coding == b"gzip" else 0))
-        parts = [*map(packer.compress, parts), packer.flush()]
+        parts = list(_compressed(parts, coding))
         headers.append((b"content-encoding", coding))
     return Outgoing(parts, "application/octet-stream" if tail else json_form.MEDIA_TYPE, headers=headers)
+
+
+def _compressed(parts: Parts, coding: bytes) -> Iterator[bytes]:
+    packer = zlib.compressobj(1, wbits=zlib.MAX_WBITS | (16 if coding == b"gzip" else 0))
+    for piece in slices(parts, MIB):
+        checkpoint()
+        yield packer.compress(piece)
+    yield packer.flush()
 
 
 def _announced_json(incoming: Incoming, length: int) -> int:
