@@ -9,8 +9,9 @@ from lossd.verify import rivals
 from lossd.verify.edits import source
 from lossd.verify.edits.steps import Edit
 from lossd.verify.faults import Scope
+from lossd.verify.hypotheses import Hypothesis
 from lossd.verify.reference import Reference
-from lossd.verify.search import Fit, Hypothesis, Search
+from lossd.verify.search import Fit, Search
 from lossd_client.wire.json_form import Document
 
 _MOST_FITS_COMPARED, _MOST_MISTAKES = 16, 4
@@ -24,7 +25,7 @@ class Explanation:
     tiebreak: Document | None = None  # a small request, and what each of several causes would give on it
 
 
-def of_failure(search: Search) -> Explanation:
+def of_failure(search: Search[Reference]) -> Explanation:
     parts = search.causes()
     explained = [describe(search.reference, fits) for fits in parts]
     # The best cause of each part comes before the runners-up of any.
@@ -32,10 +33,10 @@ def of_failure(search: Search) -> Explanation:
     causes += [cause for each in explained for cause in each.causes[1:]]
     warnings = [warning for each in explained for warning in each.warnings][:1]
     if search.cut_short:
-        message = "the search for a cause was cut short at this size; a few rows that still fail are searched in full"
+        message = "the search for a cause was cut short; it gets further on fewer rows, or on the loss alone"
         warnings.append(InputWarning("search-cut-short", message))
     tiebreak = next((each.tiebreak for each in explained if each.tiebreak), None)
-    return Explanation(causes + ([] if all(parts) else [_unexplained(search.lucky)]), warnings, tiebreak)
+    return Explanation(causes + ([] if all(parts) else [_unexplained(search)]), warnings, tiebreak)
 
 
 def describe(reference: Reference, fits: Sequence[Fit]) -> Explanation:
@@ -107,6 +108,9 @@ def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis, *, restated: 
         cause |= {"location": shown.location, "before": shown.before, "after": shown.after}
     if not fit.match.whole and not fault.gradient_only and not variant.symptom:
         cause["explanation"] += f" This holds for {' and '.join(fit.paths)} only."
+    if not fit.exact:
+        left = f"{fit.match.misfit:.1g}".replace("e-0", "e-")
+        cause["explanation"] += f" That leaves {left} of the difference, as another epsilon or a narrower type would."
     if len(fit.hypotheses) > 1:
         cause["explanation"] += " This is one of two causes at once."
     if restated and fault.scope is Scope.GENERAL:
@@ -114,9 +118,14 @@ def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis, *, restated: 
     return cause
 
 
-def _unexplained(lucky: int) -> Document:
-    if lucky:
-        explanation = "Some change to the formula fits these numbers, but with so few digits luck would do as well."
+def _unexplained(search: Search[Reference]) -> Document:
+    if search.lucky:
+        explanation = "Some change to the call or its formula fits, but with so few digits luck could do as well."
+        for fit in search.hints[:1]:
+            guess = _cause(search.reference, fit, fit.hypotheses[0], restated=False)["explanation"]
+            explanation += (
+                f" A guess, which luck would give about 1 time in {1 / fit.odds:.0f}: {guess}"
+            )
         return {"slug": "unexplained", "explanation": explanation, "fix": _MORE_EVIDENCE, "detail": "too few digits"}
     return {
         "slug": "unexplained",

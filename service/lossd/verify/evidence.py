@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lossd.verify.reference import Reference
 from lossd.verify.tolerance import Expected, errors, format_of
-from lossd.verify.variants import Numbers, Variant
+from lossd.verify.variants import Numbers, Searchable, Variant
 
 SUSPICIOUS_FROM = 0.15  # of the allowed error
 _SCREEN_ROUNDINGS, _SCREEN_SHARE = 32, 1e-3
@@ -57,7 +56,7 @@ class Match(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, reference: Reference, expected: Expected, got: Numbers) -> None:
+    def __init__(self, reference: Searchable, expected: Expected, got: Numbers) -> None:
         self.precisions, self.printed = reference.precisions, reference.printing.candidate
         self.got, self.want, self.allowed = (
             {path: numbers[path].cpu() for path in got} for numbers in (got, expected.want, expected.allowed)

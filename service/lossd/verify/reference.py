@@ -15,7 +15,8 @@ from lossd.limits import Limits, checkpoint
 from lossd.numerics.backward import gradients
 from lossd.numerics.hessian import hessian_diagonal
 from lossd.spec import Content, Kind, Option, Params, Terms
-from lossd.spec.declaration import Loss
+from lossd.spec.declaration import LOSSES, Loss
+from lossd.verify.edits.replaying import Memo
 from lossd.verify.edits.steps import Edit, Operation, Step
 from lossd.verify.edits.tracing import FATAL, Trace, record
 from lossd.verify.printing import Printing
@@ -28,7 +29,8 @@ __all__ = ["RIGHT", "Numbers", "Precisions", "Reference", "Tensors", "Variant"]
 Precisions: TypeAlias = Mapping[str, np.dtype[Any]]  # by dotted path
 Result = TypeVar("Result")
 
-_BACKWARD_PASSES, _HESSIAN_PASSES, _TERMS_PASSES = 2, 10, 0.2  # as multiples of a forward pass
+_BACKWARD_PASSES, _HESSIAN_PASSES = 1.5, 10  # as multiples of a forward pass
+_PASS_WORK, _TERM_WORK = 2e6, 30  # for a pass, beside that of its steps; and for each term that is changed
 
 
 class Reference:
@@ -42,7 +44,8 @@ class Reference:
         self.upstream = {name: self.widened(array) for name, array in call.grad_outputs.items()}
         self.differentiates = bool(call.grad or call.hessian)
         self.printing = Printing()
-        self.passes = 0.0  # so far
+        self.built_in = call.loss in LOSSES.values() or not call.loss.plain
+        self._passes, self._other_work, self._memo = 0.0, 0.0, Memo()
         self._latest: tuple[tuple[object, ...], Tensors, Terms] | None = None
 
     def widened(self, array: Array) -> Tensor:
@@ -91,6 +94,11 @@ class Reference:
     def trace(self) -> Trace[Terms]:
         with torch.no_grad():
             return record(self.loss.terms, self.inputs, self.params)
+
+    @property
+    def work(self) -> float:
+        """Done so far, on the scale of `Cost`."""
+        return self._passes * self.trace.work + self._other_work + self._memo.work
 
     def results_of(self, steps: tuple[Step, ...]) -> list[Tensor]:
         results: list[Tensor] = []
@@ -158,25 +166,32 @@ class Reference:
         if inputs is None and self._latest and self._latest[0] == key:
             _, leaves, terms = self._latest
         else:
-            given = inputs or self.inputs
-            leaves = given | {name: given[name].detach().requires_grad_() for name in self.call.grad}
-            terms = self._formula(variant, leaves)
+            leaves = self._as_leaves(inputs) if inputs else self._leaves
+            terms = self._formula(variant, leaves, None if inputs else self._memo)
             if inputs is None:
                 self._latest = key, leaves, terms
         return leaves, self._changed(variant, terms, leaves)
 
-    def _formula(self, variant: Variant, inputs: Tensors) -> Terms:
-        self.passes += 1
+    @cached_property
+    def _leaves(self) -> Tensors:
+        return self._as_leaves(self.inputs)
+
+    def _as_leaves(self, inputs: Tensors) -> Tensors:
+        return inputs | {name: inputs[name].detach().requires_grad_() for name in self.call.grad}
+
+    def _formula(self, variant: Variant, inputs: Tensors, memo: Memo | None = None) -> Terms:
+        self._passes += not (variant.edits and memo)
+        self._other_work += _PASS_WORK
         for change in variant.on_inputs:
             inputs = change(inputs)
         params = {**self.params, **variant.params}
         if variant.edits:
-            return self.trace.replay(variant.edits, inputs, params)
+            return self.trace.replay(variant.edits, inputs, params, memo)
         return (variant.formula or self.loss.terms)(inputs, params)
 
     def _changed(self, variant: Variant, terms: Terms, inputs: Tensors) -> Terms:
         for change in variant.on_terms:
-            self.passes += _TERMS_PASSES
+            self._other_work += _PASS_WORK + _TERM_WORK * terms.values.numel()
             terms = change(terms, inputs)
         return terms
 
@@ -192,7 +207,8 @@ class Reference:
         return [(outputs[name], upstream.expand(outputs[name].shape)) for name, upstream in given.items()]
 
     def _gradients(self, variant: Variant, leaves: Tensors, terms: Terms, outputs: Tensors) -> Tensors:
-        self.passes += _BACKWARD_PASSES
+        self._passes += _BACKWARD_PASSES
+        self._other_work += _PASS_WORK
         wanted = {name: leaves[name] for name in self.call.grad}
         grads = gradients(self._with_upstreams(variant, terms, outputs), wanted, retain_graph=True)
         for change in variant.on_grads:
@@ -205,7 +221,7 @@ class Reference:
             terms = self._changed(variant, self._formula(variant, leaves), leaves)
             return self._with_upstreams(variant, terms, self._reduced(variant, terms))
 
-        self.passes += _HESSIAN_PASSES
+        self._passes += _HESSIAN_PASSES
         logits = self.call.roles[name].content is Content.LOGITS
         return hessian_diagonal(outputs, inputs[name], self.call.layout.class_axes.get(name) if logits else None)
 

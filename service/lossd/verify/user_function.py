@@ -60,8 +60,7 @@ def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Par
     wide_constants = {key: _widened(value) for key, value in constants.items()}
 
     def run(**arguments: Any) -> list[Tensor]:
-        with torch._C.DisableTorchFunction():  # these copies are no steps of the formula
-            tensors = [_widened(arguments.pop(key)).clone() for key in arrays]
+        tensors = [_widened(arguments.pop(key)).clone() for key in arrays]
         with _InFloat64():
             return _outputs(wide(*tensors, **wide_constants, **arguments))
 

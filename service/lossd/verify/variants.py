@@ -1,16 +1,18 @@
 """A way in which a call could have been computed differently."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from lossd.spec import Params, Terms
 from lossd.verify.edits.steps import Edit
+from lossd.verify.printing import Printing
 
+Result = TypeVar("Result")
 Tensors: TypeAlias = dict[str, Tensor]
 Numbers: TypeAlias = dict[str, Tensor]  # float64, by dotted path: `outputs.loss`, `grads.input`
 Formula: TypeAlias = Callable[[Tensors, Params], Terms]
@@ -80,3 +82,27 @@ class Variant:
 
 
 RIGHT = Variant()
+
+
+class Searchable(Protocol):
+    """What a search needs of the right computation, be it a loss's or that of a network's layers."""
+
+    @property
+    def precisions(self) -> Mapping[str, np.dtype[Any]]: ...  # the type that each of the candidate's tensors claims
+    @property
+    def printing(self) -> Printing: ...
+    @property
+    def main(self) -> str: ...  # the output that a factor or an offset acts on
+    @property
+    def differentiates(self) -> bool: ...
+    @property
+    def empty(self) -> bool: ...
+    @property
+    def built_in(self) -> bool: ...  # its source is not the user's own, so a line of it adds little to a known fault
+    @property
+    def work(self) -> float: ...  # done so far
+
+    def on_cpu(self) -> Self: ...
+    def attempt(self, function: Callable[..., Result], *arguments: Any) -> Result | None: ...
+    def outputs(self, variant: Variant) -> Numbers: ...
+    def numbers(self, variant: Variant) -> Numbers: ...

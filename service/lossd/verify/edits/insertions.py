@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import REARRANGING, SUMS, SYMBOLS
 from lossd.verify.edits.steps import Edit, Key, Operation, Slip, Step, Value, axis_operand, on_operand
-from lossd.verify.edits.tracing import OPERATORS, Trace
+from lossd.verify.edits.tracing import Trace
 from lossd.verify.edits.transforms import (
     ABSOLUTE,
     AS_COLUMN,

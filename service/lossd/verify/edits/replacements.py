@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SYMBOLS
 from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Slip, Step, Value, on_result
-from lossd.verify.edits.tracing import OPERATORS, Trace
+from lossd.verify.edits.tracing import Trace
 
 _SIBLINGS = (
     ("add", "sub", "mul", "div"),

@@ -56,6 +56,8 @@ class Step:
     parent: "Step | None"  # the fused operation or primitive whose textbook form this step belongs to
     results: list[Value] = field(default_factory=list)
     inner: int = 0  # how many of the following steps make up its own textbook form
+    work: float = 0
+    is_remembered: bool = False  # a replay may keep its result for the next, since the results so far are small
 
     @property
     def result(self) -> Value:

@@ -21,7 +21,7 @@ def other_option(reference: Reference) -> Iterator[Variant]:
             continue
         value = params[name]
         tried = [value, param.default]  # the default is `option-ignored`
-        for other, how, rare in _alternatives(value, param.annotation):
+        for other, how, rare in alternatives(value, param.annotation):
             if other not in tried and reference.accepts({name: other}):
                 tried.append(other)
                 shown = f"{other:.6g}" if isinstance(other, float) else repr(other)
@@ -31,7 +31,7 @@ def other_option(reference: Reference) -> Iterator[Variant]:
     numbers = [name for name, value in params.items() if isinstance(value, float)]
     for one, other in combinations(numbers, 2):
         # Two options that start out alike, as the smoothing of a numerator and of a denominator, are changed together.
-        for value, how, rare in _alternatives(params[one], float) if params[one] == params[other] else ():
+        for value, how, rare in alternatives(params[one], float) if params[one] == params[other] else ():
             if value != params[one] and reference.accepts(both := {one: value, other: value}):
                 explanation = f"This is the result with {one} and {other} both {value:.6g}, not {params[one]!r}."
                 yield Variant(f"{one} and {other}: {how or value}", params=both, explanation=explanation, rare=rare)
@@ -41,7 +41,7 @@ def other_option(reference: Reference) -> Iterator[Variant]:
             yield Variant(f"{one} and {other} swapped", params=swapped, explanation=explanation)
 
 
-def _alternatives(value: Any, annotation: Any) -> Iterator[tuple[Any, str, bool]]:
+def alternatives(value: Any, annotation: Any) -> Iterator[tuple[Any, str, bool]]:
     """Each with how it follows from the value, and whether it is rare."""
     choices = list(_choices(annotation))
     if not choices and value in (reductions := list(_choices(Reduction))):

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lossd.verify.reference import Reference
 from lossd.verify.variants import Variant
 
-Variants: TypeAlias = Callable[[Reference], Iterator[Variant]]
+Variants: TypeAlias = Callable[[Any], Iterator[Variant]]  # of the reference
 Need: TypeAlias = Callable[[Reference], object]
 
 
@@ -35,7 +35,7 @@ class Fault:
     # It may reproduce an honest result too, so it is no ground for suspicion, and never one of two causes.
     standalone: bool = False
 
-    def applies_to(self, reference: Reference) -> bool:
+    def applies_to(self, reference: Any) -> bool:
         return all(need(reference) for need in self.needs)
 
 
