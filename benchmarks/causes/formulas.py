@@ -113,7 +113,7 @@ def triplet_margin_loss(anchor: Tensor, positive: Tensor, negative: Tensor, marg
 
 
 def contrastive_loss(input1: Tensor, input2: Tensor, target: Tensor, margin: float) -> Tensor:
-    distance = (input1 - input2).norm(dim=1)
+    distance: Tensor = (input1 - input2).norm(dim=1)
     return 0.5 * (target * distance**2 + (1 - target) * (margin - distance).relu() ** 2).mean()
 
 

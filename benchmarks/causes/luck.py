@@ -24,7 +24,7 @@ def named_causes(form: str, count: int, seed: int = 0) -> Iterator[list[str]]:
     plain = [loss for loss in losses().values() if loss.plain and loss.outputs == ("loss",)]
     while count:
         loss = plain[random.integers(len(plain))]
-        request = example(loss) | {"dtype": dtype, "grad": False}
+        request: dict[str, Any] = example(loss) | {"dtype": dtype, "grad": False}
         right = lossd.compute(loss.name, **request).loss
         if np.size(right) > 1:
             continue

@@ -44,7 +44,8 @@ class Report:
         loss = (right if mended else self._patched(right))(**inputs, **params)
         grads = {first: torch.autograd.grad(loss, inputs[first])[0]} if form == FORMS[1] else {}
         value = (right(**inputs, **params) if self.backward else loss).detach()
-        candidate = {"outputs": {"loss": round(float(value), 4) if form == FORMS[2] else value}, "grads": grads}
+        outputs = {"loss": round(float(value), 4) if form == FORMS[2] else value}
+        candidate: dict[str, Any] = {"outputs": outputs, "grads": grads}
         return verify(right if reference == "own function" else self.formula, inputs, params, candidate=candidate)
 
     def _patched(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -12,6 +12,7 @@ from lossd.verify.faults import Scope
 from lossd.verify.hypotheses import Hypothesis
 from lossd.verify.reference import Reference
 from lossd.verify.search import Fit, Search
+from lossd.verify.variants import Variant
 from lossd_client.wire.json_form import Document
 
 _MOST_FITS_COMPARED, _MOST_MISTAKES = 16, 4
@@ -104,8 +105,13 @@ def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis, *, restated: 
         words = f"{shown.words[:1].upper()}{shown.words[1:]}." if shown.words else cause["explanation"]
         where = f"Inside `{shown.within}` at {shown.location}" if shown.within else f"At {shown.location}"
         lines = f"{where} the formula has `{shown.before}`; your numbers come from `{shown.after}`."
+        if shown.elsewhere:
+            lines += f" The same change is made at {' and '.join(shown.elsewhere)}."
         cause |= {"explanation": f"{words} {lines}", "detail": variant.detail or shown.location}
         cause |= {"location": shown.location, "before": shown.before, "after": shown.after}
+    elif use := _first_use(reference, variant):
+        cause["explanation"] += f" That first matters at {use[0]}, in `{use[1]}`."
+        cause["location"] = use[0]
     if not fit.match.whole and not fault.gradient_only and not variant.symptom:
         cause["explanation"] += f" This holds for {' and '.join(fit.paths)} only."
     if not fit.exact:
@@ -118,14 +124,22 @@ def _cause(reference: Reference, fit: Fit, hypothesis: Hypothesis, *, restated: 
     return cause
 
 
+def _first_use(reference: Reference, variant: Variant) -> tuple[str, str] | None:
+    """Where a plug-in's or a user's function first reads what the variant changes."""
+    inputs = reference.inputs
+    for change in variant.on_inputs:
+        inputs = change(inputs)
+    changed = [*(name for name, tensor in reference.inputs.items() if inputs.get(name) is not tensor), *variant.params]
+    uses = (source.first_use(reference.trace, name) for name in changed)
+    return next(filter(None, uses), None)
+
+
 def _unexplained(search: Search[Reference]) -> Document:
     if search.lucky:
         explanation = "Some change to the call or its formula fits, but with so few digits luck could do as well."
         for fit in search.hints[:1]:
             guess = _cause(search.reference, fit, fit.hypotheses[0], restated=False)["explanation"]
-            explanation += (
-                f" A guess, which luck would give about 1 time in {1 / fit.odds:.0f}: {guess}"
-            )
+            explanation += f" A guess, which luck would give about 1 time in {1 / fit.odds:.0f}: {guess}"
         return {"slug": "unexplained", "explanation": explanation, "fix": _MORE_EVIDENCE, "detail": "too few digits"}
     return {
         "slug": "unexplained",

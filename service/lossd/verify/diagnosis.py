@@ -20,7 +20,7 @@ from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
 # The search gets a fixed amount of work, and more for a large input: at least enough for the known faults.
-_SEARCH_WORK, _MOST_SEARCH_WORK, _SEARCH_PASSES, _FEWEST_SEARCH_PASSES = 2.2e10, 4.5e10, 200, 100
+_SEARCH_WORK, _MOST_SEARCH_WORK, _SEARCH_PASSES, _FEWEST_SEARCH_PASSES = 2e10, 6e10, 300, 100
 _PASS_OVERHEAD = 40 * STEP_WORK
 _BYTES_PER_ELEMENT = 24 * 8  # the candidate, the reference and the allowance, beside a variant and its errors
 

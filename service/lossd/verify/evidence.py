@@ -30,7 +30,7 @@ class Witness(NamedTuple):
 
     @property
     def degenerate(self) -> bool:
-        return not self.got or not math.isfinite(self.got)
+        return abs(self.got) <= self.allowed / 4 or not math.isfinite(self.got)
 
     @property
     def reach(self) -> float:
@@ -141,7 +141,7 @@ class Evidence:
         got, alike = self.got[path].reshape(-1), path in self.excess
         excess = self.excess[path].reshape(-1).nan_to_num(posinf=1e300) if alike else got.abs().nan_to_num(1, 1) + 2
         wrong = excess > (1 if self.worst[path] > 1 else SUSPICIOUS_FROM)
-        ranks = excess.log().where(got.isfinite() & (got != 0), -1e3).where(wrong, -math.inf)
+        ranks = excess.log().where(self._is_telling(path).reshape(-1), -1e3).where(wrong, -math.inf)
         scale = float(got.abs().nan_to_num(0, 0).mean()) if len(got) else 0.0
         blurs, chosen = self._blur(path).reshape(-1), list[Witness]()
         for index in ranks.topk(min(_CONSIDERED, int(wrong.sum()))).indices.tolist():
@@ -153,6 +153,11 @@ class Evidence:
                 chosen.append(witness)
         return chosen
 
+    def _is_telling(self, path: str) -> Tensor:
+        """Not NaN, infinity, 0 or what rounding leaves of a 0."""
+        got = self.got[path]
+        return got.isfinite() & (got.abs() > (self.allowed[path] / 4 if path in self.excess else 0))
+
     def _luck(self, numbers: Numbers, paths: Collection[str], variant: Variant) -> float:
         counted: list[Witness] = []
         luck = 1.0
@@ -162,7 +167,7 @@ class Evidence:
                     continue
                 counted.append(witness)
                 if witness.degenerate:
-                    patterned = bool((self.got[path].isfinite() & (self.got[path] != 0)).any())
+                    patterned = bool(self._is_telling(path).any())
                     luck *= _LUCK_OF_A_PATTERN if patterned or variant.degenerate else 1
                 elif math.isfinite(value):
                     luck *= min(max(abs(value - witness.got), witness.blur) / witness.reach, 1)

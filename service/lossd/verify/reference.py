@@ -120,7 +120,8 @@ class Reference:
             return None
 
     def accepts(self, params: Params) -> bool:
-        return self.rebound(self.loss, self.call.inputs, {**self.params, **params}) is not None
+        """A user's function checks its own options."""
+        return not self.built_in or bool(self.rebound(self.loss, self.call.inputs, {**self.params, **params}))
 
     def on_other_call(self, inputs: Mapping[str, Array], params: Params) -> "Reference | None":
         call = self.rebound(self.loss, inputs, params, grad=list(self.call.grad), hessian=list(self.call.hessian))

@@ -1,57 +1,78 @@
 """The edits that are tried on a trace: the slips of someone who writes the formula out again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from lossd.verify.edits import insertions, literals, replacements
-from lossd.verify.edits.names import SYMBOLS
+from lossd.verify.edits.names import COPYING
 from lossd.verify.edits.steps import Slip, Step
 from lossd.verify.edits.tracing import Trace
 
-_MOST_REPEATS_EDITED_SINGLY = 4
+Steps: TypeAlias = tuple[Step, ...]
+Kind: TypeAlias = Callable[[Steps], Iterator[Slip]]
+
+_MOST_REPEATS_EDITED_SINGLY, _MOST_PLACES_EDITED_ALIKE = 4, 4
 
 
 def slips(trace: Trace[Any], *, gradients: bool) -> Iterator[Slip]:
-    """The likelier kinds first."""
-    groups = list(_groups(trace))
-    kinds: list[Callable[[tuple[Step, ...]], Iterator[Slip]]] = [
-        *([partial(insertions.detached, trace), insertions.backward_only] if gradients else []),
-        replacements.left_out,
-        replacements.siblings,
-        replacements.swapped,
-        partial(replacements.other_operands, trace, True),
-        literals.other_axes,
-        literals.other_numbers,
-        literals.other_switches,
-        literals.other_indices,
-        partial(replacements.reordered, trace),
-        insertions.sums_short_of_one,
-        insertions.inserted,
-        partial(insertions.options_applied, trace),
-        insertions.epsilons,
-        partial(insertions.inserted_for_one_use, trace),
-        partial(replacements.other_operands, trace, False),
+    """The likelier kinds first, and outer lines before inner ones, since they say more."""
+    steps = [step for step in trace.steps if step.operands and step.name not in COPYING]
+    steps.sort(key=lambda step: len(list(step.ancestors())))
+    real = list(filter(_is_real, steps))
+    # A slip in the source acts each time its line runs.
+    places = _grouped(real, _place)
+    singles: list[Steps] = [
+        (step,) for group in places if 1 < len(group) <= _MOST_REPEATS_EDITED_SINGLY for step in group
     ]
-    for kind in kinds:
-        for steps, singled_out in groups:
-            for slip in kind(steps):
-                yield slip._replace(rare=True) if singled_out else slip
+    # A misunderstanding acts on all the like steps of a line or of a function.
+    alike = [*_grouped(real, lambda step: (_form(step), step.place.line)), *_grouped(real, _form)]
+    alike = [
+        each for each in dict.fromkeys(alike) if 1 < len({step.place for step in each}) <= _MOST_PLACES_EDITED_ALIKE
+    ]
+    # Whole numbers may be indices, and get only the edits that keep those in range.
+    whole = _grouped((step for step in steps if step.results and not _is_real(step)), _place)
+
+    kinds: list[tuple[Kind, list[Steps], list[Steps]]] = [
+        (partial(insertions.detached, trace), places * gradients, (singles + alike) * gradients),
+        (insertions.backward_only, places * gradients, singles * gradients),
+        (replacements.left_out, places, singles + alike),
+        (replacements.siblings, places, singles + alike),
+        (replacements.swapped, places, singles + alike),
+        (partial(replacements.other_operands, trace, True), places, singles),
+        (literals.other_axes, places, singles + alike),
+        (literals.other_numbers, places, singles + alike),
+        (literals.other_switches, places, singles + alike),
+        (literals.other_indices, places + whole, singles),
+        (insertions.other_sums, places + whole, singles),
+        (partial(replacements.reordered, trace), places, singles),
+        (insertions.inserted, places, singles + alike),
+        (partial(insertions.options_applied, trace), places, singles),
+        (insertions.epsilons, places, alike),
+        (partial(insertions.inserted_for_one_use, trace), places, []),
+        (partial(replacements.other_operands, trace, False), places, []),
+    ]
+    for kind, usual, rare in kinds:
+        yield from (slip for group in usual for slip in kind(group))
+        yield from (slip._replace(rare=True) for group in rare for slip in kind(group))
 
 
-def _groups(trace: Trace[Any]) -> Iterator[tuple[tuple[Step, ...], bool]]:
-    """A slip in the source acts each time its line runs. Outer lines come first, since they say more."""
-    by_place: dict[object, list[Step]] = defaultdict(list)
-    by_line: dict[object, list[Step]] = defaultdict(list)
-    for step in sorted(trace.steps, key=lambda step: len(list(step.ancestors()))):
-        if (step.result.floating or step.result.boolean) and step.operands:
-            by_place[step.place, step.name, tuple(step.operands)].append(step)
-            by_line[step.place.code, step.place.line, step.name, tuple(step.operands)].append(step)
-    for steps in by_place.values():
-        yield tuple(steps), False
-        if 1 < len(steps) <= _MOST_REPEATS_EDITED_SINGLY:
-            yield from (((step,), True) for step in steps)
-    for steps in by_line.values():
-        if len({step.place for step in steps}) > 1 and steps[0].name not in SYMBOLS:
-            yield tuple(steps), True
+def _is_real(step: Step) -> bool:
+    return step.result.floating or step.result.boolean
+
+
+def _grouped(steps: Iterable[Step], key: Callable[[Step], Hashable]) -> list[Steps]:
+    groups: dict[Hashable, list[Step]] = defaultdict(list)
+    for step in steps:
+        groups[key(step)].append(step)
+    return [tuple(group) for group in groups.values()]
+
+
+def _place(step: Step) -> Hashable:
+    return step.place, step.name, tuple(step.operands)
+
+
+def _form(step: Step) -> Hashable:
+    operands = tuple((key, value.shape, repr(value.constant)) for key, value in step.operands.items())
+    return step.place.code, step.name, operands

@@ -78,9 +78,16 @@ def _scaled_gradient(factor: float, x: Tensor) -> Tensor:
     return x.detach() + factor * (x - x.detach()).nan_to_num(0)
 
 
-def sums_short_of_one(steps: tuple[Step, ...]) -> Iterator[Slip]:
+def other_sums(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """A sum that takes in too much or too little, or that is taken before a division and not after it."""
     step = steps[0]
     shape, axis = step.operands.get(0, Value()).shape, step.operands.get(axis_operand(step), Value()).constant
+    if step.name == "div" and shape and shape == step.operands.get(1, Value()).shape:
+        words = "`{_0}` and `{_1}` are each added up before the division, which gives a ratio of sums"
+        yield Slip(Edit(steps, _ratio_of_sums, words, "_0.sum() / _1.sum()"))
+    if step.name == "sum" and shape:
+        counted = Transform("counted with every element as 1", "ones_like(_)", torch.ones_like)
+        yield Slip(transformed(steps, counted, 0))
     if step.name not in SUMS or not shape or not step.result.floating:
         return
     if len(shape) == 2 and shape[0] == shape[1]:
@@ -91,6 +98,11 @@ def sums_short_of_one(steps: tuple[Step, ...]) -> Iterator[Slip]:
             template = f"_.index_fill({axis}, tensor({position}), 0)"
             without = Transform(f"summed without its {word} element", template, partial(_without, axis, position))
             yield Slip(transformed(steps, without, 0))
+
+
+def _ratio_of_sums(operation: Operation) -> Any:
+    dividend, divisor = operation.operands[0], operation.operands[1]
+    return (dividend.sum() / divisor.sum()).expand(dividend.shape)
 
 
 def _without_diagonal(x: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from typing import Any
 
 from lossd.verify.edits.names import ALONG_AN_AXIS, TAKE_NUMBERS
 from lossd.verify.edits.steps import Edit, Key, Slip, Step, Value, axis_operand, on_operand
-from lossd.verify.edits.transforms import COMPLEMENT, INVERTED, NEGATED, OF_NUMBERS, transformed
+from lossd.verify.edits.transforms import COMPLEMENT, INVERTED, NEGATED, OF_NUMBERS, ROOTED, transformed
 
+_USUAL_OF_NUMBERS = (NEGATED, COMPLEMENT, INVERTED)
 _REDUCTIONS = ("sum", "mean", "batchmean", "none")
 
 
@@ -40,17 +41,23 @@ def other_numbers(steps: tuple[Step, ...]) -> Iterator[Slip]:
         takes_numbers = step.name in TAKE_NUMBERS and not (step.name in ALONG_AN_AXIS and key == axis_operand(step))
         if not value.is_number or not (isinstance(number, float) or takes_numbers):
             continue
-        literals = [0, 1, -1, 2, 0.5]
+        literals: list[float] = [0, 1, -1, 2, 0.5]
         if value.is_epsilon:
             literals = [0, 1, *(10.0**-power for power in range(2, 13))]
         elif not math.isfinite(number):
             literals = [0, -number]
-        for literal in literals:
-            if literal != number:
-                yield Slip(_set_to(steps, key, literal, words), rare=literal not in (0, 1), degenerate=literal == 0)
-        for transform in () if value.is_epsilon or number in (0, math.inf, -math.inf) else OF_NUMBERS:
-            edit = replace(transformed(steps, transform, key), words=words)
-            yield Slip(edit, rare=transform not in (NEGATED, COMPLEMENT, INVERTED))
+        usual = [0, 1]
+        derived = () if value.is_epsilon or number in (0, math.inf, -math.inf) else OF_NUMBERS
+        if value.origin is None:  # it is written out, so another number reads better than arithmetic on it
+            usual += [each.function(number) for each in derived if each in _USUAL_OF_NUMBERS]
+            literals += [each.function(number) for each in derived if number > 0 or each is not ROOTED]
+        for literal in dict.fromkeys(each for each in literals if each != number):
+            edit = _set_to(steps, key, literal, words, f"{literal:.6g}".replace("inf", "math.inf"))
+            yield Slip(edit, rare=literal not in usual, degenerate=literal == 0 and value.is_epsilon)
+        for transform in derived if value.origin else ():
+            yield Slip(
+                replace(transformed(steps, transform, key), words=words), rare=transform not in _USUAL_OF_NUMBERS
+            )
 
 
 def other_switches(steps: tuple[Step, ...]) -> Iterator[Slip]:

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from lossd.verify.edits.interception import OPERATORS
-from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SYMBOLS
+from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SUMS, SYMBOLS
 from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Slip, Step, Value, on_result
 from lossd.verify.edits.tracing import Trace
 
@@ -42,6 +42,8 @@ _SIBLINGS = (
 _SAME_AS = {"absolute": "abs", "hinge": "relu", "clip": "clamp"}
 _COMMUTING = ("add", "mul", "maximum", "minimum", "eq", "ne", "weigh", "matmul", "mm", "bmm", "linear")
 _MOST_UNNAMED_VALUES = 6
+_KL_DIVERGENCES = ("kl_div", "relative_entropy")  # both take logarithms, a target, and whether that is logarithms
+_IN_PLACE_OF = "`{new}` is computed in place of `{old}`"
 
 
 def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
@@ -52,8 +54,11 @@ def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
         if isinstance(key, int) and alike and value.shape == step.result.shape and len(step.results) == 1:
             part = {"add": "the term", "sub": "the term", "mul": "the factor", "div": "the divisor"}.get(step.name)
             words = f"{part} `{{_{1 - key}}}` is left out" if part else f"the step `{step.name}` is left out"
+            words = _IN_PLACE_OF if step.name in ("sub", "div", "pow") and (key or not part) else words
             edit = Edit(steps, partial(_operand, key), words, f"_{key}")
             yield Slip(edit, degenerate=adds_epsilon or _SAME_AS.get(step.name, step.name) in GUARDS)
+    if step.name in SUMS and step.result.shape:
+        yield Slip(Edit(steps, partial(_operand, 0), f"the step `{step.name}` is left out", "_0"), rare=True)
     if step.result.boolean:
         for word, mask in (("true", torch.ones_like), ("false", torch.zeros_like)):
             words = f"`{{old}}` is taken to be {word} everywhere"
@@ -80,7 +85,7 @@ def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:
                 function = partial(function, dim=-1)
             taken = len(step.operands) if name in (*ALONG_AN_AXIS, "maximum", "minimum", "triu", "tril") else 1
             yield Slip(Edit(steps, partial(_calling, function, taken), words, renamed=other))
-    words = "`{new}` is computed in place of `{old}`"
+    words = _IN_PLACE_OF
     bounds = [key for key in ("min", "max") if step.operands.get(key, Value()).is_number]
     if name == "clamp" and len(bounds) == 1:
         other = "max" if bounds == ["min"] else "min"
@@ -88,6 +93,9 @@ def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:
         yield Slip(Edit(steps, partial(_clamped, bounds[0], other), words, template))
     if name == "pow" and step.operands.get(1, Value()).constant == 2:
         yield Slip(Edit(steps, partial(_calling, abs, 1), words, "abs(_0)"))
+    # Under abs or a square it does not matter which way round a difference is taken. Without them, it does.
+    if name in ("abs", "square") or (name == "pow" and step.operands.get(1, Value()).constant == 2):
+        yield Slip(Edit(steps, partial(_calling, operator.neg, 1), words, "-_0"))
 
 
 def _calling(function: Callable[..., Any], taken: int, operation: Operation) -> Any:
@@ -103,11 +111,20 @@ def swapped(steps: tuple[Step, ...]) -> Iterator[Slip]:
     step = steps[0]
     if step.name in _COMMUTING or step.name in COMPARISONS:
         return
+    if step.name in _KL_DIVERGENCES:
+        in_logs = step.operands.get("log_target", step.operands.get(2, Value())).constant
+        first, second = ("_1", "_0") if in_logs else ("_1.log()", "_0.exp()")
+        words, template = "the divergence runs the other way", f"{step.name}({first}, {second}, ...)"
+        yield Slip(Edit(steps, partial(_swapping, 0, 1) if in_logs else _reversed_divergence, words, template))
     keys = [key for key, value in step.operands.items() if isinstance(key, int) and (value.floating or value.is_number)]
     for one, other in ((one, other) for one in keys for other in keys if one < other):
         if step.name in (*SYMBOLS, "where") or step.operands[one].shape == step.operands[other].shape:
             words = f"`{{_{one}}}` and `{{_{other}}}` change places"
             yield Slip(Edit(steps, partial(_swapping, one, other), words, swapped=(one, other)))
+
+
+def _reversed_divergence(operation: Operation) -> Any:
+    return operation.run({0: operation.operands[1].log(), 1: operation.operands[0].exp()})
 
 
 def _swapping(one: Key, other: Key, operation: Operation) -> Any:
@@ -129,6 +146,12 @@ def other_operands(trace: Trace[Any], named: bool, steps: tuple[Step, ...]) -> I
             for value in (in_scope.values() if named else unnamed)
             if value.origin and value.origin != operand.origin and value[1:4] == operand[1:4]
         ]
+        signed = trace.source_of(operand)
+        if not named and signed and signed.name in ("abs", "absolute") and (origin := signed.operands[0].origin):
+            edit = Edit(
+                steps, partial(_borrowing_negated, key), "`{new}` is used in place of `{old}`", "-_borrowed", key
+            )
+            yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=True)
         for origin in others if named else others[:_MOST_UNNAMED_VALUES]:
             edit = Edit(steps, partial(_borrowing, key), "`{new}` is used in place of `{old}`", "_borrowed", key)
             yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=not named)
@@ -153,6 +176,10 @@ def _earlier(trace: Trace[Any], step: Step) -> Iterator[Value]:
 
 def _borrowing(key: Key, operation: Operation) -> Any:
     return operation.run({key: operation.borrowed})
+
+
+def _borrowing_negated(key: Key, operation: Operation) -> Any:
+    return operation.run({key: -operation.borrowed})
 
 
 def reordered(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:

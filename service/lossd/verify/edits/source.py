@@ -24,6 +24,7 @@ class Shown(NamedTuple):
     before: str
     after: str
     within: str  # the call at that location, if the lines are from inside its textbook form
+    elsewhere: list[str]  # the other locations with the same change
 
 
 class _Line(NamedTuple):
@@ -35,22 +36,42 @@ class _Line(NamedTuple):
 
 
 def show(trace: Trace[Any], edit: Edit) -> Shown:
-    step = edit.steps[0]
-    line = _line(trace, step)
+    step, statements = edit.steps[0], dict[object, Any]()
+    line = _line(trace, step, statements)
     if edit.operand is not None and edit.operand not in line.operands and not isinstance(line.step, ast.Call):
         line = _made_up_line(trace, step)
-    old, new = _rewritten(trace, edit, line)
+    old, new = _rewritten(trace, edit, step, line)
     operands = {f"_{key}": node for key, node in (_made_up_line(trace, step).operands | line.operands).items()}
     if (origin := edit.borrows.get(step.index)) and edit.moved_into is None:
         operands["borrowed"] = _expression(trace, step, Value(origin))
     words = edit.words.format_map(
         {key: ast.unparse(node) for key, node in (operands | {"old": old, "new": new}).items()}
     )
-    before, after = ast.unparse(line.statement), ast.unparse(_replaced(line.statement, {old: new}))
+    changes, elsewhere = {old: new}, []
+    for other in {each.place: each for each in edit.steps if each.place != step.place}.values():
+        if (beside := _line(trace, other, statements)).statement is line.statement:
+            changes.update([_rewritten(trace, edit, other, beside)])
+        else:
+            elsewhere.append(_location(other))
+    before, after = ast.unparse(line.statement), ast.unparse(_replaced(line.statement, changes))
     outer = next(reversed([*step.ancestors()]), None)
     if outer and step.place.code.co_filename.startswith(_PACKAGE) and not _speaks_for_itself(step, outer):
-        return Shown(words, _location(outer), before, after, ast.unparse(_line(trace, outer).step))
-    return Shown(words, _location(step), before, after, "")
+        calls = [_location([each, *each.ancestors()][-1]) for each in edit.steps]
+        elsewhere = [each for each in calls if each != _location(outer)]
+        within = ast.unparse(_line(trace, outer).step)
+        return Shown(words, _location(outer), before, after, within, list(dict.fromkeys(elsewhere)))
+    return Shown(words, _location(step), before, after, "", list(dict.fromkeys(elsewhere)))
+
+
+def first_use(trace: Trace[Any], argument: str) -> tuple[str, str] | None:
+    """The location and the text of the first line outside lossd that computes with an argument."""
+    origins = {trace.arguments[argument].origin} - {None}
+    for step in trace.steps:
+        if any(value.origin in origins for value in step.operands.values()):
+            if not step.place.code.co_filename.startswith(_PACKAGE):
+                return _location(step), ast.unparse(_line(trace, step).statement)
+            origins |= {value.origin for value in step.results if value.origin}
+    return None
 
 
 def _speaks_for_itself(step: Step, outer: Step) -> bool:
@@ -62,9 +83,8 @@ def _location(step: Step) -> str:
     return f"{PurePath(step.place.code.co_filename).name}:{step.place.line}"
 
 
-def _rewritten(trace: Trace[Any], edit: Edit, line: _Line) -> tuple[ast.expr, ast.expr]:
+def _rewritten(trace: Trace[Any], edit: Edit, step: Step, line: _Line) -> tuple[ast.expr, ast.expr]:
     """The part of the line that changes, and what it becomes."""
-    step = edit.steps[0]
     operands = _made_up_line(trace, step).operands | line.operands
     if edit.swapped:
         one, other = (operands[key] for key in edit.swapped)
@@ -103,12 +123,13 @@ def _expression(trace: Trace[Any], step: Step, value: Value) -> ast.expr:
         if known.origin == value.origin:
             return ast.Name(name)
     source = trace.steps[value.origin.step]
-    line = _source_line(source)
+    line = _source_line(source, {})
     return line.step if line else ast.Call(ast.Name(source.name), [ast.Constant(...)], [])
 
 
-def _line(trace: Trace[Any], step: Step) -> _Line:
-    return _source_line(step) or _made_up_line(trace, step)
+def _line(trace: Trace[Any], step: Step, statements: dict[object, Any] | None = None) -> _Line:
+    """Steps of one statement share the copy of it that `statements` keeps."""
+    return _source_line(step, {} if statements is None else statements) or _made_up_line(trace, step)
 
 
 def _line_with(trace: Trace[Any], step: Step, operand: Key) -> _Line:
@@ -125,7 +146,7 @@ def _made_up_line(trace: Trace[Any], step: Step) -> _Line:
     return _Line(call, call, operands)
 
 
-def _source_line(step: Step) -> _Line | None:
+def _source_line(step: Step, statements: dict[object, Any]) -> _Line | None:
     code = step.place.code
     tree = _parsed("".join(linecache.getlines(code.co_filename)))
     _, end_line, column, end_column = next(islice(code.co_positions(), step.place.instruction // 2, None))
@@ -141,11 +162,12 @@ def _source_line(step: Step) -> _Line | None:
         return next(reversed(exact or [node for node in ending if isinstance(node, ast.Call)]), None)
 
     end = (end_line, end_column)
-    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _spans(node, end_line or 0)]
-    statement = next((each for each in reversed(statements) if find(each)), None)
+    spanning = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _spans(node, end_line or 0)]
+    statement = next((each for each in reversed(spanning) if find(each)), None)
     if statement is None:
         return None
-    shown: Any = copy.deepcopy(find(statement) if hasattr(statement, "body") else statement)
+    original = find(statement) if hasattr(statement, "body") else statement
+    shown: Any = statements.setdefault(original, copy.deepcopy(original))
     node: Any = find(shown)
     if isinstance(node, ast.AugAssign):
         node = ast.BinOp(copy.copy(node.target), node.op, node.value)

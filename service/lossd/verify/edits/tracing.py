@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lossd.numerics import primitives
 from lossd.verify.edits import interception
 from lossd.verify.edits.interception import MOST_STEPS, Callee, TracedOption, Tracer, keyed, parts_of
+from lossd.verify.edits.names import COPYING
 from lossd.verify.edits.replaying import Memo, Replayer
 from lossd.verify.edits.steps import Edit, Origin, Place, Step, Value
 from lossd_client.errors import LimitError, UnavailableError
@@ -59,7 +60,8 @@ class Trace(Generic[Result]):
 
     def is_shared(self, value: Value) -> bool:
         """Whether an edit to one use of it can differ from an edit to the step that made it."""
-        return value.origin is not None and (value.origin.step < 0 or self._uses[value.origin] > 1)
+        source = self.source_of(value)
+        return value.origin is not None and (not source or source.name in COPYING or self._uses[value.origin] > 1)
 
     @cached_property
     def _uses(self) -> Counter[Origin | None]:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
 import torch
 
 from lossd.verify.edits.steps import LARGEST_EPSILON
+from lossd.verify.faults.options import defaults
 from lossd.verify.faults.parts import each_term, rounded, with_inputs
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.reference import Reference
@@ -22,23 +24,23 @@ _NOISY_ELEMENTS = 8
 def _has_defaults(reference: Reference) -> bool:
     loss = reference.loss
     optional = (not declared.required for declared in loss.inputs.values())
-    return any(optional) or any(param.default is not param.empty for param in loss.params.values())
+    return any(optional) or any(default is not Parameter.empty for default in defaults(loss).values())
 
 
 @fault("option-ignored", _has_defaults, scope=Scope.BROAD, fix="Pass the option through, to the backward pass too.")
 def option_ignored(reference: Reference) -> Iterator[Variant]:
     """An option or a weight was left at its default."""
     loss, inputs, params = reference.loss, reference.call.inputs, reference.params
-    for name, param in loss.params.items():
-        if param.default not in (param.empty, params[name]) and reference.accepts({name: param.default}):
-            yield Variant(name, params={name: param.default})
+    for name, default in defaults(loss).items():
+        if default not in (Parameter.empty, params[name]) and reference.accepts({name: default}):
+            yield Variant(name, params={name: default}, explanation=f"{name} was left at its default, {default!r}.")
         # A term that an option adds is more often left out than given its default.
-        adds_term = isinstance(param.default, float) and param.default > LARGEST_EPSILON and params[name]
+        adds_term = isinstance(default, float) and default > LARGEST_EPSILON and params[name]
         if adds_term and reference.accepts({name: 0.0}):
-            yield Variant(f"{name}, taken as 0", params={name: 0.0}, explanation="An option was left out.", rare=True)
+            yield Variant(f"{name}, taken as 0", params={name: 0.0}, explanation=f"{name} was left out.", rare=True)
     for name in inputs:
         if not loss.inputs[name].required and reference.rebound(loss, _without(name, inputs), params):
-            yield Variant(name, on_inputs=(partial(_without, name),))
+            yield Variant(name, on_inputs=(partial(_without, name),), explanation=f"{name} was left out.")
 
 
 def _without(dropped: str, given: Mapping[str, Any]) -> dict[str, Any]:

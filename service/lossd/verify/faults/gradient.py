@@ -11,17 +11,36 @@ from torch import Tensor
 from lossd.spec import Content, Option, Terms
 from lossd.verify.edits.steps import Edit, Operation
 from lossd.verify.faults.parts import mapped, with_inputs
+from lossd.verify.faults.reduction import last_reduction
 from lossd.verify.faults.registry import fault
 from lossd.verify.faults.traits import NORMS, either, has_input, has_option, has_rows_apart, has_step, reduces
 from lossd.verify.reference import Reference
 from lossd.verify.variants import Tensors, Variant
 
 
-@fault("grad-not-scaled", reduces, gradient_only=True, fix="Divide the gradient by what the loss is divided by.")
+def _other_reductions(reference: Reference) -> list[Variant]:
+    return [*last_reduction(reference, "mean", "sum"), *last_reduction(reference, "sum", "mean")]
+
+
+def _with_right_values(reference: Reference, variant: Variant) -> Variant:
+    def keep_values(terms: Terms, _: Tensors) -> Terms:
+        return mapped(terms, lambda values: values + (reference.right.values - values).detach())
+
+    return replace(variant, on_terms=(keep_values,))
+
+
+@fault(
+    "grad-not-scaled",
+    either(reduces, _other_reductions),
+    gradient_only=True,
+    fix="Divide the gradient by what the loss is divided by.",
+)
 def grad_not_scaled(reference: Reference) -> Iterator[Variant]:
     """The gradient is that of the sum though the loss is a mean, or the reverse."""
     right = reference.right
-    if right.reduction == "mean":
+    if not reduces(reference):
+        yield from (_with_right_values(reference, each) for each in _other_reductions(reference))
+    elif right.reduction == "mean":
         yield Variant("of the sum", on_upstream=(lambda upstream, terms: upstream * terms.divisor().detach(),))
     elif right.reduction == "sum":
         for count in {float(right.total_weight()), float(right.values.numel())} - {0}:
@@ -68,7 +87,7 @@ def grad_on_ignored(reference: Reference) -> Iterator[Variant]:
         return mapped(terms, lambda values: values + hidden.reshape(values.shape))
 
     for name in reference.holding(Content.CLASS_IDS)[-1:] if reference.ignored_id is not None else ():
-        if reference.scored_ids(name).eq(reference.ignored_id).any():
+        if reference.scored_ids(name).eq(reference.ignored_id or 0).any():
             yield Variant(on_terms=(partial(leak, name, None),))
             yield Variant("as if their class were 0", on_terms=(partial(leak, name, 0),), rare=True)
 
@@ -81,10 +100,6 @@ def grad_on_ignored(reference: Reference) -> Iterator[Variant]:
 )
 def grad_at_zero(reference: Reference) -> Iterator[Variant]:
     """The gradient is wrong only at an exact zero, where autograd met the kink of abs, max or sqrt."""
-
-    def keep_values(terms: Terms, _: Tensors) -> Terms:
-        return mapped(terms, lambda values: values + (reference.right.values - values).detach())
-
     norms = reference.trace.named(*NORMS)
     if any((norm == 0).any() for norm in reference.results_of(norms)):
         yield Variant("NaN at a length of 0", edits=(Edit(norms, _root_of_squares),), degenerate=True)
@@ -92,7 +107,7 @@ def grad_at_zero(reference: Reference) -> Iterator[Variant]:
         if (zeros := reference.inputs[name] == 0).any():
             # The slope at 0 is taken from far to one side, where the sigmoid is 0 or 1.
             for far, detail in ((-40.0, "-t at a logit of 0"), (40.0, "1 - t at a logit of 0")):
-                yield replace(with_inputs([name], partial(torch.add, far * zeros), detail), on_terms=(keep_values,))
+                yield _with_right_values(reference, with_inputs([name], partial(torch.add, far * zeros), detail))
 
 
 def _root_of_squares(operation: Operation) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, permutations
+from itertools import combinations, permutations, product
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ _USUAL: dict[str, Transform] = {
 }
 _RARE: dict[str, Transform] = {
     "inverted": torch.reciprocal,
+    "doubled": lambda x: 2 * x,
+    "halved": lambda x: x / 2,
     "without its sign": torch.abs,
     "clamped at 0": torch.relu,
     "clamped between 0 and 1": lambda x: x.clamp(0, 1),
@@ -58,6 +60,17 @@ def other_input(reference: Reference) -> Iterator[Variant]:
     """The call was made on other inputs."""
     for variant in (*_transformed(reference), *_exchanged(reference), *_rearranged(reference)):
         yield replace(variant, explanation=f"This is the result with {variant.detail}.")
+    for name in reference.call.grad if len(reference.call.grad) > 1 else ():
+        detached = with_inputs([name], Tensor.detach, f"{name} detached")
+        yield replace(detached, explanation=f"No gradient flows to {name}: it is detached.", degenerate=True)
+    for name, other in product(reference.call.grad, reference.floats):
+        if name != other and reference.inputs[name].shape == reference.inputs[other].shape:
+            explanation = f"The gradient given for {name} is that by {other}."
+            yield Variant(f"by {other}", on_inputs=(partial(_rerouted, name, other),), explanation=explanation)
+
+
+def _rerouted(name: str, other: str, inputs: Tensors) -> Tensors:
+    return inputs | {name: inputs[name].detach(), other: inputs[other] + (inputs[name] - inputs[name].detach())}
 
 
 def _exchanged(reference: Reference) -> Iterator[Variant]:
@@ -67,7 +80,9 @@ def _exchanged(reference: Reference) -> Iterator[Variant]:
     shapes = {name: reference.inputs[name].shape for name in reference.floats}
     alike = [(one, other) for one, other in permutations(shapes, 2) if shapes[one] == shapes[other]]
     for one, other in alike:
-        yield Variant(f"{other} in the place of {one}", on_inputs=(partial(taking, {one: other}),))
+        # A loss of two inputs is usually 0 where they are the same, so that 0 is no accident.
+        repeated = Variant(f"{other} in the place of {one}", on_inputs=(partial(taking, {one: other}),))
+        yield replace(repeated, degenerate=len(alike) == 2)
     pairs = [pair for pair in combinations(shapes, 2) if pair in alike]
     for swaps in [*combinations(pairs, 1), *combinations(pairs, 2)]:
         sources = dict(swaps) | {other: one for one, other in swaps}
@@ -86,7 +101,7 @@ def _transformed(reference: Reference) -> Iterator[Variant]:
         usual, rare = dict(_USUAL), dict(_RARE)
         if reference.inputs[first].ndim:
             usual |= _along(reference.class_axis(first))
-        if first in reference.holding(Content.BOXES):
+        if first in reference.holding(Content.BOXES) or _may_be_boxes(reference.inputs[first]):
             usual |= _BOX_FORMATS
         for transforms in (usual, rare):
             for words, transform in transforms.items():
@@ -104,6 +119,11 @@ def _along(axis: int) -> dict[str, Transform]:
         "scaled to sum to 1 over the classes": lambda x: x / x.sum(axis, keepdim=True),
         "replaced by a one-hot of its largest element": hardened,
     }
+
+
+def _may_be_boxes(x: Tensor) -> bool:
+    """For a user's function, whose inputs have no declared content."""
+    return x.shape[-1:] == (4,) and bool((x[..., :2] <= x[..., 2:]).all())
 
 
 def _from_corner_and_size(boxes: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from lossd.spec import Content, Kind, Option, Params, Terms
 from lossd.verify.edits.steps import Edit, Key, Operation, Step, Value, axis_operand, on_result
-from lossd.verify.faults.parts import conversion, mapped, with_inputs
+from lossd.verify.faults.parts import conversion, with_inputs
 from lossd.verify.faults.registry import fault
-from lossd.verify.faults.traits import SOFTMAXES, either, has_input, has_option, has_step
+from lossd.verify.faults.traits import SOFTMAXES, either, has_input, has_step
 from lossd.verify.reference import Reference
 from lossd.verify.variants import RIGHT, Tensors, Variant
 
@@ -151,47 +151,6 @@ def label_off_by_one(reference: Reference) -> Iterator[Variant]:
                 yield with_inputs([name], partial(relabelled.where, kept), f"class y {'-+'[step > 0]} 1")
                 if (relabelled == moved)[kept].all():
                     break
-
-
-@fault(
-    "target-shifted",
-    has_input(Content.CLASS_IDS),
-    has_option(Option.IGNORE_INDEX),
-    fix="Shift the targets exactly once.",
-)
-def target_shifted(reference: Reference) -> Iterator[Variant]:
-    """Each position was scored against the target of the position next to it."""
-    for name in reference.holding(Content.CLASS_IDS)[-1:] if reference.ignored_id is not None else ():
-        ids, due = reference.inputs[name], int(reference.call.roles[name].shifted)
-        if ids.shape[-1:] <= (1,):
-            return
-        words = {0: "the shift is missing", 2: "the shift is made twice", -1: "the shift goes the wrong way"}
-        for shift in (due + 1, due - 1, *([-1] if due else [])):
-            shifted = functional.pad(ids, (-shift, shift), value=reference.ignored_id)
-            detail = words[shift] if due else f"target i {'-+'[shift > 0]} 1"
-            yield _scored_against(reference, name, shifted, detail)
-        if due:
-            without_last = functional.pad(ids[..., :-1], (0, 1), value=reference.ignored_id)
-            across = functional.pad(ids.flatten(), (-1, 1), value=reference.ignored_id).reshape(ids.shape)
-            yield _scored_against(reference, name, without_last, "the last position is dropped, with no shift")
-            yield _scored_against(reference, name, across, "the shift runs across the ends of the sequences")
-        yield replace(_scored_against(reference, name, ids.roll(-1, -1), "the shift wraps around"), rare=not due)
-
-
-def _scored_against(reference: Reference, name: str, ids: Tensor, detail: str) -> Variant:
-    """Each position against its own one of `ids`. A loss that shifts them is given one more position to shift in."""
-    if not reference.call.roles[name].shifted:
-        return with_inputs([name], lambda _: ids, detail)
-    axes = reference.call.layout.axes
-    axis = axes[reference.prediction].index(axes[name][-1])
-    longer = with_inputs([reference.prediction], lambda x: torch.cat([x, x.detach().narrow(axis, 0, 1)], axis))
-    earlier = with_inputs([name], lambda _: functional.pad(ids, (1, 0), value=reference.ignored_id))
-
-    def shortened(terms: Terms, _: Tensors) -> Terms:
-        weights = None if terms.weights is None else terms.weights[..., :-1]
-        return replace(mapped(terms, lambda values: values[..., :-1]), weights=weights)
-
-    return replace(longer + earlier, detail=detail, on_terms=(shortened,))
 
 
 def _elementwise_pair(reference: Reference) -> list[str]:

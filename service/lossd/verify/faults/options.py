@@ -1,11 +1,13 @@
 """The same call with another value of one option."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any, Literal, get_args, get_origin
 
 from lossd.spec import Option, Reduction
+from lossd.spec.declaration import Loss
 from lossd.verify.edits.steps import LARGEST_EPSILON
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.reference import Reference
@@ -20,14 +22,16 @@ def other_option(reference: Reference) -> Iterator[Variant]:
         if name == loss.option_names.get(Option.OUTPUT_TYPE):
             continue
         value = params[name]
-        tried = [value, param.default]  # the default is `option-ignored`
-        for other, how, rare in alternatives(value, param.annotation):
+        tried = [value, param.empty]
+        words = [(word, "", False) for word in _words_in_source(loss)] if param.annotation is str else []
+        for other, how, rare in [(defaults(loss)[name], "", False), *words, *alternatives(value, param.annotation)]:
             if other not in tried and reference.accepts({name: other}):
                 tried.append(other)
                 shown = f"{other:.6g}" if isinstance(other, float) else repr(other)
                 explanation = f"This is the result for {name}={shown}{f' ({how})' if how else ''}, not {value!r}."
                 detail = f"{name}: {how or shown}"
-                yield Variant(detail, params={name: other}, explanation=explanation, rare=rare, degenerate=other == 0)
+                unguarded = other == 0 and isinstance(value, float) and abs(value) <= LARGEST_EPSILON
+                yield Variant(detail, params={name: other}, explanation=explanation, rare=rare, degenerate=unguarded)
     numbers = [name for name, value in params.items() if isinstance(value, float)]
     for one, other in combinations(numbers, 2):
         # Two options that start out alike, as the smoothing of a numerator and of a denominator, are changed together.
@@ -39,6 +43,24 @@ def other_option(reference: Reference) -> Iterator[Variant]:
         if params[one] != params[other] and reference.accepts(swapped):
             explanation = f"This is the result with the values of {one} and {other} swapped."
             yield Variant(f"{one} and {other} swapped", params=swapped, explanation=explanation)
+
+
+def defaults(loss: Loss) -> dict[str, Any]:
+    """A loss made of a user's function has the call's options as its defaults, so the function's own are looked up."""
+    own = inspect.signature(_source(loss)).parameters if inspect.isfunction(_source(loss)) else {}
+    return {name: own.get(name, param).default for name, param in loss.params.items()}
+
+
+def _source(loss: Loss) -> Any:
+    function = inspect.unwrap(loss.function)
+    return getattr(type(function), "forward", function)
+
+
+def _words_in_source(loss: Loss) -> list[str]:
+    """What a string option of no declared choices may be compared with."""
+    constants = _source(loss).__code__.co_consts if inspect.isfunction(_source(loss)) else ()
+    flat = (part for each in constants for part in (each if isinstance(each, tuple | frozenset) else [each]))
+    return sorted(each for each in flat if isinstance(each, str) and each.isidentifier())
 
 
 def alternatives(value: Any, annotation: Any) -> Iterator[tuple[Any, str, bool]]:

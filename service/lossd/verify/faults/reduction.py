@@ -8,15 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.spec import Content, Option, Terms
-from lossd.verify.edits.steps import Edit
-from lossd.verify.faults.parts import divided_by, each_term, reduced_as
+from lossd.spec import Content, Option, Params, Terms
+from lossd.verify.edits.steps import Edit, Value, on_operand
+from lossd.verify.faults.parts import divided_by, each_term, reduced_as, with_inputs
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.faults.traits import either, has_input, has_option, has_rows_apart, reduces
 from lossd.verify.reference import Reference
 from lossd.verify.variants import RIGHT, Tensors, Variant
 
 _USUAL_BATCHES = {*range(1, 9), 10, 16, 32, 50, 64, 100, 128, 256, 512, 1000, 1024}
+_MOST_CALLS = 32
 _BY_SEQUENCE = "Each sequence was averaged by itself, and then the sequences; here each token should weigh alike."
 
 
@@ -26,24 +27,28 @@ def _item_count(reference: Reference) -> float | None:
     return count if reference.right.reduction == "sum" else None
 
 
-def _last_reduction(reference: Reference, name: str, instead: str) -> Iterator[Variant]:
-    """For a function that reduces by itself, with a call of this name."""
-    steps = [step for step in reference.trace.steps if not step.parent and step.result.floating][-1:]
-    for step in steps if reference.right.reduction == "none" else ():
-        if step.name == name and step.result.shape == ():
-            edit = Edit((step,), lambda last: getattr(last.operands[0], instead)(), renamed=instead)
-            yield Variant(edits=(edit,))
+def last_reduction(reference: Reference, name: str, instead: str) -> Iterator[Variant]:
+    """For a function that reduces by itself: the step that makes one number of many, if that is a `name`."""
+    steps = [step for step in reference.trace.steps if not step.parent and step.result.floating]
+    steps = [step for step in steps if step.result.shape == () and step.operands.get(0, Value()).shape]
+    for step in steps if len(steps) == 1 and reference.right.reduction == "none" else ():
+        if step.name == name:
+            yield Variant(edits=(Edit((step,), lambda last: getattr(last.operands[0], instead)(), renamed=instead),))
+        elif step.operands.get("reduction", Value()).constant == name:
+            yield Variant(
+                edits=(Edit((step,), on_operand("reduction", lambda _: instead), "", repr(instead), "reduction"),)
+            )
 
 
 @fault(
     "sum-for-mean",
-    either(reduces, lambda reference: any(_last_reduction(reference, "mean", "sum"))),
+    either(reduces, lambda reference: any(last_reduction(reference, "mean", "sum"))),
     fix="Divide the sum by the number of terms, or by their total weight.",
 )
 def sum_for_mean(reference: Reference) -> Iterator[Variant]:
     """The terms were added up, but their mean was asked for."""
     right, rows = reference.right, reference.call.layout.rows
-    yield from _last_reduction(reference, "mean", "sum")
+    yield from last_reduction(reference, "mean", "sum")
     if count := _item_count(reference):
         yield Variant(factor=count)
     elif right.reduction == "mean":
@@ -56,12 +61,12 @@ def sum_for_mean(reference: Reference) -> Iterator[Variant]:
 
 @fault(
     "mean-for-sum",
-    either(has_option(Option.REDUCTION), lambda reference: any(_last_reduction(reference, "sum", "mean"))),
+    either(has_option(Option.REDUCTION), lambda reference: any(last_reduction(reference, "sum", "mean"))),
     fix="Return the sum undivided.",
 )
 def mean_for_sum(reference: Reference) -> Iterator[Variant]:
     """The terms were averaged, but their sum was asked for."""
-    yield from _last_reduction(reference, "sum", "mean")
+    yield from last_reduction(reference, "sum", "mean")
     if reference.right.reduction == "sum" and not _item_count(reference):
         yield reduced_as("mean")
         if reference.right.weights is not None:
@@ -147,14 +152,39 @@ def batchmean_vs_mean(reference: Reference) -> Iterator[Variant]:
         yield divided_by(shape[0] / per_term, "each term summed, not averaged, and divided by the rows")
 
 
+def _with_rows(reference: Reference) -> list[str]:
+    rows = reference.inputs[reference.prediction].shape[:1]
+    return [name for name, tensor in reference.inputs.items() if rows and tensor.shape[:1] == rows]
+
+
+def _averages_its_rows(reference: Reference) -> bool:
+    """Whether a function that reduces by itself gives the same for its batch twice over."""
+    if reference.right.values.ndim or not _with_rows(reference):
+        return False
+    twice = reference.terms(with_inputs(_with_rows(reference), lambda x: torch.cat([x, x])))
+    return torch.allclose(twice.values, reference.right.values)
+
+
+def _mean_of_calls(reference: Reference, size: int, inputs: Tensors, params: Params) -> Terms:
+    pieces = {name: inputs[name].split(size) for name in _with_rows(reference)}
+    batches = (inputs | dict(zip(pieces, batch, strict=True)) for batch in zip(*pieces.values(), strict=True))
+    return Terms(torch.stack([reference.loss.terms(batch, params).values for batch in batches]).mean())
+
+
 @fault(
     "mean-of-batch-means",
-    reduces,
+    either(reduces, _averages_its_rows),
     rarity=1,
     fix="Add up the sums and the weights of all batches, and divide once at the end.",
 )
 def mean_of_batch_means(reference: Reference) -> Iterator[Variant]:
     """The means of several batches were averaged, though the batches do not weigh the same."""
+    if not reduces(reference):
+        rows = len(reference.inputs[reference.prediction])
+        for size in sorted({math.ceil(rows / parts) for parts in (2, 3, 4, 8, min(rows, _MOST_CALLS))} - {rows}):
+            detail, explanation = _batches_of(size, reference.inputs[reference.prediction].ndim > 1)
+            yield Variant(detail, formula=partial(_mean_of_calls, reference, size), explanation=explanation)
+        return
     own_mean = RIGHT
     if _item_count(reference):
         own_mean = Variant(params={reference.loss.option_names[Option.ITEM_COUNT]: None})
@@ -171,10 +201,13 @@ def mean_of_batch_means(reference: Reference) -> Iterator[Variant]:
     usual = _USUAL_BATCHES | {math.ceil(rows / parts) for parts in (2, 3, 4)}
     for size in sorted(usual | {*range(1, 33), 48, 96, 200, 500, *(math.ceil(rows / parts) for parts in range(5, 9))}):
         if size < rows and (terms.weights is not None or rows % size):
-            detail = f"batches of {size} rows" if size > 1 else "one row at a time"
-            explanation = _BY_SEQUENCE if size == 1 and terms.values.ndim > 1 else ""
+            detail, explanation = _batches_of(size, terms.values.ndim > 1)
             means = own_mean + Variant(on_terms=(partial(_batch_means, size),))
             yield replace(means, detail=detail, explanation=explanation, rare=size not in usual)
+
+
+def _batches_of(size: int, of_sequences: bool) -> tuple[str, str]:
+    return (f"batches of {size} rows", "") if size > 1 else ("one row at a time", _BY_SEQUENCE * of_sequences)
 
 
 def _batch_means(size: int, terms: Terms, _: Tensors) -> Terms:
