@@ -15,6 +15,8 @@ from lossd_client.errors import (
     UnavailableError,
     UnreadableError,
 )
+from lossd_client.hooks import layer_values
+from lossd_client.ports import NetworkVerdict
 from lossd_client.results import Merged, NetworkResult, Result, Term, Trained, merge
 from lossd_client.verify import Verdict
 
@@ -33,6 +35,7 @@ __all__ = [
     "Merged",
     "NetworkBuilder",
     "NetworkResult",
+    "NetworkVerdict",
     "NotFoundError",
     "Result",
     "StorageError",
@@ -41,5 +44,6 @@ __all__ = [
     "UnavailableError",
     "UnreadableError",
     "Verdict",
+    "layer_values",
     "merge",
 ]

@@ -19,13 +19,14 @@ from lossd_client.errors import InvalidError, UnavailableError, warn
 from lossd_client.functional import Functional
 from lossd_client.losses import AsyncLossMethods, LossMethods
 from lossd_client.networks import AsyncNetworkMethods, NetworkMethods
+from lossd_client.ports import AsyncPortMethods, PortMethods
 from lossd_client.verify import AsyncVerifyMethods, VerifyMethods
 
 T = TypeVar("T")
 Transport = TypeVar("Transport", httpx.BaseTransport, httpx.AsyncBaseTransport)
 
 
-class Methods(LossMethods, NetworkMethods, VerifyMethods):
+class Methods(LossMethods, NetworkMethods, PortMethods, VerifyMethods):
     """Every call, for a class that has a way to `_send` one."""
 
     functional: Functional
@@ -124,7 +125,9 @@ class Client(_HttpClient[httpx.BaseTransport], Methods):
                 return call.finish(reply, self._on_warning)
 
 
-class AsyncClient(_HttpClient[httpx.AsyncBaseTransport], AsyncLossMethods, AsyncNetworkMethods, AsyncVerifyMethods):
+class AsyncClient(
+    _HttpClient[httpx.AsyncBaseTransport], AsyncLossMethods, AsyncNetworkMethods, AsyncPortMethods, AsyncVerifyMethods
+):
     """`Client`, awaited. It can be used from any number of asyncio's event loops."""
 
     async def aclose(self) -> None:

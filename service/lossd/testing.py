@@ -1,4 +1,4 @@
-"""Checking a loss written in Python, in one line of a test."""
+"""Checking a loss or a network written in Python, in one line of a test."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -7,17 +7,19 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from lossd.engine.catalogue import find
 from lossd.limits import default_limits
+from lossd.local.ports import assert_network, verify_network
 from lossd.spec.declaration import Loss
 from lossd.verify import diagnosis, vectors
 from lossd.verify.python_function import PythonFunction
 from lossd.verify.suite import SuiteResult
 from lossd.verify.user_function import FunctionLoss, as_loss
 from lossd_client.errors import InvalidError, clip
+from lossd_client.hooks import layer_values
 from lossd_client.verify import Verdict
 from lossd_client.wire.dtypes import name_of
 from lossd_client.wire.json_form import Document
 
-__all__ = ["assert_loss", "verify"]
+__all__ = ["assert_loss", "assert_network", "layer_values", "verify", "verify_network"]
 
 Arrays: TypeAlias = Literal["torch", "numpy", "jax"]
 LossOrFunction: TypeAlias = str | Callable[..., Any]

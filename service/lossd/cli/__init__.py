@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lossd.cli import losses, network, score, serve, verify
+from lossd.cli import losses, network, ports, score, serve, verify
 from lossd_client import InvalidError, LossdError, __version__
 
 
@@ -37,8 +37,9 @@ app = typer.Typer(
 )
 for module in (serve, losses, score, verify):
     app.add_typer(module.commands)
+network.commands.add_typer(ports.commands)
 app.add_typer(network.commands, name="network")
-for module in (serve, losses, score, verify, network):
+for module in (serve, losses, score, verify, network, ports):
     for command in module.commands.registered_commands:
         command.cls = _StrictCommand
 

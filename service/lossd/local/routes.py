@@ -80,10 +80,16 @@ class Routes:
             "POST /v1/networks/{name}/prune": lambda: networks.prune(name, request),
             "POST /v1/networks/{name}/forward": lambda: networks.forward(name, request, **query),
             "POST /v1/networks/{name}/evaluate": lambda: networks.evaluate(name, request, **query),
+            "POST /v1/networks/{name}/verify": lambda: self._verify_network(name, request, **query),
             "POST /v1/networks/{name}/train": lambda: networks.train(name, request),
             "GET /v1/networks/{name}/weights": lambda: networks.weights(name, **query),
             "PUT /v1/networks/{name}/weights": lambda: networks.put_weights(name, request, **query),
         }
+
+    def _verify_network(self, name: str, request: Any, version: int | None = None) -> Task:
+        from lossd.verify.networks.diagnosis import prepare
+
+        return self._networks.using(name, version, lambda network: prepare(network, request))
 
     @cached_property
     def _networks(self) -> "Networks":

@@ -57,7 +57,7 @@ class Networks:
 
     def describe(self, name: str, version: int | None = None) -> Document:
         """One version's inputs, layers, outputs and weights, without the values."""
-        return self._with(name, version, lambda network: describe(network.version, network.structure))
+        return self.using(name, version, lambda network: describe(network.version, network.structure))
 
     def history(self, name: str) -> Document:
         """The numbers of all versions, and how the newest few came about."""
@@ -110,10 +110,10 @@ class Networks:
         return Task(self._price_storing(sum(len(part) for parts in blobs.values() for part in parts)), run)
 
     def forward(self, name: str, document: Mapping[str, Any], version: int | None = None) -> Task:
-        return self._with(name, version, lambda network: forward(network, document, self._device))
+        return self.using(name, version, lambda network: forward(network, document, self._device))
 
     def evaluate(self, name: str, document: Mapping[str, Any], version: int | None = None) -> Task:
-        return self._with(name, version, lambda network: evaluate(network, document, self._device))
+        return self.using(name, version, lambda network: evaluate(network, document, self._device))
 
     def weights(self, name: str, version: int | None = None) -> Document:
         def read(network: StoredNetwork) -> Document:
@@ -124,7 +124,7 @@ class Networks:
                 "version": network.version.number,
             }
 
-        return self._with(name, version, read)
+        return self.using(name, version, read)
 
     def put_weights(self, name: str, document: Mapping[str, Any], base_version: int | None = None) -> Task:
         """New weights start afresh: the optimizer's state and the count of steps are left behind."""
@@ -164,7 +164,7 @@ class Networks:
         self._store.delete(name)
         return {"deleted": name}
 
-    def _with(self, name: str, version: int | None, use: Callable[[StoredNetwork], T]) -> T:
+    def using(self, name: str, version: int | None, use: Callable[[StoredNetwork], T]) -> T:
         return self._store.load(
             name, version, lambda found: use(StoredNetwork(found, self._store, self._cache, self._limits))
         )
@@ -198,14 +198,14 @@ class Networks:
                 raise ConflictError(message, "base_version")
             return newest, prepare(network)
 
-        first = self._with(name, None, on_newest)
+        first = self.using(name, None, on_newest)
 
         def run() -> Document:
             base, task = first
             with self._store.lease(name):
                 while True:
                     if self._store.read(name).number != base:
-                        base, task = self._with(name, None, on_newest)
+                        base, task = self.using(name, None, on_newest)
                     try:
                         return task.run()
                     except (ConflictError, NotFoundError):  # not found: the base was pruned before it was read

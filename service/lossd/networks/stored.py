@@ -145,6 +145,13 @@ class StoredNetwork:
         with torch.inference_mode(False):
             return {name: to_torch(array, device) for name, array in arrays.items()}
 
+    def read_onnx(self, parse: Callable[[bytes], T]) -> T | None:
+        """What `parse` makes of the ONNX file, if the version has one."""
+        if (blob := self.version.blobs.get("onnx")) is None:
+            return None
+        size = _STRUCTURE_GROWTH * self.version.blobs["structure"].size
+        return self._cache.get((blob.digest, parse), size, lambda: parse(self._store.contents(self.version, "onnx")))
+
     def onnx_model(self, outputs: Sequence[str]) -> OnnxModel:
         """The model with this version's weights, and with any inner values among `outputs` as outputs too."""
         inner = tuple(name for name in outputs if name not in self.graph.outputs)

@@ -14,7 +14,7 @@ from starlette.routing import Match
 
 from lossd.server.admission import unused
 from lossd.server.gate import Gate
-from lossd.server.routes import curves, docs, losses, networks, open_inference, openapi, operations, page, verify
+from lossd.server.routes import curves, docs, losses, networks, open_inference, openapi, operations, page, ports, verify
 from lossd.server.scoreboard import Scoreboard
 from lossd.server.service import Service
 from lossd.settings import Settings
@@ -32,7 +32,7 @@ def create_app(settings: Settings, scoreboard: Scoreboard | None = None) -> Gate
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for module in (operations, losses, curves, verify, networks, open_inference, openapi):
+    for module in (operations, losses, curves, verify, networks, ports, open_inference, openapi):
         routes.include_router(module.router, dependencies=[Depends(unused.check_query_and_body)])
     for module in (page, docs):  # for browsers, whose addresses pick up queries on the way
         routes.include_router(module.router)

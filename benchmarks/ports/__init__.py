@@ -1,0 +1,1 @@
+"""Verifying ports of ResNet-50 and MiniLM."""

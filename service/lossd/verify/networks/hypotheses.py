@@ -1,0 +1,82 @@
+"""The slips of a segment, as faults for the search: each in every layer that can make it, and in each alone."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
+
+from lossd.verify.faults import FAULTS, Fault, Scope
+from lossd.verify.networks.graph_runner import first_output
+from lossd.verify.networks.segment import Segment
+from lossd.verify.networks.slips import activations, backward, edits, layout, modes, options, wiring
+from lossd.verify.networks.slips.slip import Slip
+from lossd.verify.variants import Variant
+
+Family = Callable[[Segment], Iterable[Slip]]
+
+# Of causes that fit equally well, the earlier here is named first.
+_FIXES = {
+    "training-mode": "Put both sides in one mode: call eval() on the port, or verify with training.",
+    "upstream-ignored": "",
+    "grad-sign-flipped": "Negate it.",
+    "grad-not-scaled": "Differentiate the same thing on both sides: the sum of each output times its grad_outputs.",
+    "layer-skipped": "Apply the layer, and pass its result on.",
+    "layout": "Transpose or permute it to the order that the network has; a reshape does not move the numbers.",
+    "other-option": "",
+    "other-input": "Check what the layer is given: each value and each weight in its place.",
+    "constant-factor": "",
+    "one-edit": "Find this step in your code, and write it as the network does.",
+}
+_COMMON: Sequence[Family] = (
+    *(modes.slips, wiring.skips, layout.slips, activations.slips, options.slips),
+    *(wiring.other_inputs, wiring.other_weights, wiring.other_values, edits.siblings),
+)
+_WITH_SUBTLE: Sequence[Family] = (activations.slips, options.slips)
+_GENERAL: Sequence[Family] = (edits.factors, edits.in_formulas, edits.transforms)
+
+
+class Hypotheses:
+    def __init__(self, segment: Segment, *, only_subtle: bool = False) -> None:
+        self.segment, self._only_subtle = segment, only_subtle
+        self.slips: dict[Variant, Sequence[Slip]] = {}  # what each variant is made of
+        self._variants = cache(self._generate)
+
+    def faults(self) -> list[Fault]:
+        """A port mostly makes a slip wherever it can, and that takes far fewer runs to rule out."""
+        return [
+            Fault(slug, "", fix or FAULTS[slug].fix, partial(self._of, scope, slug, alone), scope=scope)
+            for scope in (Scope.SPECIFIC, Scope.GENERAL)
+            for alone in (False, True)
+            for slug, fix in _FIXES.items()
+        ]
+
+    def _of(self, scope: Scope, slug: str, alone: bool, _: object) -> Iterator[Variant]:
+        return iter(self._variants(scope).get((slug, alone), ()))
+
+    def _generate(self, scope: Scope) -> dict[tuple[str, bool], list[Variant]]:
+        kinds: dict[tuple[str, ...], dict[str, Slip]] = {}
+        variants: dict[tuple[str, bool], list[Variant]] = {}
+        for slip in self._slips(scope):
+            kind = kinds.setdefault((slip.slug, slip.detail, "" if slip.shared else slip.step.node.op), {})
+            kind.setdefault(first_output(slip.step), slip)
+            if not slip.shared:
+                variants.setdefault((slip.slug, True), []).append(self._variant([slip]))
+        for (slug, *_), kind in kinds.items():
+            if len(slips := list(kind.values())) > 1 or slips[0].shared:
+                variants.setdefault((slug, False), []).append(self._variant(slips))
+        return variants
+
+    def _slips(self, scope: Scope) -> Iterable[Slip]:
+        segment = self.segment
+        if self._only_subtle:
+            return (slip for family in _WITH_SUBTLE for slip in family(segment) if slip.subtle)
+        forward = chain.from_iterable(family(segment) for family in (_GENERAL if scope is Scope.GENERAL else _COMMON))
+        if not segment.differentiates:
+            return forward
+        own = () if scope is Scope.GENERAL else chain(backward.of_outputs(segment), backward.of_steps(segment))
+        return chain(own, backward.only_backward(segment, forward))
+
+    def _variant(self, slips: Sequence[Slip]) -> Variant:
+        changes = {first_output(slip.step): slip.change for slip in slips}
+        variant = Variant(slips[0].detail, params=changes, rare=all(slip.rare for slip in slips))
+        self.slips[variant] = slips
+        return variant

@@ -1,0 +1,1 @@
+"""The ways in which a port gets a layer wrong, one family a module."""

@@ -1,0 +1,167 @@
+"""One step changed: another operator, something done to a result, or an edit inside a fused layer's formula."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lossd.verify.edits import catalogue, source
+from lossd.verify.edits.steps import Edit
+from lossd.verify.edits.tracing import Trace, record
+from lossd.verify.edits.transforms import NEGATED, OF_MATRICES, OF_NUMBERS, OF_TENSORS
+from lossd.verify.networks.graph_runner import Application, first_output
+from lossd.verify.networks.segment import Segment
+from lossd.verify.networks.slips import formulas
+from lossd.verify.networks.slips.slip import Slip, as_node, on_result
+from lossd.verify.networks.slips.wiring import swapping
+
+_SIBLINGS = (
+    ("Add", "Sub", "Mul", "Div"),
+    ("Sum", "Mean", "Max", "Mul", "Sub"),
+    ("MaxPool", "AveragePool"),
+    ("GlobalAveragePool", "GlobalMaxPool"),
+    ("ReduceMean", "ReduceSum", "ReduceMax"),
+    ("Softmax", "LogSoftmax"),
+    ("Sin", "Cos"),
+)
+_WINDOW = ("auto_pad", "ceil_mode", "kernel_shape", "pads", "strides")
+_SCALED_BY_SIZES = {"AveragePool", "Gather", "GlobalAveragePool", "MatMul", "ReduceMean", "ReduceSum", "Einsum"}
+_ELEMENT_WORK = 15
+
+
+class Formula(NamedTuple):
+    function: Callable[..., Tensor]
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+
+
+def siblings(segment: Segment) -> Iterator[Slip]:
+    for step in segment.layers:
+        op, is_arithmetic = step.node.op, step.node.op in _SIBLINGS[0]
+        for other in next((group for group in _SIBLINGS if op in group), ()):
+            if other != op and not (is_arithmetic and len(segment.float_operands(step, data=True)) < 2):
+                words = f"{other} is computed in place of {op}"
+                yield Slip("one-edit", step, words, words, partial(_as_operator, other), rare=is_arithmetic)
+        if op in ("Sub", "Div", "MatMul") and segment.shape(step.inputs[0]) == segment.shape(step.inputs[1]):
+            words = f"the operands of its {op} change places"
+            yield Slip("one-edit", step, words, words, partial(swapping, 0, 1), rare=True)
+
+
+def _as_operator(op: str, applied: Application) -> Any:
+    step = applied.step
+    if op.endswith("Pool") and step.node.attributes:  # each pool has attributes that the other lacks
+        window = {name: value for name, value in step.node.attributes.items() if name in _WINDOW}
+        return applied.results(node=type(step.node)(op, step.node.inputs, step.node.outputs[:1], window))
+    return as_node(step, op)(applied)
+
+
+def factors(segment: Segment) -> Iterator[Slip]:
+    for step in segment.layers:
+        if step.node.op in _SCALED_BY_SIZES or step is segment.layers[-1]:
+            sizes = {
+                size for name in (*step.inputs[:1], first_output(step)) for size in segment.shape(name) if size > 1
+            }
+            sizes.add(math.prod(segment.shape(step.inputs[0])) // max(math.prod(segment.shape(first_output(step))), 1))
+            named = {str(n): float(n) for n in (2, *sizes) if n > 1} | {
+                f"the square root of {n}": n**0.5 for n in sizes if n > 1
+            }
+            for name, value in named.items():
+                for verb, factor in (("multiplied", value), ("divided", 1 / value)):
+                    words, change = (
+                        f"the result of its {step.node.op} is {verb} by {name}",
+                        on_result(partial(torch.mul, other=factor)),
+                    )
+                    yield Slip("constant-factor", step, f"{verb} by {name}", words, change)
+
+
+def transforms(segment: Segment) -> Iterator[Slip]:
+    for step in segment.layers:
+        if segment.outline.is_result(first_output(step)) and not step.operation.view:
+            for transform in (*OF_NUMBERS, *OF_TENSORS, *OF_MATRICES):
+                words, change = f"the result is {transform.words}", on_result(transform.function)
+                yield Slip("one-edit", step, transform.words, words, change, rare=transform is not NEGATED)
+
+
+def in_formulas(segment: Segment) -> Iterator[Slip]:
+    """Layers of one kind and rank have the same steps, so one trace serves them all."""
+    traced: dict[object, list[tuple[Callable[[Application], Tensor], bool, source.Shown]]] = {}
+    for step in segment.layers:
+        if formula := _formula(Application(step, segment.right)):
+            kind = formula.function, str(formula.options), *(tensor.shape for tensor in formula.tensors.values())
+            if kind not in traced:
+                with torch.no_grad():
+                    trace = record(partial(_call, formula.function), formula.tensors, formula.options)
+                traced[kind] = [
+                    (partial(_replayed, trace, edit), rare, source.show(trace, edit))
+                    for edit, rare, _ in catalogue.slips(trace, gradients=segment.differentiates)
+                ]
+            for change, rare, shown in traced[kind]:
+                words = f"{shown.words}. The formula has `{shown.before}`; your numbers come from `{shown.after}`"
+                lines = {"before": shown.before, "after": shown.after}
+                yield Slip("one-edit", step, shown.after, words, change, rare, lines=lines)
+
+
+def _call(function: Callable[..., Tensor], tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
+    return function(**tensors, **options)
+
+
+def _replayed(trace: Trace[Tensor], edit: Edit, applied: Application) -> Tensor:
+    formula = _formula(applied)
+    assert formula
+    applied.values.work += 1e5 * trace.calls + _ELEMENT_WORK * trace.elements
+    return trace.replay([edit], formula.tensors, formula.options).reshape(applied.shape)
+
+
+def _formula(applied: Application) -> Formula | None:
+    step, attributes = applied.step, applied.step.node.attributes
+    if step.node.op not in _WITH_FORMULAS:
+        return None
+    x, eps = applied.operand(0), float(attributes.get("epsilon", 1e-5))
+
+    def operand(position: int, default: float = 0) -> Tensor:
+        return applied.operand(position) if any(step.node.inputs[position : position + 1]) else x.new_tensor(default)
+
+    def by_channel(*names: str) -> dict[str, Tensor]:
+        return {name: operand(place).reshape(-1, *[1] * (x.ndim - 2)) for place, name in enumerate(names, 1)}
+
+    def over(axes: Any) -> dict[str, Any]:
+        return {"axes": tuple(axes), "count": float(math.prod(x.shape[axis] for axis in axes))}
+
+    last_axes = range(attributes.get("axis", -1) % max(x.ndim, 1), x.ndim)
+    match step.node.op:
+        case "LayerNormalization":
+            tensors = {"x": x, "weight": operand(1, 1), "bias": operand(2)}
+            return Formula(formulas.normalization, tensors, over(last_axes) | {"eps": eps})
+        case "RMSNormalization":
+            return Formula(
+                formulas.rms_normalization, {"x": x, "weight": operand(1)}, {"axes": tuple(last_axes), "eps": eps}
+            )
+        case "BatchNormalization" if not step.operation.updates:
+            tensors = {"x": x, **by_channel("weight", "bias", "mean", "variance")}
+            return Formula(formulas.batch_normalization, tensors, {"eps": eps})
+        case "BatchNormalization" | "InstanceNormalization":
+            axes = [0] * bool(step.operation.updates) + list(range(2, x.ndim))
+            return Formula(formulas.normalization, {"x": x, **by_channel("weight", "bias")}, over(axes) | {"eps": eps})
+        case "ReduceMean" if len(applied.shape) == x.ndim:
+            return Formula(formulas.mean, {"x": x}, over([a for a, n in enumerate(applied.shape) if n != x.shape[a]]))
+        case "Softmax" if not attributes.get("flatten") or len(last_axes) == 1:
+            return Formula(formulas.softmax, {"x": x}, {"axis": last_axes[0]})
+        case "Attention" if x.ndim == 4 and not attributes.get("is_causal"):
+            mask = operand(3)
+            mask = (
+                torch.zeros_like(mask, dtype=x.dtype).masked_fill(~mask, -math.inf)
+                if mask.dtype == torch.bool
+                else mask
+            )
+            tensors = {"query": x, "key": operand(1), "value": operand(2), "mask": mask}
+            return Formula(formulas.attention, tensors, {"scale": attributes.get("scale") or x.shape[-1] ** -0.5})
+    return None
+
+
+_WITH_FORMULAS = {
+    *("Attention", "BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
+    *("ReduceMean", "Softmax"),
+}
