@@ -80,9 +80,9 @@ def _odds(logits: Tensor, dim: int) -> _Odds:
     return _Odds(top, logs, each, each.sum(dim, keepdim=True))
 
 
-def _unless_unused(gradient: Tensor, upstream: Tensor, dim: int) -> Tensor:
+def _unless_unused(gradient: Tensor, upstream: Tensor, against: Tensor, dim: int) -> Tensor:
     """An ignored row has no gradient, whatever it holds."""
-    if gradient.detach().sum(dim).isnan().any():
+    if against.isnan().any():
         gradient.masked_fill_(~upstream.any(dim, keepdim=True), 0)
     return gradient
 
@@ -111,22 +111,22 @@ class _LogSoftmax(torch.autograd.Function):
             even = centred * classes - centred.sum(dim, keepdim=True)
             uneven = upstream * dips.sum(dim, keepdim=True) - dips * (at_top + elsewhere)
             gradient = torch.where(level, (even + uneven) / total, gradient)
-        return _unless_unused(gradient, upstream, dim), None
+        return _unless_unused(gradient, upstream, against, dim), None
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, dim: int) -> Tensor:
         top, logs, _, against = _odds(logits, dim)
-        probabilities = logs.exp_().div_(against + 1)
-        ctx.kept = dim, logits, top, probabilities
+        probabilities = logs.exp_().mul_(1 / (against + 1))
+        ctx.kept = dim, logits, top, against, probabilities
         return probabilities.detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        dim, logits, top, probabilities = ctx.kept
+        dim, logits, top, against, probabilities = ctx.kept
         if torch.is_grad_enabled():
             probabilities = softmax(logits, dim)
         centred = upstream - upstream.gather(dim, top)
         gradient = (centred - (centred * probabilities).sum(dim, keepdim=True)).mul_(probabilities)
-        return _unless_unused(gradient, upstream, dim), None
+        return _unless_unused(gradient, upstream, against, dim), None

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from lossd.engine.backends.compiled.graph import Node, Operand, Type
 
 _LN2, _LN2_REST = 0.6931471805599453, 2.3190468138462996e-17
-_SMALLEST_NORMAL = 2.0**-1022
+_SMALLEST_NORMAL, _LARGEST_LOG = 2.0**-1022, 708
 _WHOLE = 1.5 * 2.0**52  # adding this rounds a float to a whole number, which then stands in its lowest bits
 _ONE_BITS, _ROOT_HALF_BITS = 0x3FF0000000000000, 0x3FE6A09E667F3BCD
 
@@ -55,38 +55,39 @@ def sign(x: Node) -> Node:
 
 
 def exp(x: Node) -> Node:
-    excess, power, rest = _exp_parts(x)
-    return (x < -746).choose(0, _fma(excess, power, power) * rest)
+    excess, twos, scale = _exp_parts(x)
+    extreme = (x < -746).choose(0, (x > 710).choose(math.inf, _ldexp(excess + 1, twos)))
+    return (abs(x) > _LARGEST_LOG).rarely(extreme, _fma(excess, scale, scale))
 
 
 def expm1(x: Node) -> Node:
-    excess, power, rest = _exp_parts(x)
-    scale = power * rest
-    return (x < -746).choose(-1, (x > 700).choose(exp(x), _fma(excess, scale, scale - 1)))
+    excess, twos, scale = _exp_parts(x)
+    extreme = (x < 0).choose(-1, (x > 710).choose(math.inf, _ldexp(excess + 1, twos)))
+    return (abs(x) > _LARGEST_LOG).rarely(extreme, _fma(excess, scale, scale - 1))
 
 
 def log(x: Node) -> Node:
-    tiny = x < _SMALLEST_NORMAL
-    biased, mantissa = _split(tiny.choose(x * 2.0**54, x))
-    return _log_of_parts(x, _as_float(biased) - tiny.choose(1023.0 + 54, 1023.0), mantissa - 1)
+    bits = _centred_bits(x)
+    mantissa = ((bits & (2**52 - 1)) + _ROOT_HALF_BITS).reinterpreted()
+    return _with_special_logs(x, _log_of_parts(_twos(bits), mantissa - 1))
 
 
 def log1p(x: Node) -> Node:
-    rounded = x + 1
-    biased, mantissa = _split(rounded)
-    inverse_power = ((2046 - biased) << 52).reinterpreted()
-    excess = (x < 2.0**53).choose(_fma(x, inverse_power, inverse_power - 1), mantissa - 1)
-    return _log_of_parts(rounded, _as_float(biased) - 1023, excess)
+    bits = _centred_bits(x + 1)
+    inverse_scale = (2 * _ONE_BITS - (bits & -(2**52))).reinterpreted()
+    return _with_special_logs(x + 1, _log_of_parts(_twos(bits), _fma(x, inverse_scale, inverse_scale - 1)))
 
 
 def power(x: Node, exponent: float) -> Node:
     if exponent in (0, 1):
         return x if exponent else x.graph.literal(1)
-    if exponent in (2, 3, 4):
+    if exponent in (2, 2.5, 3, 4):
         return power(x, exponent - 2) * (x * x)
     if exponent == 0.5:
         return x.to(Type.FLOAT).apply("sqrt")
-    if exponent in (-0.5, -1, -2):
+    if exponent == 1.5:
+        return x * power(x, 0.5)
+    if exponent in (-0.5, -1, -1.5, -2):
         return 1 / power(x, -exponent)
     x = x.to(Type.FLOAT)
     size = abs(x).equals(1).choose(1, exp(log(abs(x)) * x.graph.number(exponent)))
@@ -102,15 +103,16 @@ def sigmoid(x: Node) -> Node:
 
 
 def softplus(x: Node) -> Node:
-    return at_least(x, 0) + log1p(exp(-abs(x)))
+    return at_least(x, 0) + _log1p_of_fraction(exp(-abs(x)))
 
 
 def logaddexp(a: Node, b: Node) -> Node:
-    return maximum(a, b) + log1p(exp(-abs(a.equals(b).choose(0, a - b))))
+    return maximum(a, b) + _log1p_of_fraction(exp(-abs(a.equals(b).choose(0, a - b))))
 
 
 def tanh(x: Node) -> Node:
-    dip = expm1(abs(x) * -2)
+    halved = x.op == "div" and x.args[1].is_literal(2)  # then it shares its exponential with a sigmoid
+    dip = expm1(-abs(x.args[0]) if halved else abs(x) * -2)
     return (dip / (dip + 2)).apply("copysign", x)
 
 
@@ -142,8 +144,7 @@ def atan2(y: Node, x: Node) -> Node:
 def exp2(x: Node) -> Node:
     """Exact for a whole number."""
     whole = at_most(at_least(x, -1100), 1100).apply("rint")
-    half = (whole * 0.5).apply("rint")
-    return exp((x - whole) * _LN2) * _power_of_two(half) * _power_of_two(whole - half)
+    return _ldexp(exp((x - whole) * _LN2), whole)
 
 
 def exponent(x: Node) -> Node:
@@ -154,38 +155,47 @@ def exponent(x: Node) -> Node:
 
 
 def _exp_parts(x: Node) -> tuple[Node, Node, Node]:
-    """exp(x) is 1 plus the first, times the others. It takes two powers of 2 to reach the ends of the range."""
-    x = at_most((x < -746).choose(0, x), 710)  # a result that underflows would be slow to reach
-    negative = x < 0
-    offset = negative.choose(_WHOLE + 1023 + 64, _WHOLE + 1023 - 64)
-    shifted = _fma(x, 1 / _LN2, offset)
-    twos = shifted - offset
+    """exp(x) is 1 plus the first, times 2 to the second. The third is that power, where it is a normal float."""
+    shifted = _fma(x, 1 / _LN2, _WHOLE + 1023)
+    twos = shifted - (_WHOLE + 1023)
     r = _fma(twos, -_LN2_REST, _fma(twos, -_LN2, x))
-    power = (shifted.reinterpreted() << 52).reinterpreted()
-    return _fma(r * r, _polynomial(r, _EXP), r), power, negative.choose(2.0**-64, 2.0**64)
+    return _fma(r * r, _polynomial(r, _EXP), r), twos, (shifted.reinterpreted() << 52).reinterpreted()
 
 
-def _power_of_two(whole: Node) -> Node:
-    return ((whole + (_WHOLE + 1023)).reinterpreted() << 52).reinterpreted()
+def _ldexp(x: Node, whole: Node) -> Node:
+    """It takes two powers of 2 to reach the ends of the range."""
+    half = (whole * 0.5).apply("rint")
+    for each in (half, whole - half):
+        x = x * ((each + (_WHOLE + 1023)).reinterpreted() << 52).reinterpreted()
+    return x
 
 
-def _split(x: Node) -> tuple[Node, Node]:
-    """A positive float's exponent plus 1023, and its mantissa between sqrt(1/2) and sqrt(2)."""
-    bits = x.reinterpreted() + (_ONE_BITS - _ROOT_HALF_BITS)
-    return bits >> 52, ((bits & (2**52 - 1)) + _ROOT_HALF_BITS).reinterpreted()
+def _centred_bits(x: Node) -> Node:
+    """A positive float's bits, with the exponent that goes with a mantissa between sqrt(1/2) and sqrt(2)."""
+    return x.reinterpreted() + (_ONE_BITS - _ROOT_HALF_BITS)
 
 
-def _as_float(small: Node) -> Node:
-    """AVX2 has no instruction for this."""
-    return (small | 0x4330000000000000).reinterpreted() - 2.0**52
+def _twos(bits: Node) -> Node:
+    """The exponent as a float. AVX2 has no instruction to convert it."""
+    return ((bits >> 52) | 0x4330000000000000).reinterpreted() - (2.0**52 + 1023)
 
 
-def _log_of_parts(x: Node, twos: Node, excess: Node) -> Node:
-    """log(x), where x is 2^twos (1 + excess)."""
+def _log_of_parts(twos: Node, excess: Node) -> Node:
+    """The logarithm of 2^twos (1 + excess)."""
     s = excess / (excess + 2)
-    near_one = _fma(s, _fma(s * s, _polynomial(s * s, _ATANH), -excess), excess)
+    return _fma(twos, _LN2, _fma(s, _fma(s * s, _polynomial(s * s, _ATANH), -excess), excess))
+
+
+def _with_special_logs(x: Node, usual: Node) -> Node:
+    odd = ~((x >= _SMALLEST_NORMAL) & (x < 2.0**1022))
     special = (x < 0).choose(math.nan, x.equals(0).choose(-math.inf, x))
-    return ((x > 0) & (x < math.inf)).choose(_fma(twos, _LN2, near_one), special)
+    return odd.rarely(special.unless(odd & (x > 0) & (x < math.inf)), usual)
+
+
+def _log1p_of_fraction(x: Node) -> Node:
+    """For x from 0 to 1."""
+    upper = x > math.sqrt(2) - 1
+    return _log_of_parts(upper.choose(1.0, 0.0), upper.choose(_fma(x, 0.5, -0.5), x))
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:

@@ -105,6 +105,8 @@ class Node:
         return self.graph.literal(other) <= self
 
     def __and__(self, other: Operand) -> "Node":
+        if isinstance(other, Node) and self.type is other.type is Type.BOOL and self.axes < other.axes:
+            return self.choose(other, False)  # which lets a loop skip the second
         return self.apply("and", other, at_least=Type.BOOL)
 
     def __or__(self, other: Operand) -> "Node":
@@ -137,6 +139,10 @@ class Node:
         if self.op == "literal":
             return first if self.detail else second
         return self.graph.node("select", first.type, (self.to(Type.BOOL), first, second))
+
+    def rarely(self, if_true: "Node", if_false: "Node") -> "Node":
+        """As `choose`, where the first is seldom chosen."""
+        return self.graph.node("select", if_true.type, (self, if_true, if_false), detail=True)
 
     def unless(self, declined: "Node") -> "Node":
         """This value. A kernel that needs it where `declined` holds leaves its block to autograd."""

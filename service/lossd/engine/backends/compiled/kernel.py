@@ -8,13 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lossd.engine.backends.compiled import llvm, machine, schedule
+from lossd.engine.backends.compiled import codegen, machine, schedule
 from lossd.engine.backends.compiled.graph import UnsupportedError
 from lossd.engine.backends.compiled.program import TOTALS, ArrayType, Key, Program, Signature, Task, trace
 from lossd_client.wire.dtypes import Array
 
 Totals: TypeAlias = tuple[float, float]
 
+_ALIGNMENT = 64
 # Primes, so that they are not taken for the product of other sizes.
 _TRACED_ROWS, _OTHER_ROWS = 1009, 1013
 
@@ -41,7 +42,7 @@ class Kernel:
         self.compute = _Entry("compute", program, program.tasks, target, compensated)
         self.weigh = _Entry("weigh", program, program.weighing, target, compensated) if program.weighing else None
         self._entries = [entry for entry in (self.compute, self.weigh) if entry]
-        self.source = llvm.module([entry.function for entry in self._entries])
+        self.source = codegen.module([entry.function for entry in self._entries])
         # The loss's Python code may have read the number of rows, or a random number.
         if rows == _TRACED_ROWS and Kernel(signature, target, _OTHER_ROWS)._identity != self._identity:
             raise UnsupportedError("a formula that changes with the number of rows, or from call to call")
@@ -64,14 +65,14 @@ class _Entry:
 
     def __init__(self, name: str, program: Program, tasks: list[Task], target: machine.Target, compensated: bool):
         nests = schedule.nests(tasks, {})
-        self.function = llvm.Function(name, nests, program.buffers[TOTALS], target.lanes, compensated)
-        self.numbers = b"".join(struct.pack("d" if isinstance(it, float) else "q", it) for it in self.function.numbers)
+        self.function = codegen.Function(name, nests, program.buffers[TOTALS], target.lanes, compensated)
+        self.numbers = b"".join(struct.pack("d" if isinstance(it, float) else "q", it) for it in self.function.loops.numbers)
         self.constants = {buffer: tensor.numpy() for buffer, tensor in program.space.constants.items()}
         keys = {buffer: key for key, buffer in program.buffers.items()}
         self._name = name
         self._arguments = [
-            (keys.get(buffer), self.constants.get(buffer), self.function.scratch.get(buffer, (0, 0)))
-            for buffer in self.function.buffers
+            (keys.get(buffer), self.constants.get(buffer), self.function.loops.scratch.get(buffer, (0, 0)))
+            for buffer in self.function.loops.buffers
         ]
 
     def load(self, source: str) -> None:
@@ -91,8 +92,8 @@ class _Entry:
                 continue
             if key:
                 array = np.ascontiguousarray(arrays[key])
-            alive.append(np.empty(8 * (fixed + per_row * rows) + llvm.ALIGNMENT, np.uint8) if array is None else array)
+            alive.append(np.empty(8 * (fixed + per_row * rows) + _ALIGNMENT, np.uint8) if array is None else array)
             address = alive[-1].ctypes.data
-            addresses.append(address + -address % llvm.ALIGNMENT if array is None else address)
+            addresses.append(address + -address % _ALIGNMENT if array is None else address)
         declined = self._run(rows, self.numbers, *addresses)
         return None if declined or not math.isfinite(totals[0] + totals[1]) else (totals[0], totals[1])

@@ -17,7 +17,7 @@ class Target(NamedTuple):
     """A family of processors, so that a cache made on one machine serves others."""
 
     cpu: str
-    lanes: int  # two registers of float64, so that one can be worked on while the other waits
+    lanes: int  # several registers of float64, so that one can be worked on while the others wait
     needs: tuple[str, ...] = ()
     features: str = ""
 
@@ -25,8 +25,8 @@ class Target(NamedTuple):
 _X86_TUNING = "+prefer-no-gather,+prefer-no-scatter,-prefer-256-bit"
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_X86 = (Target("x86-64-v4", 16, _AVX2 + _AVX512, _X86_TUNING), Target("x86-64-v3", 8, _AVX2, _X86_TUNING))
-_ARM = (Target("generic", 4),)
+_X86 = (Target("x86-64-v4", 16, _AVX2 + _AVX512, _X86_TUNING), Target("x86-64-v3", 16, _AVX2, _X86_TUNING))
+_ARM = (Target("generic", 8),)
 TARGETS = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(platform.machine(), ())
 
 _loaded: dict[str, Any] = {}  # LLVM's engine for each source, which owns the code

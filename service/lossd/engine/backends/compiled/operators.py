@@ -56,7 +56,7 @@ POINTWISE: dict[str, Callable[..., Node]] = {
     "neg": operator.neg,
     "abs": abs,
     "reciprocal": lambda x: 1 / x,
-    "addcmul": lambda x, y, z, value=1: x + y * value * z,
+    "addcmul": lambda x, y, z, value=1: y.apply("fma", z * value, x, at_least=Type.FLOAT),
     "pow": _power,
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "round": _instruction("rint"),
