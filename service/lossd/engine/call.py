@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lossd.engine.inputs import as_float, as_role, check_values
+from lossd.engine.inputs import as_float, as_role, check_values, traceable_domains
 from lossd.engine.plan import CallPlan, TensorType, plan
 from lossd.limits import Limits
 from lossd.spec import InputWarning
@@ -20,6 +20,7 @@ class Call(CallPlan):
     inputs: dict[str, Array]  # those given, each in the type that its role asks for
     grad_outputs: dict[str, Array]
     warnings: list[InputWarning]
+    unchecked: tuple[str, ...] = ()  # inputs whose domains are left to `evaluate`
 
     def blocks(self) -> list[slice | None]:
         """The rows to compute at a time. None stands for the whole call."""
@@ -36,7 +37,10 @@ class Call(CallPlan):
         }
 
 
-def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device: str = "auto") -> Call:
+def bind(
+    loss: Loss, document: Mapping[str, Any], limits: Limits, default_device: str = "auto", *, defer: bool = False
+) -> Call:
+    """With `defer`, a large call's domains are checked as it is evaluated, which spares a pass over its inputs."""
     options = read_tensors(document)
     tensors = options.pop("inputs") if _names_tensors(options.get("inputs")) else {}
     types = {name: None if tensor is None else _type_of(name, tensor, limits) for name, tensor in tensors.items()}
@@ -44,10 +48,11 @@ def bind(loss: Loss, document: Mapping[str, Any], limits: Limits, default_device
     limits.admit(planned.cost)
 
     inputs = {name: as_role(tensors[name], role, planned, name) for name, role in planned.roles.items()}
-    warnings = check_values(loss, inputs, planned.roles, planned.params, planned.layout)
+    unchecked = tuple(traceable_domains(inputs, planned.roles)) if defer and planned.block_rows else ()
+    warnings = check_values(planned, inputs, unchecked)
     if loss.check and (warning := loss.check(inputs, planned.params)):
         warnings.append(warning)
-    return Call(**vars(planned), inputs=inputs, grad_outputs=_upstream(planned), warnings=warnings)
+    return Call(**vars(planned), inputs=inputs, grad_outputs=_upstream(planned), warnings=warnings, unchecked=unchecked)
 
 
 def _names_tensors(inputs: object) -> bool:

@@ -17,7 +17,7 @@ def prepare(
     name: str, document: Mapping[str, Any], limits: Limits, device: str = "auto", *, overwrite: bool = False
 ) -> Task:
     """With `overwrite`, the document's arrays are ours to destroy."""
-    call = bind(find(name), document, limits, device)
+    call = bind(find(name), document, limits, device, defer=True)
     return Task(call.cost, lambda: _within_reply_limit(answer(call, overwrite=overwrite), limits))
 
 

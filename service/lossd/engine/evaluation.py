@@ -15,6 +15,7 @@ from lossd.engine.backends.compiled import running
 from lossd.engine.backends.compiled.kernel import Kernel
 from lossd.engine.backends.compiled.library import LIBRARY
 from lossd.engine.call import Call
+from lossd.engine.inputs import check_domain
 from lossd.engine.non_finite import explain
 from lossd.limits import checkpoint
 from lossd.spec import InputWarning, Terms
@@ -44,6 +45,8 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
         blocks = run.add_compiled(kernel, weights, blocks)
     elif call.block_rows:
         run.allocate_grads(overwrite)
+    for name in call.unchecked if blocks else ():  # a kernel declines a block that has a value outside its domain
+        check_domain(call.loss, call.roles[name], name, call.inputs[name])
     for rows in blocks:
         checkpoint()
         run.add_by_autograd(rows)
@@ -80,7 +83,7 @@ class _Run:
     def allocate_grads(self, overwrite: bool) -> None:
         for name in self.call.grad:
             array, dtype = self.call.inputs[name], self.call.dtype
-            reusable = overwrite and array.flags.carray and array.dtype == dtype
+            reusable = overwrite and array.flags.carray and array.dtype == dtype and name not in self.call.unchecked
             self.grads[name] = array if reusable else allocate(array.shape, dtype)
 
     def add_compiled(self, kernel: Kernel, weights: list[float], blocks: list[slice | None]) -> list[slice | None]:

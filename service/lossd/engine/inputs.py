@@ -1,12 +1,12 @@
 """Holding each input to its role: element type, domain, class range and warnings."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from lossd.engine.plan import CallPlan
-from lossd.spec import Content, InputWarning, Kind, Layout, Option, Params, Role, refuse_where
+from lossd.spec import Content, Domain, InputWarning, Kind, Layout, Option, Params, Role, refuse_where
 from lossd.spec.declaration import Loss
 from lossd.spec.input_warnings import labels_from_one
 from lossd_client.errors import DTypeError, InvalidError
@@ -38,7 +38,12 @@ def as_role(tensor: WireTensor, role: Role, plan: CallPlan, name: str) -> Array:
 
 def as_float(array: Array, dtype: np.dtype[Any], field: str, *, exact: bool) -> Array:
     """In `dtype` or, if that would change a value that has to stay `exact`, in float64."""
-    if array.dtype == dtype or not exact:
+    if (
+        array.dtype == dtype
+        or not exact
+        or array.dtype == _BOOL
+        or (array.dtype in FLOATS and array.itemsize < dtype.itemsize)
+    ):
         return convert(array, dtype, field)
     with np.errstate(all="ignore"):
         if array.dtype == _INT64 and array.size and max(int(array.max()), -int(array.min())) > _EXACT_INTEGERS:
@@ -48,20 +53,34 @@ def as_float(array: Array, dtype: np.dtype[Any], field: str, *, exact: bool) -> 
         return converted if dtype == np.float64 or (converted == array).all() else array.astype(np.float64, copy=False)
 
 
-def check_values(
-    loss: Loss, inputs: dict[str, Array], roles: dict[str, Role], params: Params, layout: Layout
-) -> list[InputWarning]:
-    """Refuse what is illegal, and return warnings about the rest."""
+def traceable_domains(inputs: dict[str, Array], roles: dict[str, Role]) -> dict[str, Domain]:
+    """Those that a kernel checks."""
+    return {
+        name: role.domain
+        for name, role in roles.items()
+        if role.domain and role.domain.traceable and inputs[name].dtype in FLOATS
+    }
+
+
+def check_domain(loss: Loss, role: Role, name: str, array: Array) -> list[InputWarning]:
+    if not role.domain:
+        return []
+    with np.errstate(invalid="ignore"):
+        outside = role.domain.outside(array)
+    if not outside.any():
+        return []
+    place, value, index = first(outside, array, name)
+    return [_refuse_or_warn(loss, role, name, f"{place} is {value}, but must be {role.domain.description}", index)]
+
+
+def check_values(plan: CallPlan, inputs: dict[str, Array], unchecked: Collection[str]) -> list[InputWarning]:
+    """Refuse what is illegal, but for the domains of the `unchecked`, and return warnings about the rest."""
+    loss, params, layout = plan.loss, plan.params, plan.layout
     warnings: list[InputWarning] = []
     for name, array in inputs.items():
-        role = roles[name]
-        if role.domain:
-            with np.errstate(invalid="ignore"):
-                outside = role.domain.outside(array)
-            if outside.any():
-                place, value, index = first(outside, array, name)
-                complaint = f"{place} is {value}, but must be {role.domain.description}"
-                warnings.append(_refuse_or_warn(loss, role, name, complaint, index))
+        role = plan.roles[name]
+        if name not in unchecked:
+            warnings += check_domain(loss, role, name, array)
         if role.content is Content.CLASS_IDS and array.size:
             warnings += _check_class_ids(loss, role, name, array, params, layout)
         if role.warning_check and (warning := role.warning_check(name, array, layout.class_axes.get(name))):
@@ -84,7 +103,7 @@ def _check_class_ids(
         layout.classes if layout.class_axes or not loss.plain else 2,
         loss.option(Option.IGNORE_INDEX, params),
     )
-    kept = ids if ignored is None else ids[ids != ignored]
+    kept = ids if ignored is None or (counted := ids != ignored).all() else ids[counted]
     if not kept.size:
         return
     lowest, highest = kept.item(kept.argmin()), kept.item(kept.argmax())

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Unpack
 
-import numpy as np
 from pydantic import Field
 from torch import Tensor
 
@@ -15,7 +14,8 @@ from lossd.spec.declaration import LossFunction, LossTraits
 
 _CORNERS = Domain(
     "in the order x1, y1, x2, y2, with x1 <= x2 and y1 <= y2",
-    lambda boxes: boxes < np.concatenate([boxes[..., :2], boxes[..., :2]], -1),
+    lambda boxes: boxes < boxes[..., [0, 1, 0, 1]],
+    traceable=True,
 )
 Boxes = Annotated[Tensor, Role(Kind.PREDICTION, "Predicted boxes, as x1, y1, x2, y2.", _CORNERS, content=Content.BOXES)]
 TrueBoxes = Annotated[Tensor, Role(Kind.TARGET, "True boxes, as x1, y1, x2, y2.", _CORNERS, content=Content.BOXES)]

@@ -9,7 +9,7 @@ from lossd.numerics.calculus import ClosedForm, closed_form, nan_or_zero, times
 from lossd.numerics.elementary import exp, exp_excess, expm1, log_ratio, sigmoid
 from lossd.numerics.exact import second_difference
 from lossd.numerics.primitives import primitive
-from lossd.numerics.softmax import tempered_log_softmax
+from lossd.numerics.softmax import softmax, tempered, tempered_log_softmax
 
 
 @primitive
@@ -46,7 +46,7 @@ def _(p: Tensor, q: Tensor) -> ClosedForm:
     total, difference = p + q, p - q
     log_p, log_q = _log_over_middle(p, q), _log_over_middle(q, p)
     tilt = difference / total
-    near = difference * tilt.atanh() + total / 2 * (-tilt * tilt).log1p()
+    near = difference * (log_p - log_q) / 2 + total / 2 * (-tilt * tilt).log1p()
     return (
         torch.where(tilt.abs() < 0.5, near, times(p, log_p) + times(q, log_q)) / 2,
         lambda: log_p / 2,
@@ -75,9 +75,8 @@ def _(student: Tensor, teacher: Tensor, temperature: float) -> ClosedForm:
     if not student.numel():
         return student.sum(-1, keepdim=True), lambda: student, lambda: teacher
     log_q, log_p = tempered_log_softmax(student, temperature), tempered_log_softmax(teacher, temperature)
-    q, p = log_q.exp(), log_p.exp()
-
-    gap, top = _log_ratio_from_logits(log_q, log_p, student, teacher, temperature), log_p.argmax(-1, keepdim=True)
+    q, p = softmax(tempered(student, temperature)), softmax(tempered(teacher, temperature))
+    gap = _log_ratio_from_logits(log_q, log_p, q, p, student, teacher, temperature)
 
     # Adding q - p, which sums to 0, leaves no term negative.
     near = gap.abs() < 1
@@ -87,7 +86,7 @@ def _(student: Tensor, teacher: Tensor, temperature: float) -> ClosedForm:
     return (
         divergence * temperature * temperature,
         lambda: surplus * temperature,
-        lambda: _by_teacher(p, -gap, top) * temperature,
+        lambda: _by_teacher(p, -gap, teacher.argmax(-1, keepdim=True)) * temperature,
     )
 
 
@@ -98,15 +97,16 @@ def _by_teacher(p: Tensor, gap: Tensor, top: Tensor) -> Tensor:
 
 
 def _log_ratio_from_logits(
-    log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Tensor, temperature: float
+    log_q: Tensor, log_p: Tensor, q: Tensor, p: Tensor, student: Tensor, teacher: Tensor, temperature: float
 ) -> Tensor:
     """For a student near its teacher, log(q / p) is better known from the logits than from log_q and log_p."""
-    log_top, top = log_p.max(-1, keepdim=True)
-    student_top = student.gather(-1, top)
-    shift = second_difference(student, teacher, student_top, teacher.gather(-1, top)) / temperature
-    shifted, p = ((student - student_top) / temperature + log_top).exp(), log_p.exp()
-    growth = torch.where(shift < 1, p * shift.expm1(), shifted - p).sum(-1, keepdim=True)
-    return torch.where(growth.abs() < 0.5, shift - growth.log1p(), log_q - log_p)
+    top = teacher.argmax(-1, keepdim=True)
+    student_top, teacher_top = student.gather(-1, top), teacher.gather(-1, top)
+    lead = log_p.gather(-1, top) - log_q.gather(-1, top)
+    near = (lead.abs() < 0.5) & (student_top - teacher_top).isfinite()
+    shift = second_difference(student, teacher, student_top, teacher_top) / temperature
+    growth = torch.where(shift < 1, p * shift.expm1(), q * lead.exp() - p).where(near, 0).sum(-1, keepdim=True)
+    return torch.where(near, shift - growth.log1p(), log_q - log_p)
 
 
 @primitive
@@ -118,7 +118,9 @@ def softmax_log_ratio(log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Te
 @softmax_log_ratio.stable
 @closed_form
 def _(log_q: Tensor, log_p: Tensor, student: Tensor, teacher: Tensor, temperature: float) -> ClosedForm:
-    value = _log_ratio_from_logits(log_q, log_p, student, teacher, temperature) if log_q.numel() else log_q - log_p
+    value = log_q - log_p
+    if value.numel():
+        value = _log_ratio_from_logits(log_q, log_p, log_q.exp(), log_p.exp(), student, teacher, temperature)
     return value, lambda: log_q.new_ones(()), lambda: -log_q.new_ones(())
 
 
@@ -154,9 +156,9 @@ def _mixture_terms(log_q: Tensor, log_p: Tensor, gap: Tensor, beta: float) -> Cl
 def _log_mixture(x: Tensor, share: float) -> ClosedForm:
     """`log(1 - share + share * exp(x))`."""
     far = torch.logaddexp(x + math.log(share), x.new_tensor(math.log1p(-share)))
-    return torch.where(x.abs() < 1, (share * x.expm1()).log1p(), far), lambda: sigmoid(
-        x + math.log(share / (1 - share))
-    )
+    rise = share * x.expm1()
+    value = torch.where((x < 700) & (rise > -0.9), rise.log1p(), far)
+    return value, lambda: sigmoid(x + math.log(share / (1 - share)))
 
 
 @primitive

@@ -230,13 +230,13 @@ def exp_excess(x: Tensor) -> Tensor:
 @closed_form
 def _(x: Tensor) -> ClosedForm:
     """By its series where the subtraction would cancel."""
-    series = torch.zeros_like(x)
-    for coefficient in _EXPONENTIAL_SERIES:
-        series = (series + coefficient) * x
-    return torch.where(x.abs() < 0.125, series * x, x.expm1() - x), lambda: expm1(x)
+    series = x.new_full((), _EXPONENTIAL_SERIES[0])
+    for coefficient in _EXPONENTIAL_SERIES[1:]:
+        series = x.new_full((), coefficient).addcmul(series, x)
+    return torch.where(x.abs() < 0.125, series * x * x, x.expm1() - x), lambda: expm1(x)
 
 
 def log_ratio(top: Tensor, bottom: Tensor | float, difference: Tensor) -> Tensor:
     """`log(top / bottom)`, given `top - bottom` as the caller knows it before any rounding."""
     relative = difference / bottom
-    return torch.where(relative.abs() < 0.5, relative.log1p(), (top / bottom).log())
+    return torch.where(relative > -0.9, relative.log1p(), (top / bottom).log())

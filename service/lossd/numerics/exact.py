@@ -1,5 +1,6 @@
 """Differences that keep their digits when nearly everything cancels, by carrying each rounding error along."""
 
+import torch
 from torch import Tensor
 
 from lossd.numerics.primitives import primitive
@@ -24,10 +25,18 @@ def determinant(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
 
 
 def power_of_two_scale(x: Tensor) -> Tensor:
-    """A power of two near the largest element along the last axis, to divide by without rounding."""
+    """A power of two near the largest element along the last axis, to divide by without rounding.
+
+    Its reciprocal is exact too.
+    """
     if not x.numel():
         return x.new_ones(())
-    return (x.detach().abs().amax(-1, keepdim=True).frexp().exponent - 1).to(x.dtype).exp2()
+    return (
+        (x.detach().abs().amax(-1, keepdim=True).frexp().exponent - 1)
+        .to(x.dtype)
+        .exp2()
+        .clamp(min=torch.finfo(x.dtype).tiny)
+    )
 
 
 def subtraction_error(a: Tensor, b: Tensor) -> Tensor:

@@ -19,8 +19,9 @@ def multilabel_hinge(scores: Tensor, ids: Tensor, listed: Tensor, is_true: Tenso
 def _(scores: Tensor, ids: Tensor, listed: Tensor, is_true: Tensor) -> Tensor:
     # Sorting spares us the C x C pairs. A false class is charged for the k lowest true scores: k times its hinge with
     # the highest of them, plus how far the others lie below that one. No term is negative, so nothing cancels.
-    ranked = scores.gather(-1, ids).masked_fill(~listed, torch.inf).sort(-1).values
-    ranks = torch.arange(scores.shape[-1], device=scores.device)
+    longest = max(int(listed.count_nonzero(-1).max()), 1) if listed.numel() else 0
+    ranked = scores.gather(-1, ids[..., :longest]).masked_fill(~listed[..., :longest], torch.inf).sort(-1).values
+    ranks = torch.arange(ranked.shape[-1], device=scores.device)
     below = (ranked.diff(prepend=ranked[..., :1]).nan_to_num(0, torch.inf) * ranks).cumsum(-1)
     fixed = scores.detach()
     reach = fixed + 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lossd.numerics.elementary import expm1, fraction, ramp, softplus, square
+from lossd.numerics.elementary import expm1, fraction, ramp, sigmoid, square
 from lossd.numerics.primitives import primitive
 from lossd.numerics.softmax import log_softmax
 
@@ -44,7 +44,9 @@ def probability_and_complement(logits: Tensor, across_classes: bool) -> tuple[Te
 
 @probability_and_complement.stable
 def _(logits: Tensor, across_classes: bool) -> tuple[Tensor, Tensor]:
-    logs = log_softmax(logits, 1) if across_classes else -softplus(-logits)
+    if not across_classes:
+        return sigmoid(logits), sigmoid(-logits)
+    logs = log_softmax(logits, 1)
     return logs.exp(), -expm1(logs)
 
 

@@ -55,9 +55,14 @@ def tempered_log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 @tempered_log_softmax.stable
 def _(logits: Tensor, temperature: float) -> Tensor:
-    """Dividing large logits would round away the differences between them."""
-    largest = logits.detach().amax(-1, keepdim=True).nan_to_num_(0, 0, 0) if logits.numel() else 0
-    return log_softmax((logits - largest) / temperature)
+    return log_softmax(tempered(logits, temperature))
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Less the largest, since dividing large logits would round away the differences between them."""
+    if temperature == 1 or not logits.numel():
+        return logits
+    return (logits - logits.detach().amax(-1, keepdim=True).nan_to_num_(0, 0, 0)) / temperature
 
 
 def _apply(function: type[torch.autograd.Function], logits: Tensor, dim: int) -> Tensor:

@@ -17,6 +17,11 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 def _norm(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """The p-norm and its slope. As in torch p may be negative or infinite, and 0 counts the elements that are not 0."""
     first_order_only("its elements interact through a distance")
+    if p == 2:
+        scale = power_of_two_scale(x)
+        scaled = x * (1 / scale)
+        if (root := dot(scaled, scaled).sqrt()).isfinite().all():
+            return scale * root, scaled / root.masked_fill(root == 0, 1)
     sizes = x.abs()
     if not p or not x.numel():
         return (sizes.sign() + nan_or_zero(x)).sum(-1, keepdim=True), nan_or_zero(x)
@@ -64,7 +69,7 @@ def cosine(a: Tensor, b: Tensor, complement: Tensor) -> Tensor:
 @closed_form
 def _(a: Tensor, b: Tensor, complement: Tensor) -> ClosedForm:
     a_scale, b_scale = power_of_two_scale(a), power_of_two_scale(b)
-    a, b = a / a_scale, b / b_scale
+    a, b = a * (1 / a_scale), b * (1 / b_scale)
     over_a, over_b = (dot(x, x).rsqrt().nan_to_num(torch.nan, posinf=0) for x in (a, b))
     cos = dot(a, b) * over_a * over_b
     across = _rejection(b, a, over_a) * over_b  # the part of b's direction at right angles to a
@@ -82,7 +87,7 @@ def _rejection(b: Tensor, a: Tensor, over_a: Tensor) -> Tensor:
         return b
     pivot = a.abs().argmax(-1, keepdim=True)
     a_pivot = a.gather(-1, pivot)
-    rest = determinant(b, b.gather(-1, pivot), a, a_pivot) / a_pivot.masked_fill(a_pivot == 0, 1)
+    rest = determinant(b, b.gather(-1, pivot), a, a_pivot) * (1 / a_pivot.masked_fill(a_pivot == 0, 1))
     return rest - a * (dot(rest, a) * over_a * over_a)
 
 
@@ -103,10 +108,16 @@ def _(centre: Tensor, first: Tensor, second: Tensor, first_eps: float, second_ep
     pull, push = centre - first + first_eps, centre - second + second_eps
     (far, by_pull), (near, by_push) = _norm(pull, p), _norm(push, p)
     gap, by_centre = far - near, by_pull - by_push
-    if 0 < abs(p) < math.inf:
+    step = (second - first) + (first_eps - second_eps)
+    mirrored = (first - centre) + (second - centre) - (first_eps + second_eps)
+    if p == 2:  # a difference of squares is a product
+        close = (gap.abs() < near / 2) & (near > 1e-300) & (near < 1e300)
+        both = torch.where((pull < 0) ^ (push < 0), -mirrored, pull + push)
+        gap = torch.where(close, dot(step, both / (far + near)), gap)
+        by_centre = torch.where(close, (step - by_push * gap) * (1 / far), by_centre)
+    elif 0 < abs(p) < math.inf:
         opposed = pull.sign() != push.sign()
-        mirrored = (first - centre) + (second - centre) - (first_eps + second_eps)
-        growth = torch.where(opposed, mirrored, (second - first) + (first_eps - second_eps)) / push
+        growth = torch.where(opposed, mirrored, step) / push
         logs, alike = growth.log1p(), growth.abs() * max(abs(p), 1) < 0.5
         shares = (push / near).abs() ** p
         total = torch.where(alike, shares * (p * logs).expm1(), (pull / near).abs() ** p - shares).sum(-1, keepdim=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lossd_client.wire.dtypes import Array
 
-_SAMPLE_ROWS = 4
+_SAMPLE_ROWS, _LONG_ROW = 4, 4096
 _SAMPLE_ELEMENTS = 16
 _TOLERANCE = 0.02  # loose enough for bfloat16, and for probabilities printed to two places
 
@@ -78,7 +78,7 @@ def _normalised(values: Array, class_axis: int | None, to_probabilities: np.ufun
     """With no class axis declared, any axis may be the one."""
     if not values.size or not values.ndim:
         return True
-    axes = range(values.ndim) if class_axis is None else [class_axis]
+    axes = sorted(range(values.ndim), key=values.shape.__getitem__) if class_axis is None else [class_axis]
     return any(_sum_to_one(to_probabilities(_sample(values, axis))).all() for axis in axes)
 
 
@@ -86,7 +86,8 @@ def _sample(values: Array, class_axis: int) -> Array:
     rows = np.moveaxis(values, class_axis, -1)
     while rows.ndim > 2:
         rows = rows[0]
-    return np.atleast_2d(rows)[:_SAMPLE_ROWS].astype(np.float64)
+    with np.errstate(over="ignore"):
+        return np.atleast_2d(rows)[: _SAMPLE_ROWS if rows.shape[-1] < _LONG_ROW else 1].astype(np.float32)
 
 
 def _sum_to_one(rows: Array) -> Array:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from lossd.spec import input_warnings
@@ -57,7 +56,8 @@ class Domain:
     """The legal values. NaN passes every domain but a discrete one, and comes out as NaN with a warning."""
 
     description: str  # completes "it must be ..."
-    outside: Callable[[Array], Array]
+    outside: Callable[[Any], Any]  # marks the illegal elements of a numpy array
+    traceable: bool = False  # `outside` takes a torch tensor too, so a kernel can check each value as it loads it
 
 
 GIVEN = "<given>"
@@ -109,9 +109,9 @@ def refuse_where(wrong: Array, values: Array, name: str, wanted: str) -> None:
         raise InvalidError(f"{place} is {value}, but must be {wanted}", f"inputs.{name}", "out_of_range", index)
 
 
-UNIT_INTERVAL = Domain("between 0 and 1", lambda values: (values < 0) | (values > 1))
-NON_NEGATIVE = Domain("0 or more", lambda values: values < 0)
-PLUS_OR_MINUS_ONE = Domain("1 or -1", lambda values: np.abs(values) != 1)
+UNIT_INTERVAL = Domain("between 0 and 1", lambda values: (values < 0) | (values > 1), traceable=True)
+NON_NEGATIVE = Domain("0 or more", lambda values: values < 0, traceable=True)
+PLUS_OR_MINUS_ONE = Domain("1 or -1", lambda values: abs(values) != 1, traceable=True)
 
 LOGITS = Role(
     Kind.PREDICTION,

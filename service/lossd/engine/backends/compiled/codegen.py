@@ -196,7 +196,9 @@ class Function:
 
     def _decline_if(self, marks: Value, mask: Value | None) -> None:
         code, onward = self._code, self._code.name()
-        code.branch(code.across("or", code.binary("and", marks, mask) if mask else marks), "decline", onward, rarely=True)
+        code.branch(
+            code.across("or", code.binary("and", marks, mask) if mask else marks), "decline", onward, rarely=True
+        )
         code.do(f"{onward}:")
 
 

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-IN_MEMORY = {"bool": "i8", "int64": "i64", "float16": "half", "bfloat16": "i16", "float32": "float", "float64": "double"}
+IN_MEMORY = {
+    "bool": "i8",
+    "int64": "i64",
+    "float16": "half",
+    "bfloat16": "i16",
+    "float32": "float",
+    "float64": "double",
+}
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 

@@ -66,7 +66,9 @@ class _Entry:
     def __init__(self, name: str, program: Program, tasks: list[Task], target: machine.Target, compensated: bool):
         nests = schedule.nests(tasks, {})
         self.function = codegen.Function(name, nests, program.buffers[TOTALS], target.lanes, compensated)
-        self.numbers = b"".join(struct.pack("d" if isinstance(it, float) else "q", it) for it in self.function.loops.numbers)
+        self.numbers = b"".join(
+            struct.pack("d" if isinstance(it, float) else "q", it) for it in self.function.loops.numbers
+        )
         self.constants = {buffer: tensor.numpy() for buffer, tensor in program.space.constants.items()}
         keys = {buffer: key for key, buffer in program.buffers.items()}
         self._name = name

@@ -15,6 +15,7 @@ from lossd.engine.backends.compiled import machine
 from lossd.engine.backends.compiled.kernel import Kernel
 from lossd.engine.backends.compiled.program import ArrayType, Key, Signature
 from lossd.engine.call import Call
+from lossd.engine.inputs import traceable_domains
 from lossd.numerics.primitives import is_substituting
 from lossd.spec.declaration import LOSSES, Loss
 from lossd_client.wire.dtypes import NAMES, Array
@@ -140,7 +141,8 @@ def _array_types(call: Call) -> dict[Key, ArrayType] | None:
 
 def _signature(call: Call, arrays: dict[Key, ArrayType]) -> Signature:
     elements = NAMES[call.dtype], NAMES[call.output_dtype]
-    return Signature(call.loss, call.params, arrays, call.layout.axes, call.grad, call.row_totals, *elements)
+    domains = traceable_domains(call.inputs, call.roles)
+    return Signature(call.loss, call.params, arrays, call.layout.axes, domains, call.grad, call.row_totals, *elements)
 
 
 LIBRARY = Library()

@@ -70,7 +70,9 @@ class Loops:
             else:
                 stop = size
                 for match in own.values():
-                    sooner = code.binary("and", code.binary("icmp sge", match, start), code.binary("icmp slt", match, stop))
+                    sooner = code.binary(
+                        "and", code.binary("icmp sge", match, start), code.binary("icmp slt", match, stop)
+                    )
                     stop = code.select(sooner, match, stop)
                 with code.below(counter, code.binary("and", stop, -step)) as place:
                     turn(place, partial=False)

@@ -289,7 +289,7 @@ def _gather(x: Formula, dim: int, ids: Formula) -> Formula:
         if unrolled or not any(node.op == "reduce" and node.axes & along for node in reachable([value])):
             return x.at(_replaced(index, dim, wanted))
         # The element is picked from a pass over all of them, or its own reductions would be run again for each id.
-        return _add_up(wanted.equals(place).choose(value, 0), (place,))
+        return _add_up(x.space.literal(wanted).equals(place).choose(value, 0), (place,))
 
     return x.derive(ids.shape, element)
 
@@ -302,15 +302,17 @@ def _take(x: Formula, ids: Formula) -> Formula:
 
 @_named(OTHERS, "index")
 def _index(x: Formula, indices: Sequence[Formula | None]) -> Formula:
-    """`x[ids]` and `x[rows, ids]`."""
+    """`x[ids]`, `x[rows, ids]` and `x[..., ids]`."""
     given = [each for each in indices if each is not None and each.dtype is torch.int64]
-    if len(given) != len(x.shape):
-        _refuse("indexing by a mask, or along only some axes")
+    whole = len(x.shape) - len(given)
+    if list(indices) != [None] * whole + given:
+        _refuse("indexing by a mask, or along other axes than the last")
 
     def element(index: Index) -> Node:
-        return x.at(tuple(_in_range(ids.at(index), size) for ids, size in zip(given, x.shape, strict=True)))
+        places = (_in_range(ids.at(index), size) for ids, size in zip(given, x.shape[whole:], strict=True))
+        return x.at((*index[:whole], *places))
 
-    return x.derive(broadcast_shape(*(ids.shape for ids in given)), element)
+    return x.derive(x.shape[:whole] + broadcast_shape(*(ids.shape for ids in given)), element)
 
 
 @_named(OTHERS, "index_put", "_index_put_impl")
@@ -334,7 +336,7 @@ def _scatter(x: Formula, dim: int, ids: Formula, source: Formula | float, *, add
         old, new = x.at(index), values.at(index)
         if add and not old.is_literal(0):
             new = old + new
-        return _in_range(ids.at(index), x.shape[dim]).equals(index[dim]).choose(new, old)
+        return x.space.literal(_in_range(ids.at(index), x.shape[dim])).equals(index[dim]).choose(new, old)
 
     return x.derive(x.shape, element)
 
@@ -445,7 +447,9 @@ def _largest(kind: str, value: Node, places: Index) -> Node:
     return value.graph.reduction(kind, value.unless(value.is_nan()), axes)
 
 
-def _in_range(place: Node, size: int) -> Node:
+def _in_range(place: Node, size: int) -> int | Node:
+    if place.op in ("literal", "argument") and 0 <= place.detail < size:
+        return int(place.detail)
     if (place.op == "index" and place.detail.size <= size) or (place.op == "reduce" and place.detail[0] == "argmax"):
         return place
     return place.unless((place < 0) | (place >= place.graph.number(size)))

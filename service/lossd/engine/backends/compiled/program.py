@@ -15,7 +15,7 @@ from lossd.engine.backends.compiled.formulas import Formula, Shape, Space
 from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node, Type, UnsupportedError, axes_of, reachable
 from lossd.engine.backends.compiled.tracing import Symbol, Tracer
 from lossd.numerics.backward import gradients
-from lossd.spec import Params, Terms
+from lossd.spec import Domain, Params, Terms
 from lossd.spec.declaration import Loss
 
 # A section and a name. "inputs", "grad_outputs" and "divisor" are read; "outputs", "grads" and "totals" are written.
@@ -41,6 +41,7 @@ class Signature:
     params: Params
     arrays: Mapping[Key, ArrayType]
     axes: Mapping[str, tuple[str | None, ...]]  # as in `Layout`
+    domains: Mapping[str, Domain]
     grad: tuple[str, ...]
     row_totals: bool
     grad_element: str
@@ -103,6 +104,7 @@ def trace(signature: Signature, rows: int) -> Program:
     with torch.inference_mode(False), torch.enable_grad(), tracer:
         inputs = {name: symbol for (section, name), symbol in symbols.items() if section == "inputs"}
         upstreams = {name: symbol for (section, name), symbol in symbols.items() if section == "grad_outputs"}
+        illegal = {name: domain.outside(inputs[name]) for name, domain in signature.domains.items()}
         leaves = {name: inputs[name].requires_grad_() for name in signature.grad}
         terms = program.terms = signature.loss.terms(inputs, signature.params)
         outputs = autograd.unreduced(signature.loss, terms)
@@ -128,6 +130,8 @@ def trace(signature: Signature, rows: int) -> Program:
     program.tasks += totals
     for marks in tracer.exceptions:
         program.tasks += [Guard(mark, mark.axes) for mark in map(marks.at, program.space.indices(marks.shape))]
+    for name, outside in illegal.items():
+        program.tasks += [Guard(mark, mark.axes) for mark in map(tracer.formula(outside).at, places[name])]
     if terms.weights is not None:
         program.weighing = list(_totals(tracer.formula(terms.weights), 0))
     program.add_buffer(TOTALS, Buffer("float64", (2,)), False)

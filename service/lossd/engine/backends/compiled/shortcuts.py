@@ -88,6 +88,8 @@ def _prefetches(nest: Nest, within: Pass, bodies: dict[Pass, list[Node]]) -> lis
     found = []
     for buffer, index in dict.fromkeys(reads + writes):
         steps = {at.detail: step for at, step in strides(buffer, index) if isinstance(at, Node) and at.op == "index"}
-        if steps.get(nest.lane) == 1 and in_order(axes_of(index)) == in_order(steps) == in_order(nest.outer + within.axes):
+        if steps.get(nest.lane) == 1 and in_order(axes_of(index)) == in_order(steps) == in_order(
+            nest.outer + within.axes
+        ):
             found.append((buffer, index, steps[nest.outer[-1]] if (buffer, index) in reads else 0))
     return found
