@@ -18,12 +18,15 @@ print(*project["dependencies"], *project["optional-dependencies"]["s3"], sep="\n
     && pip install --constraint constraints.txt --requirement requirements.txt
 COPY . .
 RUN pip install --no-deps .
+RUN LOSSD_KERNEL_CACHE=/opt/lossd/kernels python -m lossd.engine.backends.compiled.warming \
+    && chmod -R a+rX /opt/lossd/kernels
 
 FROM ${BASE_IMAGE}
 RUN useradd --uid 10001 --user-group --home-dir /tmp --no-create-home lossd \
     && install --directory --owner lossd --group lossd /data
 COPY --from=build /opt/lossd /opt/lossd
 ENV PATH=/opt/lossd/bin:$PATH LOSSD_HOST=0.0.0.0 LOSSD_PORT=8000 LOSSD_STORE=/data
+ENV LOSSD_KERNEL_CACHE=/opt/lossd/kernels
 # The image has no C compiler, which torch would want for some operators on CUDA.
 ENV TORCH_DISABLE_NATIVE_JIT=1
 # Where GKE mounts the NVIDIA driver's libraries.

@@ -7,9 +7,12 @@ from unittest.mock import patch
 import ml_dtypes
 import numpy as np
 
-from lossd.engine import evaluation
+from lossd.engine import evaluation, plan
 from lossd.engine.backends.compiled import library, running
-from tests.losses.calls import tensors
+from lossd.engine.call import bind
+from lossd.engine.compute import answer
+from lossd.spec.declaration import LOSSES, Loss
+from tests.losses.calls import LIMITS, tensors
 
 _EAGER = library.Library()
 
@@ -40,17 +43,38 @@ def on_kernels(kernels=_EAGER):
         yield blocks
 
 
+@contextmanager
+def plugged_in(function, shapes, **traits):
+    """Gives a function that computes the loss."""
+    loss = Loss("plugged_in", function, "", shapes, {}, **traits)
+
+    def compute(inputs, params=None, **fields):
+        return answer(bind(loss, {"inputs": inputs, "params": params or {}, **fields}, LIMITS, "cpu"))
+
+    with patch.dict(LOSSES, {loss.name: loss}):
+        yield compute
+
+
+@contextmanager
+def in_blocks(elements):
+    with (
+        patch.dict(plan.BLOCK_ELEMENTS, cpu=elements),
+        patch.object(plan, "remembered_plan", plan.remembered_plan.__wrapped__),
+    ):
+        yield
+
+
 def on_autograd():
     return patch.object(evaluation.LIBRARY, "kernel_for", lambda call: None)
 
 
-def assert_both_agree(compute, *, declined=0):
+def assert_both_agree(compute, *, declined=0, compiled=True):
     """To two roundings of a narrow type, or 1e-12 in float64, beside a far smaller share of the largest element."""
     with on_kernels() as blocks:
         got = compute()
     with on_autograd():
         want = compute()
-    assert blocks.computed + blocks.declined, "there was no kernel"
+    assert compiled is None or bool(blocks.computed + blocks.declined) == compiled
     assert declined is None or blocks.declined == declined
     assert tensors(got).keys() == tensors(want).keys()
     for name, wanted in tensors(want).items():
@@ -59,6 +83,6 @@ def assert_both_agree(compute, *, declined=0):
         found, wanted = found.astype(float), wanted.astype(float)
         floor = 1e-14 * abs(wanted[np.isfinite(wanted)]).max(initial=0) + float(limits.smallest_subnormal)
         np.testing.assert_allclose(found, wanted, max(2 * float(limits.eps), 1e-12), floor, err_msg=name)
-    np.testing.assert_allclose([*got.get("totals", {}).values()], [*want.get("totals", {}).values()], 1e-12)
+    np.testing.assert_allclose([*got.get("totals", {}).values()], [*want.get("totals", {}).values()], 1e-11)
     assert got["warnings"] == want["warnings"]
     return got

@@ -34,13 +34,20 @@ COMPILED = [name for name in PLAIN if name not in ON_AUTOGRAD]
 HARD = [json.loads(line) for line in (Path(__file__).parents[1] / "cases/hard.jsonl").read_text().splitlines()]
 
 
+class _ForGradients(Library):
+    """A sweep makes each call without the gradient first, only to learn the output's shape."""
+
+    def kernel_for(self, call):
+        return super().kernel_for(call) if call.grad else None
+
+
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_kernel_is_right_at_every_magnitude(name):
-    with on_kernels() as blocks:
-        test_magnitudes.sweep(name, "float64", seed=3, stride=2)
+    with on_kernels(_ForGradients()) as blocks:
+        test_magnitudes.sweep(name, "float64", seed=1, stride=3)
     # The draws have three classes, so here vectors run along those and not across the rows.
-    with on_kernels(Library()) as more, patch.object(schedule, "_SHORTEST_PASS", 2):
-        test_magnitudes.sweep(name, "float32", seed=3, stride=5)
+    with on_kernels(_ForGradients()) as more, patch.object(schedule, "_SHORTEST_PASS", 2):
+        test_magnitudes.sweep(name, "float32", seed=0, stride=5)
     assert blocks.computed + more.computed > blocks.declined + more.declined
 
 

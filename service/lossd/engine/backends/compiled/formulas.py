@@ -8,6 +8,7 @@ from itertools import product
 import torch
 
 from lossd.engine.backends.compiled.graph import Axis, Buffer, Graph, Index, Node, Type, UnsupportedError, axes_of
+from lossd_client.wire.dtypes import Array
 
 Shape = tuple[int, ...]
 
@@ -27,7 +28,7 @@ class Space(Graph):
 
     axes: list[Axis] = field(default_factory=list)
     runs: list[tuple[Axis, ...]] = field(default_factory=list)  # of axes that stand side by side in an input
-    constants: dict[Buffer, torch.Tensor] = field(default_factory=dict)  # arrays that the formula itself holds
+    constants: dict[Buffer, Array] = field(default_factory=dict)  # arrays that the formula itself holds
     _digits: dict[Node, list[tuple[int | Node, int]]] = field(default_factory=dict)
 
     def add_axis(self, size: int) -> Axis:

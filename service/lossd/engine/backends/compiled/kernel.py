@@ -1,9 +1,11 @@
 """A compiled loss, and how to run it on a block of rows."""
 
 import ctypes
+import hashlib
 import math
 import struct
 from collections.abc import Callable, Mapping
+from itertools import count
 from typing import TypeAlias
 
 import numpy as np
@@ -15,18 +17,25 @@ from lossd_client.wire.dtypes import Array
 
 Totals: TypeAlias = tuple[float, float]
 
+_FEW_ROWS, _MANY_ROWS = 11, 10007
 _ALIGNMENT = 64
-# Primes, so that they are not taken for the product of other sizes.
-_TRACED_ROWS, _OTHER_ROWS = 1009, 1013
+
+
+def derive(signature: Signature, target: machine.Target) -> "Kernel":
+    """Traced twice, since the loss's Python code may read the number of rows, or a random number."""
+    first, second = (Kernel(signature, target, _unlike_any_axis(signature, rows)) for rows in (_FEW_ROWS, _MANY_ROWS))
+    if first.identity() != second.identity():
+        raise UnsupportedError("a formula that changes with the number of rows, or from call to call")
+    return second
 
 
 class Kernel:
-    """Making one traces the loss. It can run once it is loaded."""
+    """It can run once it is loaded. `rows` stands for their number while it is traced."""
 
-    def __init__(self, signature: Signature, target: machine.Target, rows: int = _TRACED_ROWS) -> None:
+    def __init__(self, signature: Signature, target: machine.Target, rows: int) -> None:
         program = trace(signature, rows)
         terms = program.terms
-        self.reduction, self.empty_mean, self.coupled = terms.reduction, terms.empty_mean, terms.coupled
+        self.reduction, self.coupled = terms.reduction, terms.coupled
         self.has_second_total = terms.addends is not terms.mean_summands
         self.by_rows = bool(program.by_rows)
         self.split = {key for key, buffer in program.buffers.items() if buffer in program.by_rows}
@@ -39,63 +48,71 @@ class Kernel:
         schedule.merge_axes(program)
         # Beside the rounding to a narrower type, that of a plain sum along a row does not show.
         compensated = "float64" in (signature.grad_element, signature.output_element) or signature.row_totals
-        self.compute = _Entry("compute", program, program.tasks, target, compensated)
-        self.weigh = _Entry("weigh", program, program.weighing, target, compensated) if program.weighing else None
-        self._entries = [entry for entry in (self.compute, self.weigh) if entry]
-        self.source = codegen.module([entry.function for entry in self._entries])
-        # The loss's Python code may have read the number of rows, or a random number.
-        if rows == _TRACED_ROWS and Kernel(signature, target, _OTHER_ROWS)._identity != self._identity:
-            raise UnsupportedError("a formula that changes with the number of rows, or from call to call")
+        self.compute = Function("compute", program, program.tasks, target, compensated)
+        self.weigh = Function("weigh", program, program.weighing, target, compensated) if program.weighing else None
+        self._functions = [each for each in (self.compute, self.weigh) if each]
+        self.source = codegen.module([each.code for each in self._functions])
+        self.digest = hashlib.sha256(self.source.encode()).hexdigest()
 
     def load(self) -> "Kernel":
-        for entry in self._entries:
-            entry.load(self.source)
+        library = machine.load(self.digest, self.source)
+        for each in self._functions:
+            each.link(library[each.name])
+        del self.source
         return self
 
-    @property
-    def _identity(self) -> object:
-        arguments = [(each.numbers, [array.tobytes() for array in each.constants.values()]) for each in self._entries]
-        return self.source, arguments, self.count, self.reduction, self.outputs
+    def identity(self) -> object:
+        return self.digest, [each.identity() for each in self._functions], self.count, self.reduction, self.outputs
 
 
-class _Entry:
-    """One function of a kernel."""
-
+class Function:
     _run: Callable[..., int]
 
     def __init__(self, name: str, program: Program, tasks: list[Task], target: machine.Target, compensated: bool):
-        nests = schedule.nests(tasks, {})
-        self.function = codegen.Function(name, nests, program.buffers[TOTALS], target.lanes, compensated)
-        self.numbers = b"".join(
-            struct.pack("d" if isinstance(it, float) else "q", it) for it in self.function.loops.numbers
+        self.name = name
+        self.code = codegen.Function(
+            name, schedule.nests(tasks, {}), program.buffers[TOTALS], target.lanes, compensated
         )
-        self.constants = {buffer: tensor.numpy() for buffer, tensor in program.space.constants.items()}
-        keys = {buffer: key for key, buffer in program.buffers.items()}
-        self._name = name
-        self._arguments = [
-            (keys.get(buffer), self.constants.get(buffer), self.function.loops.scratch.get(buffer, (0, 0)))
-            for buffer in self.function.loops.buffers
+        loops, keys = self.code.loops, {buffer: key for key, buffer in program.buffers.items()}
+        self._numbers = b"".join(struct.pack("d" if isinstance(each, float) else "q", each) for each in loops.numbers)
+        # Each buffer is an array of the call, a constant, scratch of some size, or the totals.
+        self._buffers = [
+            (keys.get(buffer), program.space.constants.get(buffer), loops.scratch.get(buffer))
+            for buffer in loops.buffers
         ]
 
-    def load(self, source: str) -> None:
-        types = (ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * len(self._arguments))
-        self._run = ctypes.CFUNCTYPE(ctypes.c_int32, *types)(machine.address(source, self._name))
-        del self.function  # its graph is far larger than all the rest
+    def link(self, address: int) -> None:
+        types = (ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * len(self._buffers))
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int32, *types)(address)
+        del self.code  # its graph is far larger than all the rest
+
+    def identity(self) -> object:
+        return self._numbers, [constant.tobytes() for _, constant, _ in self._buffers if constant is not None]
 
     def __call__(self, arrays: Mapping[Key, Array], rows: int) -> Totals | None:
-        """The totals. None means that the block is declined, and that its outputs hold nothing of use.
+        """None means that the block is declined, and that its outputs hold nothing of use.
 
         The arrays must have the types that were traced, and those that are written must be contiguous.
         """
-        totals, alive, addresses = (ctypes.c_double * 2)(), [], list[object]()
-        for key, array, (fixed, per_row) in self._arguments:
+        totals, alive, addresses = _TwoDoubles(), [], list[object]()
+        for key, array, scratch in self._buffers:
             if key == TOTALS:
                 addresses.append(totals)
-                continue
-            if key:
-                array = np.ascontiguousarray(arrays[key])
-            alive.append(np.empty(8 * (fixed + per_row * rows) + _ALIGNMENT, np.uint8) if array is None else array)
-            address = alive[-1].ctypes.data
-            addresses.append(address + -address % _ALIGNMENT if array is None else address)
-        declined = self._run(rows, self.numbers, *addresses)
+            elif scratch:
+                alive.append(array := np.empty(8 * (scratch[0] + scratch[1] * rows) + _ALIGNMENT, np.uint8))
+                addresses.append((array.ctypes.data + _ALIGNMENT - 1) & -_ALIGNMENT)
+            else:
+                alive.append(array := np.ascontiguousarray(arrays[key] if key else array))
+                addresses.append(array.ctypes.data)
+        declined = self._run(rows, self._numbers, *addresses)
         return None if declined or not math.isfinite(totals[0] + totals[1]) else (totals[0], totals[1])
+
+
+_TwoDoubles = ctypes.c_double * 2
+
+
+def _unlike_any_axis(signature: Signature, least: int) -> int:
+    """The tracer knows an axis by its size, so the rows' must not be that of another, of a slice or of a product."""
+    sizes = {size - less for array in signature.arrays.values() for size in array.shape for less in (0, 1)} - {0}
+    primes = (each for each in count(least) if all(each % factor for factor in range(2, math.isqrt(each) + 1)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))

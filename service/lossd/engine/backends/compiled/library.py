@@ -12,7 +12,7 @@ from functools import cache, partial
 
 from lossd.devices import CPU
 from lossd.engine.backends.compiled import machine
-from lossd.engine.backends.compiled.kernel import Kernel
+from lossd.engine.backends.compiled.kernel import Kernel, derive
 from lossd.engine.backends.compiled.program import ArrayType, Key, Signature
 from lossd.engine.call import Call
 from lossd.engine.inputs import traceable_domains
@@ -66,7 +66,7 @@ class Library:
         # A large call takes less time to trace than to run on autograd, and its code may be loaded already.
         if large and (self.waits or call.loss in self._traced):
             kernel = make()
-            if kernel is None or self.waits or machine.is_loaded(kernel.source):
+            if kernel is None or self.waits or machine.is_loaded(kernel.digest):
                 return _load(entry, lambda: kernel)
             make = partial(lambda: kernel)
         self._later(entry, make)
@@ -88,7 +88,7 @@ class Library:
 
     def _trace(self, signature: Signature) -> Kernel | None:
         try:
-            kernel = Kernel(signature, machine.host())
+            kernel = derive(signature, machine.host())
         except Exception as error:  # if it is the loss's own error, autograd will raise it too
             _log.debug("%s runs on autograd: %r", signature.loss.name, error)
             return None

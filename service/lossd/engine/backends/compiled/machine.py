@@ -3,6 +3,7 @@
 import os
 import platform
 import threading
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ _X86 = (Target("x86-64-v4", 16, _AVX2 + _AVX512, _X86_TUNING), Target("x86-64-v3
 _ARM = (Target("generic", 8),)
 TARGETS = {"x86_64": _X86, "aarch64": _ARM, "arm64": _ARM}.get(platform.machine(), ())
 
-_loaded: dict[str, Any] = {}  # LLVM's engine for each source, which owns the code
+_loaded: dict[str, Mapping[str, int]] = {}  # each owns its code
 _lock = threading.Lock()  # held around LLVM, whose own lock a forked child would inherit as taken
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -44,19 +45,20 @@ def host() -> Target:
     raise UnsupportedError("a processor without vector instructions that lossd knows")
 
 
-def is_loaded(source: str) -> bool:
-    return source in _loaded
+def is_loaded(name: str) -> bool:
+    return name in _loaded
 
 
-def address(source: str, function: str) -> int:
-    """Compiles and loads the source, unless that has been done."""
-    if source not in _loaded:
+def load(name: str, source: str) -> Mapping[str, int]:
+    """The address of each function. `name` stands for the source, which is compiled and loaded only once."""
+    if name not in _loaded:
         target = host()
         with _lock:
             if len(_loaded) >= MOST_KERNELS:
                 raise UnsupportedError(f"over {MOST_KERNELS} kernels")
-            _loaded[source] = _loaded.get(source) or _load(source, target)
-    return int(_loaded[source][function])
+            if name not in _loaded:
+                _loaded[name] = _link(name, source, target)
+    return _loaded[name]
 
 
 def machine_code(source: str, target: Target) -> bytes:
@@ -81,12 +83,12 @@ def _compile(source: str, target: Target) -> bytes:
     return bytes(machine.emit_object(module))
 
 
-def _load(source: str, target: Target) -> Any:
+def _link(name: str, source: str, target: Target) -> Any:
     builder = _llvm().JITLibraryBuilder().add_object_img(machine_code(source, target)).add_current_process()
     for line in source.splitlines():
         if line.startswith("define "):
             builder.export_symbol(line.partition("@")[2].partition("(")[0])
-    return builder.link(_linker(), f"kernel{len(_loaded)}")
+    return builder.link(_linker(), name)
 
 
 def _target_machine(target: Target) -> Any:

@@ -133,7 +133,7 @@ def _passes(tasks: list[Task], outer: frozenset[Axis], stored: Iterable[Node]) -
 
 def _lane(outer: tuple[Axis, ...], passes: list[Pass]) -> Axis | None:
     axes = in_order({*outer, *(axis for each in passes for axis in each.axes)})
-    long = [axis for axis in axes if axis.size >= (_SHORTEST_LOOP if axis in outer else _SHORTEST_PASS)]
+    long = [axis for axis in axes if axis.per_row or axis.size >= (_SHORTEST_LOOP if axis in outer else _SHORTEST_PASS)]
     return (long or axes)[-1] if axes else None
 
 

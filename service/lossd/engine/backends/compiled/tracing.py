@@ -98,12 +98,12 @@ class Tracer(TorchDispatchMode):
             return tensor.formula
         wide = torch.float64 if tensor.is_floating_point() else torch.promote_types(tensor.dtype, torch.int64)
         with torch._C._DisableTorchDispatch():
-            values = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True)
-        buffer = Buffer(str(values.dtype).removeprefix("torch."), tuple(values.shape))
+            values = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True).numpy()
+        buffer = Buffer(values.dtype.name, values.shape)
 
         def element(index: Index) -> Node:
             if all(isinstance(place, int) for place in index):
-                return self.space.number(values.numpy()[index].item())
+                return self.space.number(values[index].item())
             self.space.constants[buffer] = values
             return self.space.load(buffer, index)
 
@@ -125,11 +125,14 @@ class Tracer(TorchDispatchMode):
             result = operators.FACTORIES[name](self.space, *args, **options)
         elif lowering := operators.VIEWS.get(name) or operators.OTHERS.get(name):
             result = lowering(*_mapped(self.formula, args, Tensor), **options)
-        elif func in decomposition_table:
-            with self:
-                return decomposition_table[func](*args, **kwargs)
         else:
-            raise UnsupportedError(f"the operator {func}")
+            with self:
+                result = func.decompose(*args, **kwargs) if func._can_decompose() else NotImplemented
+                if result is NotImplemented and func in decomposition_table:
+                    result = decomposition_table[func](*args, **kwargs)
+            if result is NotImplemented:
+                raise UnsupportedError(f"the operator {func}")
+            return result
         if in_place:
             return args[0].write(result)
         if name in operators.VIEWS:

@@ -1,0 +1,25 @@
+"""The operators that are not pointwise, by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lossd.engine.backends.compiled.formulas import Formula
+from lossd.engine.backends.compiled.graph import UnsupportedError
+
+# These take formulas. The first table's results share their argument's memory.
+VIEWS: dict[str, Callable[..., Any]] = {}
+OTHERS: dict[str, Callable[..., Any]] = {}
+# These take a space first, then what the operator does.
+FACTORIES: dict[str, Callable[..., Formula]] = {}
+
+
+def named(table: dict[str, Callable[..., Any]], *names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        table.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def refuse(what: str) -> Any:
+    raise UnsupportedError(what)
