@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 
 pytestmark = pytest.mark.extended
@@ -14,45 +13,72 @@ def losses(client):
 
 
 def test_every_formula_is_typeset(module, losses):
-    body = """const typeset = (loss) => m.formula(loss.formula);
+    body = """const { h } = await import("./page/dom.js");
+              const typeset = (loss) => h("div", {}, m.formula(loss));
               const broken = (element) => !element.querySelector("math") || /\\\\/.test(element.textContent);
               return given.filter((loss) => broken(typeset(loss))).map((loss) => loss.name)"""
-    assert module("formula.js", body, [*losses, {"name": "broken", "formula": r"\frak{x"}]) == ["broken"]
+    assert module("formula.js", body, [*losses, {"name": "broken", "formula": r"\frak{x", "symbols": {}}]) == ["broken"]
 
 
 def test_every_loss_is_described(module, losses):
-    body = """const views = await Promise.all(given.map(m.aboutView));
+    body = """const views = await Promise.all(given.map((loss) => m.aboutView(loss, {})));
               return views.map((view) => view.flat(Infinity).map((element) => element?.textContent).join(" "))"""
     for loss, text in zip(losses, module("views/about.js", body, losses), strict=True):
         assert all(name in text for name in (*loss["inputs"], *loss["params"], *loss["related"])), loss["name"]
         assert not re.search(r"undefined[A-Z,]|\[object|`", text), loss["name"]
 
 
-def test_every_form_starts_from_the_example(module, http, losses):
-    body = """const view = m.callView(given, (request) => JSON.stringify(request));
-              await new Promise((resolve) => setTimeout(resolve));
-              return JSON.parse(view.querySelector(".result").textContent)"""
-    for loss in losses:
-        path, request = f"/v1/losses/{loss['name']}", module("views/call.js", body, loss)
-        reply = http.post(path, json=request)
-        assert reply.is_success and reply.json() == http.post(path, json=loss["example"]).json(), loss["name"]
+def test_every_mark_in_a_shape_is_explained(visit, expect, losses):
+    page = visit("losses/torch.huber_loss")
+    page.get_by_text("Shapes").click()
+    marks = {mark for loss in losses for shapes in loss["shapes"] for mark in re.findall(r"[^\w\s:,]", shapes)}
+    expect(page.locator("main details .hint code")).to_have_count(len(marks))
+    assert set(page.locator("main details .hint code").all_text_contents()) == marks
 
 
-def test_every_curve_has_the_slope_of_its_values(module, losses):
-    step, xs = 0.01, np.array([-2.3, -0.4, 0.7, 1.6])
-    body = "return m.kindOf(given[0]) && m.sweep(...given)"
-    switches = ("from_logits", "with_logits", "use_softmax")
-    plotted = 0
-    for loss in losses:
-        required = {name: value for name, value in loss["example"]["params"].items() if name not in loss["defaults"]}
-        flipped = {name: not value for name, value in loss["defaults"].items() if name in switches}
-        for params in [required] + [required | flipped] * bool(flipped):
-            if curve := module("plots/sweeps.js", body, [loss, params, [*xs - step, *xs, *xs + step]]):
-                below, _, above = np.reshape(curve["values"], (3, -1))
-                slopes = np.reshape(curve["slopes"], (3, -1))[1]
-                np.testing.assert_allclose(slopes, (above - below) / (2 * step), atol=2e-3, err_msg=loss["name"])
-                assert slopes[0] < 0, loss["name"]
-                if "cross" in loss["name"].lower() and "focal" not in loss["name"].lower():
-                    np.testing.assert_allclose(below, np.logaddexp(0, step - xs), rtol=1e-4, err_msg=loss["name"])
-                plotted += 1
-    assert plotted > 60
+def test_every_form_starts_from_the_examples_inputs_and_the_default_parameters(module, http, losses):
+    body = """const { draftOf } = await import("./page/drafts.js");
+              return given.map((loss) => m.callForm(loss, draftOf([loss.name])).read())"""
+    for loss, read in zip(losses, module("views/call-form.js", body, losses), strict=True):
+        request = {"inputs": {name: each["tensor"] for name, each in read["inputs"].items()}, "params": read["params"]}
+        assert request["inputs"] == loss["example"]["inputs"], loss["name"]
+        assert request["params"].keys() == loss["params"].keys() - loss["defaults"].keys(), loss["name"]
+        assert http.post(f"/v1/losses/{loss['name']}", json=request).is_success, loss["name"]
+
+
+def test_every_curve_is_drawn_at_both_ends_of_each_slider(module, losses):
+    body = """const refused = [];
+              for (const loss of given) {
+                const curve = m.curve(loss, () => undefined);
+                const drawn = () => curve.points({ points: 3 });
+                if (!(await drawn())) refused.push(loss.name);
+                for (const slider of curve.element.querySelectorAll("[type=range]")) {
+                  const start = slider.nextSibling.value;
+                  for (const end of ["min", "max"]) {
+                    slider.value = slider[end];
+                    slider.dispatchEvent(new Event("input"));
+                    if (!(await drawn())) refused.push(`${loss.name}: ${slider.ariaLabel} at ${slider.value}`);
+                  }
+                  slider.nextSibling.value = start;
+                }
+              }
+              return refused"""
+    assert module("plots/curve.js", body, [loss for loss in losses if loss["curve"]]) == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "first", "groups"),
+    [
+        ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits", None),
+        ("nn.HuberLoss", "huber_loss", None),
+        ("mean squared error", "mse_loss", None),
+        ("jax", "optax.cosine_distance", ["Optax"]),
+        ("Cross Entropy paddle", "paddle.cross_entropy", ["Paddle"]),
+    ],
+)
+def test_search(visit, expect, typed, first, groups):
+    page = visit("networks")
+    page.get_by_role("searchbox").fill(typed)
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text(first)
+    assert groups in (None, page.locator("#matches h2").all_text_contents())

@@ -27,7 +27,7 @@ def test_what_numpy_torch_and_json_print_reads_back(paste, shape, scale):
     for text in printed:
         read = paste(text, axes=len(shape))
         assert read["shape"] == list(shape), text
-        np.testing.assert_allclose(np.array(read["data"], float), array.ravel(), rtol=1e-6, err_msg=text)
+        np.testing.assert_allclose(np.array(read["values"], float), array, rtol=1e-6, err_msg=text)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_values_that_are_not_plain_numbers(paste):
     spelt = ["NaN", "Infinity", "-Infinity"]
     as_object = json.dumps({"dtype": "float64", "shape": [3], "data": special})
     for text in (repr(torch.tensor(special)), str(np.array(special)), json.dumps(spelt), as_object, "NaN\nInf\n-inf"):
-        assert paste(text)["data"] == spelt, text
-    assert paste(repr(np.array([True, False])))["data"] == paste("TRUE\tFALSE")["data"] == [True, False]
+        assert paste(text, axes=1)["values"] == spelt, text
+    assert paste(repr(np.array([True, False])))["values"] == paste("TRUE\tFALSE", axes=1)["values"] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,28 @@ def test_a_line_of_cells_takes_the_axes_that_are_expected(paste, text, axes, ten
     assert paste(text, axes=axes)["tensor"] == tensor
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "loss: 3.0000",
+        "Loss=3.0,",
+        "train loss 3.0",
+        "ce: 3",
+        "[3.0]",
+        "tensor([[3.]])",
+        "loss = tensor(3.0000, grad_fn=<NllLossBackward0>)",
+        "Epoch 2/10 - 1s 5ms/step - accuracy: 0.91 - loss: 3.0000 - val_loss: 4.1",
+        "{'loss': 3.0, 'grad_norm': 1.2, 'learning_rate': 5e-05, 'epoch': 0.4}",
+        '{"train/loss": 3.0, "step": 40}',
+        "[12:00:01] step 40 | loss=3.000 | lr=1e-3",
+        "100%|█| 5/5 [00:01<00:00, 4.2it/s, loss=3]",
+        "Test loss: 3.0\n",
+    ],
+)
+def test_one_number_as_a_log_has_it(paste, text):
+    assert paste(text, axes=0, name="loss")["tensor"] == 3
+
+
 def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
     assert paste("0,2", axes=1, whole=True)["tensor"] == [0, 2]
 
@@ -107,9 +129,15 @@ def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
         (repr(torch.zeros(2000)), "not printed"),
         ("[[1, 2], [3]]", "row 2 has 1 value, but row 1 has 2 values"),
         ("1\t2\n3", "row 2 has 1 value"),
-        ("1\t\t2", "missing"),
-        ("1\t2\n\t3", "missing"),
-        ("[1, , 2]", "missing"),
+        ("1\t\t2", "missing in row 1, column 2"),
+        ("a\tb\n1\t2\n\n\t3", "missing in row 4, column 1"),
+        (",a,b\n0,1,2\n1,3,", "missing in row 3, column 3"),
+        ("label\n0\n\n2\n", "row 3 is empty"),
+        ("[[1, 2], [3, , 4]]", "missing at [1, 1]"),
+        ("train_loss: 0.5 - val_loss: 0.7", "“train_loss” and “val_loss”; keep one"),
+        ("loss: 3,5", "one number or several"),
+        ("loss: 1 2 3", "not a number"),
+        ("loss: 12%", "not a number"),
         ("[1, 2", "never closed"),
         ("[1, 2]]", "never opened"),
         ("[1, 2] 3", "outside"),
@@ -133,4 +161,4 @@ def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
     ids=lambda value: value[:24],
 )
 def test_what_is_wrong_or_ambiguous_is_refused_with_its_cause(paste, text, cause):
-    assert cause in paste(text)
+    assert cause in paste(text, name="loss")

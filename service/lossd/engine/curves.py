@@ -67,7 +67,7 @@ class CurveReply(BaseModel):
 def prepare(loss: Loss, document: Mapping[str, Any], limits: Limits, device: str = "auto") -> Task:
     request, curve = parse(CurveRequest, document), describe_curve(loss)
     if not curve:
-        raise InvalidError(f"{loss.name} is not a function of one number, so it has no curve", code="curve")
+        raise InvalidError(f"{loss.name} is not a function of one number, so it has no curve", "inputs", "curve")
     for name in request.held.keys() - curve["held"].keys():
         raise InvalidError(f"{clip(name)} cannot be held; {suggest(name, curve['held'])}", f"held.{name}", "param")
     start, stop = (curve[end] if getattr(request, end) is None else getattr(request, end) for end in ("start", "stop"))
@@ -76,7 +76,7 @@ def prepare(loss: Loss, document: Mapping[str, Any], limits: Limits, device: str
 
     params = vars(parse(params_model(loss), request.params, "params"))
     if reason := loss.coupling(params):
-        raise InvalidError(f"{loss.name} has no curve here: {reason}", code="curve")
+        raise InvalidError(f"{loss.name} has no curve here: {reason}", "params", "curve")
     rows = _Rows(loss, contents_of(loss, params), request.held)
     inputs = {name: rows.tensor(name, x).numpy() for name in rows.contents}
     unreduced = _unreduced(loss)
@@ -136,7 +136,7 @@ def _trace(call: Call, rows: _Rows, x: Tensor) -> Document:
     name = call.loss.prediction
     losses, scale = _row_losses(reply, len(x)) if call.row_totals else (reply["outputs"]["loss"], 1.0)
     if losses.size % len(x) or not losses.size:
-        raise InvalidError(f"{call.loss.name} does not give a loss for each row, so it has no curve", code="curve")
+        raise InvalidError(f"{call.loss.name} does not give a loss for each row, so it has no curve", "inputs", "curve")
 
     def by_row(array: Array | Tensor) -> Tensor:
         return torch.as_tensor(array).double().movedim(call.layout.row_axes[name], 0).reshape(len(x), -1)

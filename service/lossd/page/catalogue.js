@@ -1,64 +1,83 @@
 // The list of losses at the side, and its search.
 
+import { searchLosses } from "./api.js";
 import { fill, h } from "./dom.js";
-import { frameworkName } from "./frameworks.js";
 import { address } from "./links.js";
+import { newest } from "./newest.js";
 
 const [drawer, search, found, matches] = ["catalogue", "search", "found", "matches"].map((id) =>
   document.getElementById(id),
 );
 const narrow = matchMedia("(width < 56rem)");
-let shown = { losses: [] };
+let shown = { listing: { losses: [], frameworks: {} } };
+let [results, opensFirst] = [null, false];
+
+export const frameworkTitle = ({ frameworks }, prefix) => (prefix ? (frameworks[prefix] ?? prefix) : "Plain names");
 
 /** Links lead to the tab that is open, so that one loss after another can be plotted or tried. */
-export function showCatalogue(losses, current, tab) {
-  shown = { losses, current, tab };
+export function showCatalogue(listing, current, tab) {
+  shown = { listing, current, tab };
   drawer.open = !narrow.matches;
   render();
   const link = matches.querySelector("[aria-current]");
-  if (link && drawer.open) link.scrollIntoView({ block: "nearest" });
+  if (link && drawer.open) matches.scrollTop += overhang(link);
+}
+
+// scrollIntoView would also move the place from which Tab starts.
+function overhang(link) {
+  const [inner, outer] = [link, matches].map((each) => each.getBoundingClientRect());
+  return inner.top < outer.top || inner.bottom > outer.bottom ? inner.top - outer.top - outer.height / 3 : 0;
 }
 
 function render() {
-  const words = search.value.split(/\s+/).map(squeezed).filter(Boolean);
-  const having = (text) => shown.losses.filter((loss) => words.every((word) => text(loss).includes(word)));
-  const byName = having(names);
-  const chosen = [...new Set([...byName, ...having((loss) => `${names(loss)} ${squeezed(loss.summary)}`)])];
-  const frameworks = [...new Set(chosen.map((loss) => loss.framework))];
-  found.textContent = words.length ? `${chosen.length} of ${shown.losses.length} match` : `${chosen.length} losses`;
+  const all = shown.listing.losses;
+  const chosen = results ?? all;
+  found.textContent = results ? `${chosen.length} of ${all.length} match` : `${all.length} losses`;
   fill(
     matches,
-    frameworks.map((framework) => [
-      h("h2", {}, frameworkName(framework)),
-      h("ul", {}, chosen.filter((loss) => loss.framework === framework).map(entry)),
+    [...Map.groupBy(chosen, (loss) => loss.framework)].map(([framework, losses]) => [
+      h("h2", {}, frameworkTitle(shown.listing, framework)),
+      h("ul", {}, losses.map(entry)),
     ]),
   );
+  // The list is one stop for Tab, and the arrow keys move within it.
+  (matches.querySelector("[aria-current]") ?? matches.querySelector("a"))?.removeAttribute("tabindex");
 }
 
 function entry({ name, summary, framework }) {
   const href = address(["losses", name, shown.tab].filter(Boolean));
-  const attributes = { href, title: summary, "aria-label": name, "aria-current": name === shown.current && "page" };
-  return h("li", {}, h("a", attributes, framework ? name.slice(framework.length + 1) : name));
+  const current = name === shown.current && "page";
+  const attributes = { href, title: summary, tabindex: -1, "aria-label": name, "aria-current": current };
+  return h("li", {}, h("a", attributes, framework ? name.replace(`${framework}.`, "") : name));
 }
 
-const squeezed = (text) => text.toLowerCase().replace(/[^\p{L}\d]/gu, "");
-
-/** With the initials, so that `bce` finds binary_cross_entropy and `mae` finds keras.MeanAbsoluteError. */
-function names({ name, like, framework }) {
-  const initials = name
-    .split(".")
-    .at(-1)
-    .match(/^.|(?<=_).|[A-Z]/g)
-    .join("");
-  return [name, like ?? "", framework ? frameworkName(framework) : "", initials].map(squeezed).join(" ");
+function show(losses) {
+  results = losses;
+  render();
+  if (opensFirst) matches.querySelector("a")?.click();
+  opensFirst = false;
 }
 
-search.addEventListener("input", render);
+function fail(error) {
+  fill(matches);
+  found.textContent = error.message;
+}
+
+const find = async (signal) => (search.value.trim() ? (await searchLosses(search.value, signal)).losses : null);
+const refresh = newest(matches, find, show, fail);
+
+search.addEventListener("input", () => {
+  opensFirst = false;
+  refresh();
+});
 narrow.addEventListener("change", () => (drawer.open = !narrow.matches));
 drawer.addEventListener("keydown", (event) => {
   const stops = [search, ...matches.querySelectorAll("a")];
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (event.key === "Enter" && event.target === search) stops[1]?.click();
+  if (event.key === "Enter" && event.target === search) {
+    opensFirst = true;
+    refresh();
+  }
   if (step) {
     event.preventDefault();
     stops[stops.indexOf(event.target) + step]?.focus();

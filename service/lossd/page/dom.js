@@ -19,6 +19,9 @@ export function fill(element, ...children) {
 export const code = (text) => h("code", {}, text);
 export const hint = (...text) => h("p", { class: "hint" }, text);
 export const notice = (kind, ...text) => h("p", { class: `notice ${kind}`, role: kind === "bad" && "alert" }, text);
+export const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
+export const warnings = (reply) =>
+  reply.warnings.map(({ code: kind, message }) => notice("warning", h("strong", {}, kind), " ", prose(message)));
 export const bullets = (sentences) =>
   h(
     "ul",

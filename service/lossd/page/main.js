@@ -2,24 +2,25 @@
 
 import { listLosses } from "./api.js";
 import { showCatalogue } from "./catalogue.js";
-import { fill, h, notice } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { here } from "./links.js";
-import { newest } from "./newest.js";
+import { failure, Late, newest } from "./newest.js";
 import { homeView } from "./views/home.js";
 import { lossView } from "./views/loss.js";
-import { networksView, networkView } from "./views/networks.js";
+import { networkView } from "./views/network.js";
+import { networksView } from "./views/networks.js";
 
 const main = document.querySelector("main");
 let arrived = false;
 
-async function build() {
+async function build(signal) {
   const { section, name, tab, query } = here();
   const inNetworks = section === "networks";
   document.getElementById("to-networks").ariaCurrent = inNetworks;
   document.getElementById("to-losses").ariaCurrent = !inNetworks;
-  showCatalogue(await listLosses(), inNetworks ? undefined : name, tab);
-  if (inNetworks) return name ? networkView(name, query.get("version")) : networksView();
-  return name ? lossView(name, tab, query) : homeView();
+  showCatalogue(await listLosses(signal), ...(inNetworks ? [] : [name, tab]));
+  if (inNetworks) return name ? networkView(name, tab, query, signal) : networksView(signal);
+  return name ? lossView(name, tab, query, signal) : homeView(query, signal);
 }
 
 function show(view) {
@@ -35,12 +36,15 @@ function show(view) {
 }
 
 function fail(error) {
-  const again = h("button", { onclick: navigate }, "Try again");
-  show([h("h1", {}, "This cannot be shown"), notice("bad", error.message), again]);
+  const view = [h("h1", {}, error instanceof Late ? "Waiting" : "This cannot be shown"), failure(error, navigate)];
+  if (error instanceof Late) fill(main, view);
+  else show(view);
 }
 
 const navigate = newest(main, build, show, fail);
 
 document.getElementById("skip").addEventListener("click", () => main.focus());
+// A link to the view that is shown changes no address, but should show it afresh.
+addEventListener("click", ({ target }) => target.closest("a")?.href === location.href && navigate());
 addEventListener("hashchange", navigate);
 navigate();

@@ -3,62 +3,81 @@
 import { Refusal } from "./api.js";
 import { h } from "./dom.js";
 import { field, select } from "./fields.js";
+import { defined, mapValues } from "./objects.js";
+
+const SLIDER_STEPS = 100;
+const WORDS = { null: null, none: null, true: true, false: false };
 
 export const alternatives = (schema) => schema.anyOf ?? [schema];
+export const paramText = (value) => (Array.isArray(value) ? JSON.stringify(value) : String(value));
 
-/** A field with `read`, which gives undefined where the default stands. `value` may also be given as text. */
-export function paramField(name, schema, { value = schema.default, sliding = false } = {}) {
-  const choices = alternatives(schema).flatMap((each) => each.enum ?? (each.type === "null" ? [null] : []));
-  const make = schema.type === "boolean" ? checkbox : alternatives(schema).some((each) => each.enum) ? menu : textbox;
-  const { control, read } = make(value, choices, name);
-  const range = sliding && alternatives(schema).find((each) => each.type === "number");
+/** Every value that a schema allows, where they can be listed. */
+export const choicesOf = (schema) =>
+  schema.enum ?? ("const" in schema ? [schema.const] : { boolean: [false, true], null: [null] }[schema.type]);
+
+/** A field with `read`, which gives undefined where the default stands. `path` names it in a request. */
+export function paramField(path, name, schema, { text = paramText(schema.default), sliding = false } = {}) {
+  const choices = alternatives(schema).map(choicesOf);
+  const make = schema.type === "boolean" ? checkbox : choices.every(Boolean) ? menu : textbox;
+  const { control, read } = make(text, { choices: choices.flat(), schema, name, path });
+  control.name = path;
+  const range = sliding && slider(name, control, schema);
   return {
-    ...field(
-      name,
-      control,
-      sliding ? "" : schema.description,
-      range ? slider(name, control, range, Number(value) || 0) : null,
-    ),
-    read: () => (read() === schema.default ? undefined : read()),
+    ...field(name, control, sliding ? "" : schema.description, range),
+    read: () => (JSON.stringify(read()) === JSON.stringify(schema.default) ? undefined : read()),
   };
 }
 
 /** The values that are not at their default, by name. */
-export function readParams(fields) {
-  const values = Object.entries(fields).map(([name, each]) => [name, each.read()]);
-  return Object.fromEntries(values.filter(([, value]) => value !== undefined));
-}
+export const readParams = (fields) => defined(mapValues(fields, (each) => each.read()));
 
-function checkbox(value) {
-  const control = h("input", { type: "checkbox", checked: String(value) === "true" });
+function checkbox(text) {
+  const control = h("input", { type: "checkbox", checked: text === "true" });
   return { control, read: () => control.checked };
 }
 
-function menu(value, choices) {
-  const control = select(choices.map(String), String(value));
-  return { control, read: () => choices[control.selectedIndex] };
+/** A text that is no choice, as from a mistyped address, is kept for the server to refuse. */
+function menu(text, { choices }) {
+  const values = choices.map(String).includes(text) ? choices : [...choices, text];
+  const control = select(values.map(String), text);
+  return { control, read: () => values[control.selectedIndex] };
 }
 
-function textbox(value, _, name) {
-  const text = value == null ? "" : Array.isArray(value) ? JSON.stringify(value) : String(value);
-  const control = h("input", { value: text, placeholder: value === null && "none", autocomplete: "off" });
-  return { control, read: () => numbersIn(control.value.trim(), name) };
+function textbox(text, { schema, name, path }) {
+  const placeholder = "default" in schema && (schema.default === null ? "none" : paramText(schema.default));
+  const control = h("input", {
+    value: text === "null" && placeholder === "none" ? "" : text,
+    placeholder,
+    autocomplete: "off",
+  });
+  const takesWords = alternatives(schema).some(({ type = "string" }) => type === "string");
+
+  function read() {
+    const typed = control.value.trim().replaceAll("−", "-");
+    if (!typed) return undefined;
+    if (Object.hasOwn(WORDS, typed.toLowerCase())) return WORDS[typed.toLowerCase()];
+    const listed = /^[[(](.*?),?\s*[\])]$/.exec(typed);
+    const numbers = (listed ? listed[1].split(",") : [typed]).map((each) => (each.trim() ? Number(each) : NaN));
+    if (numbers.every(Number.isFinite)) return listed ? numbers : numbers[0];
+    if (takesWords) return typed;
+    throw new Refusal(`${name} must be a number such as 0.5; several go in brackets`, path);
+  }
+  return { control, read };
 }
 
-function numbersIn(text, name) {
-  if (!text) return undefined;
-  if (/^(null|none)$/i.test(text)) return null;
-  const listed = /^[[(](.*?),?\s*[\])]$/.exec(text);
-  const numbers = (listed ? listed[1].split(",") : [text]).map((each) => (each.trim() ? Number(each) : NaN));
-  if (numbers.every(Number.isFinite)) return listed ? numbers : numbers[0];
-  throw new Refusal(`${name} must be a number such as 0.5; several go in brackets`, `params.${name}`);
-}
-
-/** It covers the usual values. Any other can be typed into the box that it moves. */
-function slider(name, box, schema, value) {
-  const max = schema.maximum ?? (Math.abs(value) < 1 ? 1 : Math.max(5, 2 * value));
-  const step = max / 100;
-  const min = schema.minimum ?? (schema.exclusiveMinimum ?? -step) + step;
+/** It covers the usual values of a number that is not tiny. Any other can be typed into the box that it moves. */
+function slider(name, box, schema) {
+  const bounds = alternatives(schema).find((each) => each.type === "number");
+  const value = Number(box.value);
+  if (!bounds || !box.value || !Number.isFinite(value) || (value && Math.abs(value) < 1e-3)) return null;
+  const low = bounds.minimum ?? bounds.exclusiveMinimum ?? Math.min(0, 2 * value);
+  const high = bounds.maximum ?? bounds.exclusiveMaximum ?? (Math.abs(value) < 1 ? 1 : Math.max(5, 2 * value));
+  const step = Number(((high - low) / SLIDER_STEPS).toPrecision(12));
+  // A number with no stated bound is often a divisor, so it stops short of 0 unless it starts there.
+  const [min, max] = [
+    "minimum" in bounds || low === value ? low : low + step,
+    "exclusiveMaximum" in bounds ? high - step : high,
+  ].map((end) => Number(end.toPrecision(12)));
   const range = h("input", { type: "range", min, max, step, value, "aria-label": `${name} slider` });
   range.addEventListener("input", () => (box.value = range.value));
   box.addEventListener("input", () => (range.value = box.value));

@@ -15,7 +15,7 @@ export function asCurl(path, body, method = "POST") {
   ].join(" \\\n  ");
 }
 
-export function asPython(name, { inputs, ...options }) {
+export function asPython(name, { inputs, ...options }, output = "loss") {
   const python = (value) => written(value, pythonScalar);
   const keywords = Object.entries(options).map(([keyword, value]) => `${keyword}=${python(value)}`);
   return [
@@ -25,7 +25,7 @@ export function asPython(name, { inputs, ...options }) {
     "    result = lossd.compute(",
     ...[python(name), python(inputs), ...keywords].map((argument) => `        ${argument},`),
     "    )",
-    "print(result.loss, result.grads)",
+    `print(${output === "loss" ? "result.loss" : "result.outputs"}, result.grads${options.hessian ? ", result.hessians" : ""})`,
   ].join("\n");
 }
 

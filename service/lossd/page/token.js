@@ -1,6 +1,6 @@
 // Asking for the server's token, and keeping it for the life of the tab.
 
-const KEY = "lossd-token";
+const KEY = `lossd-token ${location.pathname}`; // a proxy may serve several servers from one origin
 const [dialog, input, error] = ["token", "token-text", "token-error"].map((id) => document.getElementById(id));
 let asking = null;
 

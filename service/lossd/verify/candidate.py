@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
 from lossd.engine.call import Call, bind
 from lossd.limits import Limits
@@ -15,7 +16,7 @@ from lossd.validation import Model, TensorField, parse, read_tensors
 from lossd.verify import printing, tolerance
 from lossd.verify.checks import check
 from lossd.verify.printing import Printing
-from lossd.verify.reference import Numbers, Precisions, Reference
+from lossd.verify.reference import RIGHT, Numbers, Precisions, Reference
 from lossd.verify.tolerance import Expected
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
@@ -158,6 +159,15 @@ def assess(candidate: Candidate, limits: Limits) -> Assessment:
     return guessed._replace(warnings=(*stated.warnings, InputWarning("printed-digits", message)), doubtful=doubtful)
 
 
+def print_errors(candidate: Candidate, limits: Limits) -> Mapping[str, Tensor | float]:
+    """By path, the most that printing can account for, if all that may be a rounded print is one."""
+    own, inputs = (
+        each | guess for each, guess in zip(_stated_rounding(candidate), _guessed_rounding(candidate), strict=True)
+    )
+    reference = _reference(candidate, limits, _precisions(candidate, False), own, inputs)
+    return tolerance.print_errors(reference, RIGHT, reference.numbers(RIGHT))
+
+
 def _stated_rounding(candidate: Candidate) -> tuple[dict[str, Array], dict[str, Array]]:
     call, printed = candidate.call, candidate.printed
     own, inputs = {}, {}
@@ -187,10 +197,7 @@ def _assessment(
     candidate: Candidate, limits: Limits, float32: bool, own: Mapping[str, Array], inputs: Mapping[str, Array]
 ) -> Assessment:
     precisions = _precisions(candidate, float32)
-    reference = Reference(candidate.call, precisions, limits)
-    reference.printing = Printing(
-        *({key: reference.widened(half) for key, half in each.items()} for each in (own, inputs))
-    )
+    reference = _reference(candidate, limits, precisions, own, inputs)
     got = {
         path: reference.widened(values(tensor) if path in own else _as_claimed(values(tensor), precisions[path]))
         for path, tensor in candidate.tensors.items()
@@ -199,6 +206,16 @@ def _assessment(
     if not any(tensor.numel() for tensor in (*got.values(), *expected.want.values())):
         raise InvalidError("candidate has nothing to check: its tensors are empty", "candidate", "candidate")
     return Assessment(reference, expected.tightened(got), got)
+
+
+def _reference(
+    candidate: Candidate, limits: Limits, precisions: Precisions, own: Mapping[str, Array], inputs: Mapping[str, Array]
+) -> Reference:
+    reference = Reference(candidate.call, precisions, limits)
+    reference.printing = Printing(
+        *({key: reference.widened(half) for key, half in each.items()} for each in (own, inputs))
+    )
+    return reference
 
 
 def _precisions(candidate: Candidate, float32: bool) -> Precisions:

@@ -21,7 +21,10 @@ from lossd.limits import Cost, Limits, checkpoint
 from lossd.spec import Kind
 from lossd.spec.declaration import Loss
 from lossd.validation import TensorField
-from lossd.verify.compare_reasons import Answer, judge
+from lossd.verify.candidate import Candidate, PrintedDecimals, print_errors, read
+from lossd.verify.compare_reasons import Answer, judge, matches
+from lossd.verify.diagnosis import price
+from lossd.verify.tolerance import PRINT_PASSES
 from lossd_client.errors import InvalidError, LimitError, LossdError
 from lossd_client.wire.dtypes import NAMES
 from lossd_client.wire.json_form import Document
@@ -41,6 +44,8 @@ class ComparedLoss(BaseModel):
     outputs: dict[str, TensorField]
     grads: Annotated[dict[str, TensorField], Field(description="By the inputs of the request.")]
     agrees: Annotated[bool, Field(description="With the first result, up to rounding.")]
+    differs_in: list[Literal["value", "gradient"]]
+    matches: Annotated[bool | None, Field(description="The request's candidate, up to rounding and printing.")] = None
     difference: Annotated[float | str | None, Field(description="The largest, in value; absent if shapes differ.")] = (
         None
     )
@@ -73,7 +78,10 @@ class _Entry:
 
 
 def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str = "auto") -> Task:
-    asked = bind(find(name), document, limits, device)
+    loss = find(name)
+    candidate = read(loss, document, limits, device) if "candidate" in document else None
+    of_candidate = ("candidate", *PrintedDecimals.model_fields) if candidate else ()
+    asked = bind(loss, {key: value for key, value in document.items() if key not in of_candidate}, limits, device)
     for field in ("grad_outputs", "row_totals"):
         if getattr(asked, field):
             raise InvalidError(
@@ -84,13 +92,15 @@ def prepare(name: str, document: Mapping[str, Any], limits: Limits, device: str 
     replies = sum(cost.reply for cost in costs)
     copies = 6 * 8 * asked.layout.elements
     cost = Cost(max(cost.memory for cost in costs) + copies + replies, sum(cost.work for cost in costs), replies)
+    cost += price(candidate.call, PRINT_PASSES) if candidate else Cost()
     limits.admit(cost)
-    return Task(cost, partial(_compare, asked, limits))
+    return Task(cost, partial(_compare, asked, candidate, limits))
 
 
-def _compare(asked: Call, limits: Limits) -> Document:
+def _compare(asked: Call, candidate: Candidate | None, limits: Limits) -> Document:
     plan, results = _Plan(asked, limits), []
     reference = None
+    printed = print_errors(candidate, limits) if candidate else {}
     for entry in plan.entries():
         checkpoint()
         answer, warnings = _answer(entry, plan.leaves)
@@ -104,6 +114,7 @@ def _compare(asked: Call, limits: Limits) -> Document:
                 "outputs": {loss.outputs[0]: answer.value},
                 "grads": answer.grads,
                 **judge(answer, reference),
+                **({"matches": matches(answer, candidate, printed)} if candidate else {}),
                 "notes": list(FRAMEWORK_LOSSES[loss.name].notes) if loss.name in FRAMEWORK_LOSSES else [],
                 "warnings": warnings,
             }

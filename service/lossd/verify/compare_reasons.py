@@ -1,16 +1,20 @@
 """Whether two frameworks agree, and if not, which of their quirks bear on the call."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lossd.devices import CPU, to_torch
 from lossd.engine.call import Call
 from lossd.frameworks.declaration import FRAMEWORK_LOSSES, Quirk
 from lossd.frameworks.translation import arguments_of
+from lossd.verify.candidate import Candidate
 from lossd_client.wire.dtypes import FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
+from lossd_client.wire.tensors import values
 
 _ROUNDINGS = 16  # that two right answers may be apart, relative to the largest element
 
@@ -25,7 +29,11 @@ class Answer(NamedTuple):
 def judge(answer: Answer, reference: Answer) -> Document:
     if answer.value.size != reference.value.size:
         shapes = f"The result has shape {list(answer.value.shape)}, not {list(reference.value.shape)}."
-        return {"agrees": False, "reasons": [*_texts(_quirks(answer), gradient_only=False), shapes]}
+        return {
+            "agrees": False,
+            "differs_in": ["value"],
+            "reasons": [*_texts(_quirks(answer), gradient_only=False), shapes],
+        }
     coarsest = max(answer.value.dtype, reference.value.dtype, answer.call.dtype, key=_epsilon)
     rounding = _ROUNDINGS * _epsilon(coarsest)
     value = _Gap.between(answer.value, reference.value)
@@ -42,7 +50,26 @@ def judge(answer: Answer, reference: Answer) -> Document:
         quirks = _quirks(answer) + _quirks(reference)
         reasons = _texts(quirks, gradient_only=False) + (_texts(quirks, gradient_only=True) if grad_gaps else [])
         reasons = reasons or [_arithmetic(gaps, answer.call, rounding, NAMES[coarsest])]
-    return {"agrees": not gaps, "difference": value.size, "reasons": reasons}
+    differs_in = ["value"] * bool(value_gaps) + ["gradient"] * bool(grad_gaps)
+    return {"agrees": not gaps, "differs_in": differs_in, "difference": value.size, "reasons": reasons}
+
+
+def matches(answer: Answer, candidate: Candidate, printed: Mapping[str, Tensor | float]) -> bool:
+    """Whether a framework gives the candidate's numbers. It must give some, and none that differ."""
+    given = {f"outputs.{candidate.call.loss.outputs[0]}": answer.value}
+    given |= {f"grads.{name}": grad for name, grad in answer.grads.items()}
+
+    def is_near(path: str) -> bool:
+        got, wanted = (array.astype(np.float64).ravel() for array in (values(candidate.tensors[path]), given[path]))
+        slack = torch.as_tensor(printed[path]).cpu().numpy().ravel()
+        if got.size != wanted.size or slack.size not in (1, got.size):
+            return False
+        epsilon = max(map(_epsilon, (given[path].dtype, answer.call.dtype, values(candidate.tensors[path]).dtype)))
+        roundings = _ROUNDINGS if epsilon < 1e-4 else 1  # a 16-bit result is a wider one, rounded once
+        return np.allclose(got, wanted, 0, roundings * epsilon * _largest(wanted) + slack, equal_nan=True)
+
+    shared = given.keys() & candidate.tensors.keys()
+    return bool(shared) and all(map(is_near, shared))
 
 
 class _Gap(NamedTuple):

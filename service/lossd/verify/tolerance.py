@@ -28,6 +28,7 @@ PASSES = 4 * (_RUNS + 1)  # forward and backward, at twice the usual price, for 
 _LENGTH_GUARD = 2e-13  # everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length
 _FEW_PRINTED, _PRINT_RUNS = 48, 24
 _LONG = 1 << 14
+PRINT_PASSES = 2 * _FEW_PRINTED + 1
 
 
 class SumBound(NamedTuple):
@@ -93,7 +94,7 @@ def _bounds(reference: Reference, variant: Variant, want: Numbers, precisions: P
     types = {
         path: min(dtype, inner, key=lambda each: each.itemsize) for path, dtype in precisions.items() if path in want
     }
-    printed = _print_errors(reference, variant, want)
+    printed = print_errors(reference, variant, want)
     allowed, sums = {}, {}
     for dtype in set(types.values()):
         paths, roundoff = [path for path in types if types[path] == dtype], _roundoff(reference, dtype)
@@ -182,7 +183,7 @@ def _moved(reference: Reference, moved: Tensors) -> Tensors:
     return inputs
 
 
-def _print_errors(reference: Reference, variant: Variant, want: Numbers) -> Mapping[str, Tensor | float]:
+def print_errors(reference: Reference, variant: Variant, want: Numbers) -> Mapping[str, Tensor | float]:
     """What the rounding of a printed candidate, and of printed inputs, can account for."""
     own, steps = reference.printing.candidate, reference.printing.inputs
 

@@ -25,18 +25,22 @@ export function chart(title, xLabel) {
   observer.observe(holder);
   dark.addEventListener("change", repaint);
 
-  /** Each line is `{name, style, ys}`. A value that is not finite leaves a gap. */
+  /** Each line is `{name, style, ys}`. */
   function draw(xs, lines) {
-    const data = [xs, ...lines.map(({ ys }) => ys.map((y) => (Number.isFinite(y) ? y : null)))];
-    const drawn = lines.map(({ name }) => name).join(", ");
+    const data = [xs, ...lines.map(({ ys }) => ys.map(plottable))];
+    const drawn = lines.map(({ name, style }) => [name, style]).join();
     if (drawn === names) return plot.setData(data);
     names = drawn;
     plot?.destroy();
     plot = new uPlot({ ...size(), ...options(xLabel, lines) }, data, holder);
-    Object.assign(plot.ctx.canvas, { role: "img", ariaLabel: `${title} against the ${xLabel}, for ${names}` });
+    const ariaLabel = `${title} against the ${xLabel}, for ${lines.map(({ name }) => name).join(", ")}`;
+    Object.assign(plot.ctx.canvas, { role: "img", ariaLabel });
   }
   return { element: h("figure", {}, h("figcaption", {}, title), holder), draw };
 }
+
+/** What is beyond any axis leaves a gap. Without its last digits, a constant is drawn flat. */
+const plottable = (y) => (Math.abs(y) < 1e30 ? Number(y.toPrecision(12)) : null);
 
 function options(xLabel, lines) {
   const font = "12px system-ui, sans-serif";
@@ -52,8 +56,8 @@ function options(xLabel, lines) {
   return {
     scales: { x: { time: false } },
     axes: [
-      { ...axis, label: xLabel, labelFont: font, labelSize: 18, size: 28 },
-      { ...axis, size: 52 },
+      { ...axis, label: xLabel, labelFont: font, labelSize: 18, size: 28, space: (_, __, ...ends) => tickSpace(ends) },
+      { ...axis, size: (_, labels) => 16 + 7.5 * longest(labels ?? []) },
     ],
     cursor: { y: false, drag: { x: false }, sync: { key: "curves" } },
     legend: {
@@ -74,4 +78,11 @@ function options(xLabel, lines) {
   };
 }
 
-const tickText = (tick) => (Math.abs(tick) >= 1e5 ? tick.toExponential(0) : numberText(tick, 6));
+const longest = (labels) => Math.max(3, ...labels.map((label) => label.length));
+const tickSpace = ([from, to]) => 26 + 7.5 * longest([from, to].map(tickText));
+
+/** With every digit that a tick has. */
+export function tickText(tick) {
+  const rounded = Number(tick.toPrecision(12));
+  return Math.abs(rounded) >= 1e7 ? rounded.toExponential() : numberText(rounded, 12);
+}

@@ -8,7 +8,9 @@ const MISSING = /^(#.*[!?]|#?n\/?a|null|none)$/i;
 
 /** Rows of words, and a note of what was left out. `whole` says that a comma cannot be a decimal one. */
 export function readCells(text, whole) {
-  const lines = text.split(/\r\n?|\n/).filter((line) => /[^\s,;]/.test(line));
+  const numbered = text.split(/\r\n?|\n/).map((line, index) => ({ line, number: index + 1 }));
+  const filled = numbered.filter(({ line }) => /[^\s,;]/.test(line));
+  const lines = filled.map(({ line }) => line);
   const separator = separatorOf(lines, whole);
   const all = lines.map((line) => (separator.test(" ") ? line.trim() : line).split(separator).map(unquoted));
   const start = all.findIndex((row) => !isHeading(row));
@@ -20,7 +22,26 @@ export function readCells(text, whole) {
     rows = rows.map((row) => row.slice(1));
     notes.push("the row numbers");
   }
-  return { rows: withDecimalPoints(withoutMargins(rows)), leftOut: notes.join(" and ") };
+  const numbers = filled.slice(start).map(({ number }) => number);
+  const [first, last] = margins(rows);
+  const offset = all[start].length - rows[0].length + first;
+  rows = rows.map((row) => row.slice(first, last + 1));
+  refuseGaps(rows, numbers, offset);
+  const blank = numbers.at(-1) - numbers[0] + 1 - numbers.length;
+  if (blank) notes.push(blank === 1 ? "an empty row" : `${blank} empty rows`);
+  return { rows: withDecimalPoints(rows), leftOut: notes.join(" and ") };
+}
+
+/** In a single column an empty row is an empty cell, and to drop it would shift every later value. */
+function refuseGaps(rows, numbers, offset) {
+  for (const [index, row] of rows.entries()) {
+    const column = row.indexOf("");
+    if (column >= 0) throw new Unreadable(`a value is missing in row ${numbers[index]}, column ${offset + column + 1}`);
+  }
+  const beforeGap = numbers.find((number, index) => numbers[index + 1] > number + 1);
+  if (beforeGap && rows.every((row) => row.length === 1)) {
+    throw new Unreadable(`row ${beforeGap + 1} is empty; fill it in, or delete it`);
+  }
 }
 
 function separatorOf(lines, whole) {
@@ -50,10 +71,10 @@ function hasIndex(heading, rows) {
 }
 
 /** A selection often takes in empty columns at either side. */
-function withoutMargins(rows) {
+function margins(rows) {
   const first = rows.reduce((least, row) => Math.min(least, row.findIndex(Boolean)), Infinity);
   const last = rows.reduce((most, row) => Math.max(most, row.findLastIndex(Boolean)), 0);
-  return rows.map((row) => row.slice(first, last + 1));
+  return [first, last];
 }
 
 function withDecimalPoints(rows) {

@@ -13,6 +13,8 @@ export function numberText(value, digits = 7) {
   return rounded && Math.abs(rounded) < 1e-4 ? rounded.toExponential() : String(rounded);
 }
 
+export const fullText = (value) => numberText(value, 17);
+
 /** A single number in full. Anything larger is a grid, with the last axis across and each cell tinted by its value. */
 export function tensorView(label, { dtype, shape, data }) {
   const caption = h("figcaption", {}, label, h("span", { class: "hint" }, `${dtype}, ${shapeText(shape)}`));
@@ -20,7 +22,7 @@ export function tensorView(label, { dtype, shape, data }) {
     "figure",
     { class: "tensor" },
     caption,
-    shape.length ? grid(label, shape, data) : h("output", {}, String(data[0])),
+    shape.length ? grid(label, shape, data) : h("output", {}, fullText(data[0])),
   );
 }
 

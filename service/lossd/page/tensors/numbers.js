@@ -26,12 +26,10 @@ export function valueOf(word) {
   return value;
 }
 
-/** How finely these words were printed: the most significant digits in any, and the smallest last place. */
-export function fineness(words) {
-  let [digits, place] = [0, Infinity];
-  for (const [, whole, fraction = "", exponent = 0] of words.map((word) => DECIMAL.exec(word)).filter(Boolean)) {
-    digits = Math.max(digits, (whole + fraction).replace(/^0+/, "").length);
-    place = Math.min(place, 10 ** (exponent - fraction.length));
-  }
-  return { digits, place };
+/** The `decimals` that all the words show, if they show the same, and whether any is `padded` with zeros. */
+export function printOf(words) {
+  const numbers = words.map((word) => DECIMAL.exec(word)).filter(Boolean);
+  const counts = new Set(numbers.map(([, , fraction = "", exponent]) => (exponent ? undefined : fraction.length)));
+  const padded = numbers.some(([, , fraction]) => fraction?.endsWith("0"));
+  return { decimals: counts.size === 1 ? [...counts][0] : undefined, padded };
 }

@@ -1,30 +1,40 @@
 // A tensor as people have it, read into the form that a request takes.
 
 import { readCells } from "./cells.js";
-import { fineness, Unreadable, valueOf } from "./numbers.js";
+import { readLabelled } from "./labelled.js";
+import { cited, printOf, Unreadable, valueOf } from "./numbers.js";
 import { looksPrinted, readPrinted } from "./printed.js";
 
+const NAMES_ITS_TYPE = /dtype"?\s*[=:]/;
+
 /**
- * Gives `tensor` for a request, with its `shape`, `dtype`, flat `data` and `fineness`, and what was `leftOut`.
- * Cells do not show whether one row is a vector or a matrix, so `axes` says how many are expected.
+ * Gives `tensor` for a request, with its nested `values`, `shape`, `dtype` and `print`, whether it is `exact`, and a
+ * `note` on how it was read. Cells do not show whether one row is a vector or a matrix, so `axes` says how many are
+ * expected. `name` picks a number out of a line of a log.
  */
-export function readPasted(pasted, { axes = 0, whole = false } = {}) {
-  const text = pasted.replaceAll("−", "-");
-  const { words, dtype, shape: declared, leftOut } = read(text, axes, whole);
-  const values = deepValues(words);
-  const [shape, data] = [declared ?? shapeOf(values), [values].flat(Infinity)];
-  const tensor = dtype ? { dtype, shape, data: Array.isArray(values) ? values : data } : values;
-  return { tensor, shape, dtype, data, fineness: fineness([words].flat(Infinity)), leftOut };
+export function readPasted(pasted, { axes, whole = false, name = "" } = {}) {
+  const {
+    words,
+    dtype,
+    shape: declared,
+    note,
+  } = read(pasted.replaceAll("−", "-"), axes ?? 0, whole, name.toLowerCase());
+  const flat = [words].flat(Infinity);
+  const values = deepValues(axes === 0 && flat.length === 1 ? flat[0] : words);
+  const shape = declared ?? shapeOf(values);
+  const tensor = dtype ? { dtype, shape, data: Array.isArray(values) ? values : [values] } : values;
+  return { tensor, values, shape, dtype, exact: Boolean(declared), print: printOf(flat), note };
 }
 
-function read(text, axes, whole) {
+function read(text, axes, whole, name) {
   const trimmed = text.trim();
+  const labelled = !NAMES_ITS_TYPE.test(trimmed) && readLabelled(trimmed, name);
+  if (labelled) return { words: axes ? [labelled.word] : labelled.word, note: `from ${cited(labelled.label)}` };
   if (trimmed.startsWith("{")) return readObject(trimmed);
   if (/^[[(]/.test(trimmed) || looksPrinted(trimmed)) return readPrinted(trimmed);
   const { rows, leftOut } = readCells(text, whole);
   const isLine = rows.length === 1 || rows.every((row) => row.length === 1);
-  const words = axes <= 1 && isLine ? rows.flat() : rows;
-  return { words: axes === 0 && words.length === 1 ? words[0] : words, leftOut };
+  return { words: axes <= 1 && isLine ? rows.flat() : rows, note: leftOut && `without ${leftOut}` };
 }
 
 /** The wire's own form. Its data is read as text, since Python writes NaN into JSON and digits are to be counted. */

@@ -8,7 +8,7 @@ const WRAPPER = /\b(?:tensor|(?:device)?array|variable|(?:b?float|u?int)\d+)\(/g
 // shape=[2], place=Place(cpu), grad_fn=<AddBackward0>, device='cuda:0'
 const KEYWORD = /\b(?!numpy=|data=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/g;
 // What stands before the tensor, such as `logits =`.
-const TITLE = /^(?:Parameter containing:|<tf\.Tensor:|Out ?\[\d+\]:|\w+ ?[=:](?=\s*[\w.]*[[(]))/;
+const TITLE = /^(?:Parameter containing:|<tf\.Tensor:|Out ?\[\d+\]:|\w[\w ./-]*?[=:](?=\s*[\w.]*[[(]))/;
 const MOST_AXES = 32;
 
 export const looksPrinted = (text) =>
@@ -51,7 +51,14 @@ function nest(tokens) {
       if (open.length === 1) throw new Unreadable("a bracket closes that was never opened");
       open.at(-2).push(open.pop());
     } else if (token !== ",") open.at(-1).push(token);
-    else if ([",", "["].includes(tokens[index - 1])) throw new Unreadable("a value is missing before a comma");
+    else if ([",", "["].includes(tokens[index - 1])) {
+      throw new Unreadable(
+        `a value is missing at [${open
+          .slice(1)
+          .map((list) => list.length)
+          .join(", ")}]`,
+      );
+    }
   }
   if (open.length > 1) throw new Unreadable("a bracket is never closed");
   const [outermost] = open;

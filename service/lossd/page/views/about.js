@@ -3,12 +3,15 @@
 import { describeLoss } from "../api.js";
 import { bullets, code, h, hint, prose, table } from "../dom.js";
 import { lossLink } from "../links.js";
-import { alternatives } from "../params.js";
+import { alternatives, choicesOf } from "../params.js";
 
 const BOUNDS = { minimum: "≥", exclusiveMinimum: ">", maximum: "≤", exclusiveMaximum: "<" };
+const SHAPE_NOTATION =
+  "A letter is the length of one axis, `*` marks any number of axes, and nothing after the colon is one number. " +
+  "An input marked `~` is broadcast to the shape that follows. Those marked `&` are broadcast against each other.";
 
-export async function aboutView(loss) {
-  const related = await Promise.all(loss.related.map(describeLoss));
+export async function aboutView(loss, { signal }) {
+  const related = await Promise.all(loss.related.map((name) => describeLoss(name, signal)));
   const params = Object.entries(loss.params);
   return [
     loss.description
@@ -16,6 +19,7 @@ export async function aboutView(loss) {
       .slice(1)
       .map((paragraph) => h("p", {}, prose(paragraph))),
     loss.source && hint(`${loss.framework ? "It answers as" : "Its arguments follow"} ${loss.source}.`),
+    loss.aliases.length > 0 && hint(`Also known as ${loss.aliases.join(", ")}.`),
     loss.quirks.length > 0 && [h("h2", {}, "Quirks"), bullets(loss.quirks)],
     h("h2", {}, "Inputs"),
     table("Inputs", ["Name", "Meaning", "Gradient"], Object.entries(loss.inputs).map(inputRow)),
@@ -46,7 +50,7 @@ function shapes(signatures) {
       {},
       signatures.map((signature) => h("li", {}, code(signature))),
     ),
-    hint(prose("A letter is the length of one axis, `*` marks any number of axes, and `~` a shape that is broadcast.")),
+    hint(prose(SHAPE_NOTATION)),
   );
 }
 
@@ -56,11 +60,11 @@ function paramRow([name, schema]) {
 }
 
 function valuesText(schema) {
-  if (schema.enum) return schema.enum.join(", ");
+  if (choicesOf(schema)) return choicesOf(schema).map(String).join(", ");
   const bounds = Object.entries(BOUNDS)
     .filter(([key]) => key in schema)
     .map(([key, sign]) => `${sign}\u00a0${schema[key]}`);
-  return `${schema.type} ${bounds.join(" and ")}`.trim();
+  return `${schema.type ?? ""} ${bounds.join(" and ")}`.trim();
 }
 
 function relative({ name, framework, source, quirks }) {

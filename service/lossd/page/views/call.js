@@ -1,17 +1,18 @@
-// A call's form beside its answer, which is worked out anew whenever something is typed.
+// A form beside its answer, which is worked out anew whenever something is typed.
 
 import { fill, h, hint, notice } from "../dom.js";
-import { placeError } from "../fields.js";
-import { newest } from "../newest.js";
-import { callForm } from "./call-form.js";
+import { placeError, textOf } from "../fields.js";
+import { failure, newest } from "../newest.js";
 
 const TYPING_PAUSE_MS = 250;
 
-/** `answer` turns the request into elements. `extra` is `{element, fields}`, for further controls above the answer. */
-export function callView(loss, answer, extra) {
-  const form = callForm(loss);
-  const fields = { ...form.fields, ...extra?.fields };
-  const result = h("div", { class: "result" });
+/**
+ * `form` stands on the left, and `above` over the elements that `answer` gives. `fields` are keyed by their paths in
+ * the request. What is typed into a control with a name is kept in `draft`.
+ */
+export function callView({ form, above, fields, draft }, answer) {
+  const result = h("div", { class: "result", tabindex: -1 });
+  const unsaved = h("div");
 
   function show(content) {
     placeError(fields, null);
@@ -20,13 +21,24 @@ export function callView(loss, answer, extra) {
 
   function fail(error) {
     const placed = placeError(fields, error);
-    fill(
-      result,
-      placed ? hint("There is no answer until the marked field is put right.") : notice("bad", error.message),
-    );
+    fill(result, placed ? hint("There is no answer until the marked field is put right.") : failure(error, refresh));
   }
 
-  const refresh = newest(result, async () => answer(form.read()), show, fail, { pauseMs: TYPING_PAUSE_MS });
+  function changed({ target }) {
+    const saved = !target.name || draft.set(target.name, textOf(target));
+    fill(unsaved, !saved && notice("warning", "This is more than the browser will keep, so a reload will lose it."));
+    refresh();
+  }
+
+  const refresh = newest(result, answer, show, fail, { pauseMs: TYPING_PAUSE_MS });
   refresh();
-  return h("div", { class: "call", oninput: refresh }, form.element, h("div", {}, extra?.element, result));
+  return h("div", { class: "call", oninput: changed }, h("div", {}, unsaved, form), h("div", {}, above, result));
+}
+
+export function resetButton(text, draft) {
+  function reset() {
+    draft.clear();
+    dispatchEvent(new HashChangeEvent("hashchange"));
+  }
+  return h("button", { class: "quiet", onclick: reset }, text);
 }

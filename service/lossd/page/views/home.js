@@ -17,7 +17,7 @@ const STARTS = [
 ];
 const SHOWCASE = { with: "paddle.cross_entropy,keras.CategoricalCrossentropy", from: -90, to: 10 };
 
-export async function homeView() {
+export async function homeView(query, signal) {
   return [
     h("h1", {}, "Loss functions, over HTTP"),
     h(
@@ -33,7 +33,11 @@ export async function homeView() {
       {},
       "When a model is confidently wrong, PyTorch's cross-entropy keeps growing, Paddle's stops at 64, and Keras's, given probabilities, stops at 16.1 and loses its gradient.",
     ),
-    await plotView(await describeLoss("torch.cross_entropy"), new URLSearchParams(SHOWCASE)),
+    await plotView(await describeLoss("torch.cross_entropy", signal), {
+      query: query.size ? query : new URLSearchParams(SHOWCASE),
+      parts: [],
+      signal,
+    }),
   ];
 }
 

@@ -3,7 +3,7 @@
 import { describeLoss } from "../api.js";
 import { h, prose } from "../dom.js";
 import { formula } from "../formula.js";
-import { address } from "../links.js";
+import { tabBar } from "../links.js";
 import { aboutView } from "./about.js";
 import { plotView } from "./plot.js";
 import { tryView } from "./try.js";
@@ -16,16 +16,14 @@ const TABS = [
   { id: "why", title: "Why is mine different?", view: whyView },
 ];
 
-export async function lossView(name, tabId, query) {
-  const loss = await describeLoss(name);
+export async function lossView(name, tabId, query, signal) {
+  const loss = await describeLoss(name, signal);
   const open = TABS.find((tab) => tab.id === tabId) ?? TABS[0];
-  const link = (tab) =>
-    h("a", { href: address(["losses", name, tab.id]), "aria-current": tab === open && "page" }, tab.title);
   return [
     h("h1", { class: "name" }, loss.name),
     h("p", { class: "lead" }, prose(loss.summary)),
-    formula(loss.formula),
-    h("nav", { class: "tabs", "aria-label": "Views of this loss" }, TABS.map(link)),
-    await open.view(loss, query),
+    formula(loss),
+    tabBar("Views of this loss", TABS, open, ["losses", name]),
+    await open.view(loss, { query, signal }),
   ];
 }

@@ -1,45 +1,48 @@
-// Losses and their gradients, overlaid.
+// Losses and their derivatives, overlaid. The address always says what is drawn.
 
 import { describeLoss, listLosses, Refusal } from "../api.js";
+import { frameworkTitle } from "../catalogue.js";
 import { fill, h, hint, notice, table } from "../dom.js";
 import { field } from "../fields.js";
-import { frameworkName } from "../frameworks.js";
 import { address } from "../links.js";
-import { newest } from "../newest.js";
+import { failure, newest } from "../newest.js";
 import { chart, MOST_LINES } from "../plots/chart.js";
 import { curve } from "../plots/curve.js";
-import { kindOf } from "../plots/sweeps.js";
 import { numberText } from "../tensors/display.js";
 
-const STEPS = 400;
-const STEPS_A_ROW = 20;
+const POINTS_A_ROW = 20;
+const SLIDER_PAUSE_MS = 150; // browsers refuse an address that changes too often
+const CHARTS = { values: "Loss", slopes: "Gradient", second_derivatives: "Second derivative" };
 
-/** `query` may name further losses (`with`), their parameters, and the range (`from`, `to`). */
-export async function plotView(loss, query) {
-  const axis = kindOf(loss)?.axis;
-  if (!axis)
-    return hint(
-      "This loss is not a function of one error or one logit, so it has no curve. Try it on tensors instead.",
-    );
-  const peers = (await listLosses()).filter((other) => kindOf(other)?.axis === axis);
-  const curves = [curve(loss, 0, query)];
-  const charts = { values: chart("Loss", axis.label), slopes: chart("Gradient", axis.label) };
-  const ends = ["from", "to"].map((name, end) =>
-    h("input", { type: "number", step: "any", value: query.get(name) ?? axis.range[end] }),
+/**
+ * `query` may name further losses (`with`), the range (`from`, `to`) and settings, such as `huber_loss.delta=2`, or
+ * `huber_loss~2.delta=3` for a second curve of that loss. `parts` is the address that it follows.
+ */
+export async function plotView(loss, { query, signal, parts = ["losses", loss.name, "plot"] }) {
+  if (!loss.curve) return hint("This loss is not a function of one number, so it has no curve. Try it on tensors.");
+  const { label, meaning, start, stop } = loss.curve;
+  const listing = await listLosses(signal);
+  const peers = listing.losses.filter((other) => other.plotted_against === label);
+  const curves = [curve(loss, (name) => query.get(`${loss.name}.${name}`) ?? undefined)];
+  const charts = Object.entries(CHARTS).map(([part, title]) => ({ part, ...chart(title, label) }));
+  const ends = Object.entries({ from: start, to: stop }).map(([name, value]) =>
+    h("input", { type: "number", step: "any", value: query.get(name) ?? value }),
   );
-  const [cards, problem, numbers] = [h("div", { class: "cards" }), h("div"), h("div")];
+  const [cards, problem, leftOut, numbers] = [h("div", { class: "cards" }), h("div"), h("div"), h("div")];
   const link = h("a", {}, "Link to this plot");
-  const picker = h("select");
-  const add = h("button", { onclick: () => overlay(picker.value).then(changed, complain) }, "Add");
+  const picker = h("select", {}, choices(peers, loss, listing));
+  const add = h("button", { onclick: () => addPicked().catch(complain) }, "Add");
+  const drawing = h(
+    "div",
+    { class: "charts card" },
+    charts.map((each) => each.element),
+  );
   const view = h(
     "div",
-    { class: "plot", oninput: (event) => event.target !== picker && changed() },
-    h(
-      "div",
-      { class: "charts card" },
-      Object.values(charts).map((each) => each.element),
-    ),
+    { class: "plot", tabindex: -1, oninput: ({ target }) => target !== picker && changed(target) },
+    leftOut,
     problem,
+    drawing,
     cards,
     h(
       "div",
@@ -49,93 +52,134 @@ export async function plotView(loss, query) {
       field("From", ends[0]).element,
       field("To", ends[1]).element,
     ),
-    hint(`${axis.meaning} The server computes every point. `, link),
+    hint(`${meaning} The server computes every point. `, link),
     h("details", {}, h("summary", {}, "The points, as a table"), numbers),
   );
+  let pause;
 
-  async function overlay(name) {
-    const other = await describeLoss(name);
-    const style = [...Array(MOST_LINES).keys()].find((free) => curves.every((each) => each.style !== free));
-    if (style === undefined || kindOf(other)?.axis !== axis || curves.some((each) => each.name === name)) return;
-    const added = curve(other, style, query, () => {
-      curves.splice(curves.indexOf(added), 1);
-      arrange();
-      picker.focus();
-      changed();
-    });
+  const keyOf = (name, copy) => (copy > 1 ? `${name}~${copy}` : name);
+  const copies = (name, before = curves.length) =>
+    curves.slice(0, before).filter((each) => each.loss.name === name).length;
+
+  function overlay(other, given) {
+    // What an overlay must be given, it takes from the first curve, so that the two differ only as the losses do.
+    const inherited = (name) => (name in other.params && !(name in other.defaults) ? firstText(name) : undefined);
+    const added = curve(
+      other,
+      (name) => given(name) ?? inherited(name),
+      () => {
+        curves.splice(curves.indexOf(added), 1);
+        picker.focus();
+        changed();
+      },
+    );
     curves.push(added);
-    arrange();
+  }
+
+  const firstText = (name) => curves[0].settings()[name] ?? loss.defaults[name]?.toString();
+
+  async function addPicked() {
+    const other = await describeLoss(picker.value);
+    const alike = other === loss || loss.related.includes(other.name);
+    if (curves.length < MOST_LINES) overlay(other, (name) => (alike ? curves[0].settings()[name] : undefined));
+    changed();
   }
 
   function arrange() {
+    for (const [index, each] of curves.entries()) each.place(index, copies(each.loss.name, index) + 1);
     fill(
       cards,
       curves.map((each) => each.element),
     );
-    fill(
-      picker,
-      choices(
-        peers.filter((other) => curves.every((each) => each.name !== other.name)),
-        loss.related,
-      ),
-    );
     add.disabled = curves.length === MOST_LINES;
   }
 
-  async function points() {
+  function currentAddress() {
+    const others = curves.slice(1).map((each) => each.loss.name);
+    const settings = curves.flatMap(({ loss: { name }, settings }, index) =>
+      Object.entries(settings()).map(([key, text]) => [`${keyOf(name, copies(name, index) + 1)}.${key}`, text]),
+    );
+    return address(parts, [
+      ...(others.length ? [["with", others]] : []),
+      ...settings,
+      ["from", ends[0].value],
+      ["to", ends[1].value],
+    ]);
+  }
+
+  /** Without a `control`, it is the set of curves that has changed. */
+  function changed(control) {
+    if (!control) arrange();
+    link.href = currentAddress();
+    const follow = () => view.isConnected && history.replaceState(null, "", link.href);
+    clearTimeout(pause);
+    if (control?.type === "range") pause = setTimeout(follow, SLIDER_PAUSE_MS);
+    else follow();
+    redraw();
+  }
+
+  async function points(signal) {
     const [from, to] = ends.map((end) => end.valueAsNumber);
-    if (!(from < to && to - from < 1e30)) throw new Refusal("From and To must be numbers, and From the smaller");
-    const xs = Array.from({ length: STEPS + 1 }, (_, step) => (from * (STEPS - step) + to * step) / STEPS);
-    return { xs, lines: (await Promise.all(curves.map((each) => each.points(xs)))).filter(Boolean) };
+    if (!(from < to && Math.max(-from, to) < 1e30))
+      throw new Refusal("From and To must be numbers, and From the smaller");
+    const lines = await Promise.all(curves.map((each) => each.points({ start: from, stop: to }, signal)));
+    return lines.filter(Boolean);
   }
 
-  function draw({ xs, lines }) {
+  function draw(lines) {
     fill(problem);
-    fill(numbers, pointsTable(axis, xs, lines));
-    for (const [part, each] of Object.entries(charts))
-      each.draw(
-        xs,
-        lines.map((line) => ({ ...line, ys: line[part] })),
-      );
-    link.href = addressOf(loss, xs, lines);
+    drawing.classList.remove("stale");
+    const xs = lines[0]?.x ?? [];
+    fill(numbers, pointsTable(label, xs, lines));
+    for (const { part, element, draw } of charts) {
+      const drawn = lines.filter((line) => line[part]).map((line) => ({ ...line, ys: line[part] }));
+      element.hidden = part === "second_derivatives" && !drawn.length;
+      draw(xs, drawn);
+    }
   }
 
-  const complain = (error) => fill(problem, notice("bad", error.message));
-  const changed = newest(view, points, draw, complain, { interim: true });
-  for (const name of query.get("with")?.split(",") ?? []) await overlay(name);
-  arrange();
+  function complain(error) {
+    fill(problem, failure(error, redraw));
+    fill(numbers);
+    drawing.classList.add("stale");
+  }
+
+  const redraw = newest(view, points, draw, complain, { interim: true });
+  const unknown = [];
+  for (const name of query.get("with")?.split(",").filter(Boolean) ?? []) {
+    const key = keyOf(name, copies(name) + 1);
+    if (curves.length === MOST_LINES || !peers.some((each) => each.name === name)) unknown.push(name);
+    else overlay(await describeLoss(name, signal), (setting) => query.get(`${key}.${setting}`));
+  }
+  const why = `a plot holds ${MOST_LINES} curves, of losses that are functions of the ${label}`;
+  fill(leftOut, unknown.length > 0 && notice("warning", `Left out: ${unknown.join(", ")}; ${why}.`));
+  charts.at(-1).element.hidden = curves.every((each) => each.loss.framework);
   changed();
   return view;
 }
 
-function addressOf(loss, xs, lines) {
-  const others = lines.map(({ name }) => name).filter((name) => name !== loss.name);
-  const settings = lines.flatMap(({ name, params }) =>
-    Object.entries(params).map(([key, value]) => [`${name}.${key}`, Array.isArray(value) ? `[${value}]` : value]),
+/** The same loss in other frameworks comes first, and then the loss itself, to be given other parameters. */
+function choices(losses, loss, listing) {
+  const rank = ({ name }) => (loss.related.includes(name) ? 0 : name === loss.name ? 1 : 2);
+  const groupOf = (each) =>
+    ["The same loss elsewhere", "With other parameters", frameworkTitle(listing, each.framework)][rank(each)];
+  const groups = Map.groupBy(
+    losses.toSorted((one, other) => rank(one) - rank(other)),
+    groupOf,
   );
-  return address(
-    ["losses", loss.name, "plot"],
-    [...(others.length ? [["with", others]] : []), ...settings, ["from", xs[0]], ["to", xs.at(-1)]],
-  );
-}
-
-/** The same loss in other frameworks comes first. */
-function choices(losses, related) {
-  const groupOf = (loss) => (related.includes(loss.name) ? "The same loss elsewhere" : frameworkName(loss.framework));
-  const ordered = [...losses.filter((loss) => related.includes(loss.name)), ...losses];
-  return [...new Set(ordered.map(groupOf))].map((label) =>
+  return [...groups].map(([label, group]) =>
     h(
       "optgroup",
       { label },
-      losses.filter((loss) => groupOf(loss) === label).map((loss) => h("option", {}, loss.name)),
+      group.map(({ name }) => h("option", {}, name)),
     ),
   );
 }
 
-function pointsTable(axis, xs, lines) {
+function pointsTable(label, xs, lines) {
   const columns = [xs, ...lines.flatMap((line) => [line.values, line.slopes])];
   const rows = [...xs.keys()]
-    .filter((step) => step % STEPS_A_ROW === 0)
+    .filter((step) => step % POINTS_A_ROW === 0)
     .map((step) => columns.map((column) => numberText(column[step])));
-  return table("Points", [axis.label, ...lines.flatMap((line) => [line.name, "gradient"])], rows, "numbers");
+  return table("Points", [label, ...lines.flatMap((line) => [line.name, "gradient"])], rows, "numbers");
 }

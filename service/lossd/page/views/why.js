@@ -1,168 +1,94 @@
 // Someone's own numbers beside the server's: the verdict, the cause, and what each framework gives.
 
-import { compare, compute } from "../api.js";
-import { bullets, code, h, hint, prose, table } from "../dom.js";
-import { field, select } from "../fields.js";
-import { judge } from "../judge.js";
-import { lossLink } from "../links.js";
-import { numberText, shapeText, tensorView } from "../tensors/display.js";
+import { compare, compute, verify } from "../api.js";
+import { h, hint, warnings } from "../dom.js";
+import { draftOf } from "../drafts.js";
+import { elements } from "../fields.js";
+import { defined, filterValues, mapValues, under } from "../objects.js";
+import { tensorView } from "../tensors/display.js";
 import { tensorField } from "../tensors/field.js";
-import { printsAs } from "../tensors/rounding.js";
-import { FLOAT_TYPES, oncePerLoss } from "./call-form.js";
+import { printingFields } from "../tensors/printing.js";
+import { callForm } from "./call-form.js";
 import { callView } from "./call.js";
-import { warnings } from "./try.js";
-
-const VERDICTS = {
-  pass: ["good", "Yours agrees."],
-  suspect: ["warning", "Yours is within tolerance, but a known fault fits it much better."],
-  fail: ["bad", "Yours differs."],
-};
-const MOST_VALUES = 4;
+import { comparisonView } from "./comparison.js";
+import { verdictView } from "./verdict.js";
 
 export function whyView(loss) {
-  const own = ownForm(loss);
+  const draft = draftOf(["losses", loss.name]);
+  const [call, own, printing] = [callForm(loss, draft), ownForm(loss, draft), printingFields(draft)];
   const [[output], [prediction]] = [loss.outputs, loss.example.grad];
-  return callView(loss, answer, own);
 
-  async function answer(call) {
-    const request = { ...call, dtype: precisionOf(call, own), grad: [prediction] };
-    const right = await compute(loss.name, request);
-    const value = own.value.read({ axes: right.outputs[output].shape.length });
-    const gradient = own.gradient.read({ axes: right.grads[prediction].shape.length });
-    const mine = { outputs: value ? { [output]: value } : {}, grads: gradient ? { [prediction]: gradient } : {} };
-    const [verdict, frameworks] = await Promise.all([
-      (value || gradient) && judge(loss.name, request, mine, right),
-      compare(loss.name, call).then(
-        (reply) => comparison(reply, value),
+  async function answer(signal) {
+    const { inputs, params } = call.read();
+    // The right answer comes first, since its shape says how to read a line of cells.
+    const right = await compute(loss.name, { ...printing.request(inputs, {}), params }, signal);
+    const request = { ...printing.request(inputs, own.read(inputs, right.outputs)), params };
+    const verdict = request.candidate && (await verify(loss.name, request, signal));
+    const dtype = verdict ? Object.values(verdict.checks)[0].dtype : request.dtype;
+    const frameworks =
+      loss.related.length > 0 &&
+      (await compare(loss.name, { ...request, dtype, grad: gradientsOf(request, prediction) }, signal).then(
+        (reply) => comparisonView(reply, loss, () => ({ inputs: call.texts(), draft })),
         (error) => hint(error.message),
-      ),
-    ]);
+      ));
     return [
       h(
         "section",
         { class: "card", "aria-label": "Verdict" },
         tensorView(`${loss.name} gives`, right.outputs[output]),
-        warnings(right),
-        verdict ? verdictView(verdict) : hint("Paste what your code gave for these inputs, above."),
+        verdict ? verdictView(verdict) : [warnings(right), hint("Paste what your code gave for these inputs, above.")],
       ),
-      h(
-        "section",
-        { class: "card", "aria-label": "Frameworks" },
-        h("h3", {}, "The same call in each framework"),
-        frameworks,
-      ),
+      frameworks &&
+        h(
+          "section",
+          { class: "card", "aria-label": "Frameworks" },
+          h("h3", {}, "The same call in each framework"),
+          frameworks,
+        ),
     ];
   }
-}
 
-/** Most code computes in float32, so that is assumed unless something says otherwise. */
-function precisionOf(call, own) {
-  const printed = [own.value.read(), own.gradient.read(), ...Object.values(call.inputs)].map((tensor) => tensor?.dtype);
-  return [own.precision.value, call.dtype, ...printed].find((dtype) => FLOAT_TYPES.includes(dtype)) ?? "float32";
-}
-
-const ownForm = oncePerLoss(
-  ({
-    outputs: [output],
-    example: {
-      grad: [prediction],
-    },
-  }) => {
-    const paths = [`candidate.outputs.${output}`, `candidate.grads.${prediction}`];
-    const value = tensorField(paths[0], `Your ${output}`, "All its digits.");
-    const gradient = tensorField(paths[1], `Your gradient by ${prediction}`, "Optional.");
-    const precision = select(["automatic", ...FLOAT_TYPES]);
-    const element = h(
-      "section",
-      { class: "card own", "aria-label": "Your numbers" },
-      value.element,
-      field("Computed in", precision).element,
-      gradient.element,
-    );
-    return { element, value, gradient, precision, fields: { [paths[0]]: value, [paths[1]]: gradient } };
-  },
-);
-
-function verdictView({ verdict, checks, causes, undetectable, rounded, slight }) {
-  const [tone, sentence] = slight ? ["warning", "Yours differs, but only slightly."] : VERDICTS[verdict];
-  const failed = Object.entries(checks).filter(([, check]) => !check.ok);
-  return [
-    h(
-      "div",
-      { class: `notice ${tone}`, role: "status" },
-      h("strong", {}, sentence),
-      verdict === "pass" &&
-        (rounded
-          ? " That is, as far as its digits go; paste more for a stricter check."
-          : ` That is, within the rounding of ${Object.values(checks)[0].dtype}.`),
-      slight && " Inputs that were rounded in printing can do that. Paste both with all their digits, from x.tolist().",
-      failed.map(([path, check]) => h("div", {}, checkText(path, check))),
-    ),
-    causes.length > 1 && hint("Each of these fits your numbers, alone or with another. The likeliest comes first."),
-    causes.map(({ slug, explanation, fix, detail }) =>
-      h(
-        "div",
-        { class: "cause" },
-        h("h3", {}, code(slug), h("span", { class: "hint" }, detail)),
-        h("p", {}, prose(explanation)),
-        h("p", {}, h("strong", {}, "Fix: "), prose(fix)),
-      ),
-    ),
-    rounded && causes.length > 0 && hint("With so few digits a cause can fit by chance. Paste more to be sure."),
-    undetectable.length > 0 &&
-      h("details", {}, h("summary", {}, "Faults that these inputs cannot reveal"), hint(undetectable.join(", "))),
-  ];
-}
-
-function checkText(path, { dtype, shape, want_shape: wanted, index, got, want, wrong, count }) {
-  const what = path.replace("outputs.", "The ").replace("grads.", "The gradient by ");
-  if (!index)
-    return `${what} is ${shape.length ? "of " : ""}${shapeText(shape)}, but should be ${wanted.length ? "of " : ""}${shapeText(wanted)}.`;
-  const digits = dtype === "float64" ? 16 : 7;
-  const numbers = `is ${numberText(got, digits)}, but should be ${numberText(want, digits)}.`;
-  return count === 1
-    ? `${what} ${numbers}`
-    : `${what} is wrong in ${wrong} of ${count} places. At [${index.join(", ")}] it ${numbers}`;
-}
-
-function comparison({ results, skipped }, mine) {
-  const rows = results.map(({ name, call, outputs, agrees, reasons }, index) => {
-    const [tensor] = Object.values(outputs);
-    const badges = [
-      index === 0 ? ["reference", ""] : agrees ? ["same", "good"] : ["differs", "warning"],
-      ...(mine && matches(tensor, mine) ? [["matches yours", "mine"]] : []),
-    ];
-    return [
-      [lossLink(name), hint(code(call.text)), reasons.length > 0 && bullets(reasons)],
-      [
-        h("div", { class: "value" }, valuesText(tensor)),
-        badges.map(([text, tone]) => h("span", { class: `badge ${tone}` }, text)),
-      ],
-    ];
-  });
-  return [
-    table("Frameworks", ["Call", "Value"], rows, "comparison"),
-    skipped.length > 0 &&
-      h(
-        "details",
-        {},
-        h("summary", {}, `${skipped.length} cannot take this call`),
-        bullets(skipped.map(({ name, reason }) => `\`${name}\`: ${reason}`)),
-      ),
-  ];
-}
-
-function matches({ data }, mine) {
-  const close = (value, index) =>
-    printsAs(value, mine.data[index], mine.fineness) || Math.abs(value / mine.data[index] - 1) < 1e-6;
-  return data.length === mine.data.length && data.every(close);
-}
-
-function valuesText({ data }) {
-  return (
-    data
-      .slice(0, MOST_VALUES)
-      .map((value) => numberText(value))
-      .join(", ") + (data.length > MOST_VALUES ? ", …" : "")
+  const above = h(
+    "section",
+    { class: "card own", "aria-label": "Your numbers" },
+    own.element,
+    h("div", { class: "printing" }, elements(printing.fields)),
+    own.more,
   );
+  const fields = { ...call.fields, ...own.fields, ...printing.fields };
+  return callView({ form: call.form, above, fields, draft }, answer);
+}
+
+const gradientsOf = ({ candidate }, prediction) => [...new Set([prediction, ...Object.keys(candidate?.grads ?? {})])];
+
+/** The main output and the prediction's gradient, and behind `more` the other derivatives. */
+function ownForm(loss, draft) {
+  const [[output], [prediction]] = [loss.outputs, loss.example.grad];
+  const differentiable = filterValues(loss.inputs, (input) => input.differentiable);
+  const boxes = (section, named, label, description) =>
+    mapValues(named, (_, name) => tensorField(`candidate.${section}.${name}`, label + name, description, draft));
+  const sections = {
+    outputs: boxes("outputs", { [output]: null }, "Your ", "As your code printed it."),
+    grads: boxes("grads", differentiable, "Your gradient by ", "Optional."),
+    hessians: boxes("hessians", loss.framework ? {} : differentiable, "Your second derivatives by ", "The diagonal."),
+  };
+  const others = [
+    ...Object.values(filterValues(sections.grads, (_, name) => name !== prediction)),
+    ...Object.values(sections.hessians),
+  ];
+  const open = others.some((each) => each.control.value);
+
+  function read(inputs, outputs) {
+    const readBox = (due) => (box, name) => box.read({ axes: due[name]?.shape.length });
+    return mapValues(sections, (named, section) =>
+      defined(mapValues(named, readBox(section === "outputs" ? outputs : inputs))),
+    );
+  }
+
+  return {
+    read,
+    fields: Object.assign({}, ...Object.entries(sections).map(([name, named]) => under(`candidate.${name}`, named))),
+    element: elements([sections.outputs[output], sections.grads[prediction]]),
+    more: others.length > 0 && h("details", { open }, h("summary", {}, "Other derivatives"), elements(others)),
+  };
 }

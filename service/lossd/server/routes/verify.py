@@ -26,7 +26,8 @@ router = APIRouter(prefix="/v1/losses/{name}", tags=["verify"])
 _LINES_MEDIA_TYPE = "application/jsonl"
 
 
-class CompareRequest(LossRequest):
+class CompareRequest(LossRequest, PrintedDecimals):
+    candidate: CandidateTensors | None = Field(None, description="Each result then says whether it `matches` these.")
     grad_outputs: SkipJsonSchema[None] = None
     row_totals: SkipJsonSchema[bool] = False
 
