@@ -6,18 +6,13 @@ PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="module")
-def playwright():
+def browser():
     """Not for longer than a module: while Playwright is open, no other test can run an event loop."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def browser(playwright):
-    return playwright.chromium.launch(executable_path=program("chromium"))
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """A whole visit by keyboard alone, in each browser, through nginx with a path prefix."""
 
+import time
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
-from tests.page.reading import box, points, settle, verdict
+from tests.page.firefox import firefox
 from tests.programs import free_ports, program, running
 
 pytestmark = pytest.mark.extended
@@ -22,16 +24,6 @@ http {{
 """
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser(request, playwright):
-    if request.param == "chromium":
-        launched = playwright.chromium.launch(executable_path=program("chromium"))
-    else:  # this channel drives a stock Firefox, over WebDriver BiDi
-        launched = playwright.firefox.launch(channel="moz-firefox", executable_path=program("firefox-esr"))
-    yield launched
-    launched.close()
-
-
 @pytest.fixture
 def proxy(server, tmp_path):
     (port,) = free_ports(1)
@@ -46,62 +38,78 @@ def proxy(server, tmp_path):
     return start
 
 
-def tab_to(page, target, key="Tab"):
-    """Fails where the keyboard cannot reach it soon, or where it does not show that it has the focus."""
-    settle(page)
+@pytest.fixture(params=["chromium", "firefox"])
+def open_tab(request, tmp_path):
+    if request.param == "chromium":
+        yield partial(request.getfixturevalue("visit"), "")
+        return
+    with firefox(tmp_path) as tab:
+        yield lambda url: tab.goto(f"{url}/") or tab
+
+
+def text(page, selector):
+    """Once nothing is being worked out."""
+    read = f"document.querySelector('[aria-busy]') ? null : document.querySelector({selector!r})?.textContent"
+    deadline = time.monotonic() + 120
+    while (found := page.evaluate(read)) is None:
+        assert time.monotonic() < deadline, page.evaluate("document.querySelector('main').innerText")
+        time.sleep(0.1)
+    return found
+
+
+def tab_to(page, name, key="Tab"):
+    """Fails where the keyboard cannot reach a control soon, or where that does not show that it has the focus."""
+    focused = "(it => it.ariaLabel ?? (it.labels?.[0] ?? it).textContent)(document.activeElement)"
+    text(page, "h1")
     for _ in range(16):
-        if target.evaluate("element => element === document.activeElement"):
-            assert target.evaluate("element => getComputedStyle(element).outlineStyle") != "none"
+        if page.evaluate(focused) == name:
+            assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") != "none"
             return
         page.keyboard.press(key)
-    pytest.fail(f"{key} does not reach {target}")
+    pytest.fail(f"{key} does not reach {name}")
 
 
-def retype(page, label, text):
-    tab_to(page, box(page, label))
-    page.keyboard.press("Control+a")
-    page.keyboard.type(text)
+def use(page, name, key="Enter", by="Tab"):
+    tab_to(page, name, by)
+    page.keyboard.press(key)
 
 
-def test_a_visit(visit, expect, proxy):
-    unemulated = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+def retype(page, name, typed):
+    use(page, name, "Control+a")
+    page.keyboard.type(typed)
+
+
+def test_a_visit(open_tab, proxy):
     with proxy() as url:
-        page = visit("", url, **unemulated)  # Firefox ESR cannot emulate those
-        tab_to(page, page.get_by_role("searchbox"))
-        page.keyboard.type("nn.HuberLoss")
-        settle(page)
+        page = open_tab(url)
+        retype(page, "Search the losses", "nn.HuberLoss")
+        assert "match" in text(page, "#found")
         for key in ("ArrowDown", "Enter"):
             page.keyboard.press(key)
-        expect(page.locator("h1")).to_have_text("huber_loss")
-        expect(page.locator("main")).to_be_focused()
-        expect(page.locator("math").first).to_contain_text("otherwise")
+        assert text(page, "main:focus h1.name") == "huber_loss"
+        assert "otherwise" in text(page, "math")
 
-        tab_to(page, page.get_by_role("link", name="Plot", exact=True))
-        page.keyboard.press("Enter")
-        tab_to(page, page.get_by_label("delta slider"))
-        page.keyboard.press("End")
-        tab_to(page, page.get_by_role("button", name="Add"))
-        page.keyboard.press("Enter")
-        expect(page.locator(".curve")).to_have_count(2)
-        assert points(page)[4] == [8, 4] * 2
-        expect(page.get_by_role("img", name="Loss against the error")).to_be_visible()
+        use(page, "Plot")
+        text(page, ".chart canvas")
+        use(page, "delta slider", "End")
+        use(page, "Add")
+        assert "keras.Huber" in text(page, ".curve + .curve")
+        assert text(page, ".numbers tbody tr:last-child") == "4" + "84" * 2  # the error, then losses and gradients
 
-        tab_to(page, page.get_by_role("link", name="Why is mine different?"), "Shift+Tab")
-        page.keyboard.press("Enter")
+        use(page, "Why is mine different?", by="Shift+Tab")
+        text(page, ".own")
         retype(page, "input", "0.31 4.27")
         retype(page, "target", "0 0")
         retype(page, "Your loss", "loss: 3.81805")
-        assert "sum-for-mean" in verdict(page)
+        assert "sum-for-mean" in text(page, ".cause")
 
     retype(page, "Your loss", "1.909025")
-    expect(page.locator(".result")).to_contain_text("the server does not answer")
+    assert "the server does not answer" in text(page, ".result")
     with proxy():
-        tab_to(page, page.get_by_role("button", name="Try again"))
-        page.keyboard.press("Enter")
-        assert "Yours agrees" in verdict(page)
+        use(page, "Try again")
+        assert "Yours agrees" in text(page, ".verdict")
         page.reload()
-        expect(box(page, "input")).to_have_value("0.31 4.27")
-        assert "Yours agrees" in verdict(page)
-        tab_to(page, page.get_by_role("link", name="Try", exact=True))
-        page.keyboard.press("Enter")
-        expect(page.locator("pre").first).to_contain_text(f"curl '{url}/v1/losses/huber_loss'")
+        assert "Yours agrees" in text(page, ".verdict")
+        assert page.evaluate("document.querySelector('textarea').value") == "0.31 4.27"
+        use(page, "Try")
+        assert f"curl '{url}/v1/losses/huber_loss'" in text(page, "pre")

@@ -70,12 +70,12 @@ function slider(name, box, schema) {
   const bounds = alternatives(schema).find((each) => each.type === "number");
   const value = Number(box.value);
   if (!bounds || !box.value || !Number.isFinite(value) || (value && Math.abs(value) < 1e-3)) return null;
-  const low = bounds.minimum ?? bounds.exclusiveMinimum ?? Math.min(0, 2 * value);
-  const high = bounds.maximum ?? bounds.exclusiveMaximum ?? (Math.abs(value) < 1 ? 1 : Math.max(5, 2 * value));
+  const low = bounds.exclusiveMinimum ?? bounds.minimum ?? Math.min(0, 2 * value);
+  const high = bounds.exclusiveMaximum ?? bounds.maximum ?? (Math.abs(value) < 1 ? 1 : Math.max(5, 2 * value));
   const step = Number(((high - low) / SLIDER_STEPS).toPrecision(12));
   // A number with no stated bound is often a divisor, so it stops short of 0 unless it starts there.
   const [min, max] = [
-    "minimum" in bounds || low === value ? low : low + step,
+    !("exclusiveMinimum" in bounds) && ("minimum" in bounds || low === value) ? low : low + step,
     "exclusiveMaximum" in bounds ? high - step : high,
   ].map((end) => Number(end.toPrecision(12)));
   const range = h("input", { type: "range", min, max, step, value, "aria-label": `${name} slider` });
