@@ -73,11 +73,11 @@ def _candidate(candidate: object, tensors: dict[str, Any]) -> Document:
 
 def _check_pandas_labels(tensors: Mapping[str, Any]) -> None:
     """Tensors pair by position and pandas pairs by label, so where the two disagree either might be meant."""
-    if (pandas := sys.modules.get("pandas")) is None:
+    # Another thread may be in the middle of importing pandas, and then no tensor is one of its objects.
+    kinds: Any = tuple(getattr(sys.modules.get("pandas"), name, None) for name in ("Series", "DataFrame"))
+    if None in kinds:
         return
-    labelled = [
-        (path, each.axes) for path, each in tensors.items() if isinstance(each, pandas.Series | pandas.DataFrame)
-    ]
+    labelled = [(path, each.axes) for path, each in tensors.items() if isinstance(each, kinds)]
     for (one, axes), (other, other_axes) in combinations(labelled, 2):
         pairs = list(zip(axes, other_axes, strict=False))
         if len(axes) != len(other_axes) and not axes[0].equals(other_axes[0]):

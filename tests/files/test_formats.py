@@ -120,6 +120,7 @@ def test_two_files_with_their_columns_in_different_orders():
         ("Subtotal,7,3\nc,1,1\nd,1,2\nSubtotal,2,3\nTotal,9,6", [3, 6, 7]),
         ("average,3.5,1.5\nc,1,1", []),
         ("c,1,1\nAverage,2.67,1.33", [4]),
+        pytest.param("all,1,1\n" * 300 + "All,307,303", [303], id="a word that is also data"),
     ],
 )
 def test_a_row_of_totals_has_their_label_and_their_numbers(tmp_path, last, totals):

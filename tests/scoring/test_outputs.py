@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pyarrow.parquet
@@ -41,6 +42,13 @@ def test_every_row_is_written_in_order(score, save, name):
         ("b.npz", 1, math.inf, 1),
     ]
     assert {path.name for path in Path().iterdir()} == {"a.npz", "b.npz", name}
+
+
+def test_pandas_half_imported_by_another_thread(score, save, monkeypatch):
+    """Arrow imports it to write one file's rows while the next file is scored."""
+    save("a.npz", input=[3], target=[0])
+    monkeypatch.setitem(sys.modules, "pandas", types.ModuleType("pandas"))
+    assert score("mse_loss a.npz")["loss"] == 9
 
 
 def test_a_spreadsheet_runs_no_group(score, save):

@@ -6,11 +6,10 @@ from pathlib import Path
 import duckdb
 
 
-def connect(spill_to: Path | None = None) -> duckdb.DuckDBPyConnection:
-    """With a folder to spill to, its memory is bounded. Files are read side by side, so each gets one thread."""
+def connect() -> duckdb.DuckDBPyConnection:
+    """Files are read side by side, so each gets one thread."""
     off = ("autoinstall_known_extensions", "autoload_known_extensions", "allow_community_extensions")
-    bounded = {"temp_directory": str(spill_to), "memory_limit": "128MiB"} if spill_to else {"temp_directory": ""}
-    database = duckdb.connect(config={**dict.fromkeys(off, False), "threads": 1, **bounded})
+    database = duckdb.connect(config={**dict.fromkeys(off, False), "threads": 1, "temp_directory": ""})
     database.execute(
         "SET enable_progress_bar = false; SET disable_parquet_prefetching = true;"
         "SET enable_external_file_cache = false; SET lock_configuration = true"

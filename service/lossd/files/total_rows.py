@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from lossd.files.arrow import matches, plain
+from lossd.files.arrow import matches, may_contain, plain
 from lossd.files.blocks import ArrowArray
 from lossd_client.wire.dtypes import Array
 
 _SUMS = "(sub ?|grand )?totals?|sum(me|a)?|gesamt(summe|ergebnis)?|zwischensumme|somme|totale|all|overall"
 _MEANS = "average|avg|mean|mittelwert|durchschnitt|moyenne"
+_LETTERS = b"amuAMU"  # each of those words has one, so a column of numbers need not be searched
 _LABEL = r"(?i)^[\s*_]*(.{{0,40}} )?({})\b[^\n]{{0,40}}$"
-_MOST_CANDIDATES = 1000  # in a batch; a word that labels more rows than this is data
+_MOST_FALSE_ALARMS = 100  # after these the words are taken for data, but at the end of the file
 
 
 class TotalRows:
@@ -23,28 +24,41 @@ class TotalRows:
         self._section = self._whole  # the same since the last row of totals
         self._first: Array | None = None  # the file's first row, if it is labelled as a sum
         self._has_begun = False
+        self._false_alarms = 0
 
     def find(self, labels: Sequence[ArrowArray], numbers: Array, *, is_last: bool) -> list[int]:
         """The rows that sum up those above them. `numbers` is by column and row, with NaN for an unreadable cell."""
-        texts = pa.concat_arrays([plain(column) for column in labels])
-        labelled = matches(texts, _LABEL.format(f"{_SUMS}|{_MEANS}")).reshape(len(labels), -1).any(axis=0)
+        texts = [column for column in map(plain, labels) if may_contain(column, _LETTERS)]
+
+        def says(words: str) -> Array:
+            if not texts:
+                return np.zeros(numbers.shape[1], np.bool_)
+            found = matches(pa.concat_arrays(texts), _LABEL.format(words))
+            return np.asarray(found.reshape(len(texts), -1).any(axis=0))
+
+        labelled = says(f"{_SUMS}|{_MEANS}")
         candidates: list[int] = []
         if labelled.any():
             bad = np.isnan(numbers).any(axis=0)
-            sums = matches(texts, _LABEL.format(_SUMS)).reshape(len(labels), -1).any(axis=0)
+            sums = says(_SUMS)
             at_end = np.logical_and.accumulate((labelled | bad)[::-1])[::-1] & is_last
-            candidates = np.flatnonzero((sums | (labelled & at_end)) & ~bad)[-_MOST_CANDIDATES:].tolist()
+            at_end[:-_MOST_FALSE_ALARMS] = False
+            candidates = np.flatnonzero((sums | (labelled & at_end)) & ~bad).tolist()
             if sums[0] and not self._has_begun:
                 self._first = numbers[:, 0].copy()
         self._has_begun = True
         found, start = [], 0
         for row in candidates:
+            if self._false_alarms > _MOST_FALSE_ALARMS and not at_end[row]:
+                continue
             self._add(numbers[:, start:row])
             start, own = row, numbers[:, row]
             least = 1 if at_end[row] else 2  # a row may well repeat the one above it
             if any(_summarises(own, above, least, means=at_end[row]) for above in (self._whole, self._section)):
                 found.append(row)
                 self._section, start = np.zeros((2, 1)), row + 1
+            else:
+                self._false_alarms += 1
         self._add(numbers[:, start:])
         return found
 

@@ -1,43 +1,64 @@
-"""Matching the rows of several files by a key, in bounded memory.
+"""Matching the rows of several files by a key, in bounded memory: a partitioned hash join.
 
-The rows wait on disk while DuckDB matches their keys. Those of the other files are then dealt into runs of the first
-file's order, each small enough to be sorted in memory.
+Rows are dealt into files by a hash of their key, so that each file can be matched in memory. They are then dealt again,
+by their place in the first source, into runs that can be sorted in memory. DuckDB's own join, which also spills, runs
+out of a limit of 128 MiB at eight million keys.
 """
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import duckdb
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
-from lossd.files import cells, sql
-from lossd.files.arrow import from_numpy, from_strings, to_numpy
+from lossd.files import cells
+from lossd.files.arrow import from_strings, to_numpy
 from lossd.files.blocks import ArrowArray
 from lossd.scoring.rows import Rows, concatenate
 from lossd.scoring.shards import Source
-from lossd_client.errors import InvalidError, StorageError, clip
+from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.dtypes import Array
+from lossd_client.wire.tensors import values
 
 _RUN_BYTES = 16 << 20
+_KEY, _PLACE = "--join", "--place"  # a text and a tensor that the rows carry meanwhile; no input has such a name
 _BETWEEN_PARTS = "\x1f"
-_KEYS = pa.schema({"key": pa.string(), "place": pa.int64(), "origin": pa.int64()})
+_HASHES = np.random.default_rng(0).integers(0, 1 << 32, (32, 256), np.uint32)  # by a byte's position and value
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Saved:
+    """A source's rows, on disk."""
+
     source: Source
-    key: str  # its columns, for messages
-    rows: Path
-    keys: str  # a relation of `_KEYS`
-    count: int
+    key: Sequence[str]
+    path: Path
+    count: int = 0
+
+    def write(self, stream: Iterable[Rows]) -> None:
+        with self.path.open("wb") as file:
+            for rows in stream:
+                texts = dict(rows.texts)
+                parts = [cells.keys(texts.pop(name)) for name in self.key]
+                for part in parts:
+                    if not (lengths := to_numpy(pc.binary_length(part))).all():
+                        raise self.refuse(rows, int(lengths.argmin()), "the key is empty")
+                texts[_KEY] = pc.binary_join_element_wise(*parts, from_strings([_BETWEEN_PARTS])[0])
+                places = np.arange(self.count, self.count + len(rows))
+                pickle.dump(replace(rows, tensors={**rows.tensors, _PLACE: places}, texts=texts), file)
+                self.count += len(rows)
+
+    def locate(self, rows: Rows, place: int) -> str:
+        [origins] = rows.origins.values()
+        return "{}, row {}".format(*self.source.locate(origins[place]))
+
+    def refuse(self, rows: Rows, place: int, problem: str) -> InvalidError:
+        columns = ",".join(str(self.source.columns[name].spec) for name in self.key)
+        return InvalidError(f"{self.locate(rows, place)}, column {clip(columns)}: {problem}", code="key")
 
 
 @contextmanager
@@ -45,104 +66,90 @@ def in_one_order(
     sources: Sequence[Source], streams: Sequence[Iterator[Rows]], key: Sequence[str]
 ) -> Iterator[list[Iterator[Rows]]]:
     """The streams again, each in the order of the first. `key` names the texts that match their rows."""
-    with TemporaryDirectory(prefix="lossd-") as name:
-        folder = Path(name)
-        first, *others = (
-            _save(source, stream, key, folder / str(place))
-            for place, (source, stream) in enumerate(zip(sources, streams, strict=True))
-        )
-        try:
-            with sql.connect(spill_to=folder / "spilt") as database:
-                for saved in (first, *others):
-                    _check_keys(database, saved)
-                runs = [_deal(database, other, first) for other in others]
-        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise StorageError(f"--join ran out of room in {folder.parent}: {clip(error, 200)}") from None
-        yield [_load(first.rows), *(map(_sorted, each) for each in runs)]
+    with TemporaryDirectory(prefix="lossd-") as folder:
+        saved = [_Saved(source, key, Path(folder, str(place))) for place, source in enumerate(sources)]
+        for each, stream in zip(saved, streams, strict=True):
+            each.write(stream)
+        first, *others = saved
+        ordered = [_load(first.path), *(map(_sorted, _runs(other, first)) for other in others)]
+        yield [map(_without_key, stream) for stream in ordered]
 
 
-def _save(source: Source, stream: Iterator[Rows], key: Sequence[str], path: Path) -> _Saved:
-    count, keys = 0, path.with_suffix(".parquet")
-    with path.open("wb") as file, pyarrow.parquet.ParquetWriter(keys, _KEYS, use_dictionary=False) as writer:
-        for rows in stream:
-            texts = dict(rows.texts)
-            [origins] = rows.origins.values()
-            joined = _joined([cells.keys(texts.pop(name)) for name in key])
-            columns = [joined, from_numpy(np.arange(count, count + len(rows))), from_numpy(origins)]
-            writer.write_batch(pa.record_batch(columns, schema=_KEYS))
-            pickle.dump(replace(rows, texts=texts), file)
-            count += len(rows)
-    named = ",".join(str(source.columns[name].spec) for name in key)
-    return _Saved(source, named, path, f"read_parquet({sql.file_name(keys)}, hive_partitioning = false)", count)
+def _runs(saved: _Saved, first: _Saved) -> list[Path]:
+    """Files that each hold the rows for consecutive places in the first source."""
+    run_rows = max(1, (saved.count or 1) * _RUN_BYTES // max(saved.path.stat().st_size, 1))
+    runs = [saved.path.with_suffix(f".run{run}") for run in range(-(-first.count // run_rows))]
+    _deal(_matched(saved, first), lambda rows: values(rows.tensors[_PLACE]) // run_rows, runs)
+    return runs
 
 
-def _joined(parts: Sequence[ArrowArray]) -> ArrowArray:
-    """One text for each row, which is null if a part of it is blank."""
-    if len(parts) == 1:
-        return parts[0]
-    blank, separator = from_strings(["", _BETWEEN_PARTS])
-    filled = (pc.if_else(pc.equal(part, blank), pa.nulls(len(part), pa.string()), part) for part in parts)
-    return pc.binary_join_element_wise(*filled, separator)
+def _matched(saved: _Saved, first: _Saved) -> Iterator[Rows]:
+    """The rows of `saved` in any order, each with the place of its key in `first`."""
+    count = 1 + (saved.path.stat().st_size + first.path.stat().st_size) // _RUN_BYTES
+    own, theirs = ([saved.path.with_suffix(f".{side}{n}") for n in range(count)] for side in ("own", "first"))
+    keys = (replace(rows, tensors={_PLACE: rows.tensors[_PLACE]}) for rows in _load(first.path))
+    for stream, buckets in ((_load(saved.path), own), (keys, theirs)):
+        _deal(stream, lambda rows: _hashes(rows.texts[_KEY]) % count, buckets)
+    saved.path.unlink()
+    for paths in zip(own, theirs, strict=True):
+        rows, wanted = map(_take_all, paths)
+        if rows and wanted and len(rows) == len(wanted):
+            found = pc.index_in(rows.texts[_KEY], wanted.texts[_KEY])
+            if not found.null_count and np.bincount(to_numpy(found), minlength=len(rows)).all():
+                yield replace(rows, tensors={**rows.tensors, _PLACE: values(wanted.tensors[_PLACE])[to_numpy(found)]})
+                continue
+        _refuse_unmatched(first, wanted, saved, rows)
+        _refuse_unmatched(saved, rows, first, wanted)
 
 
-def _load(path: Path) -> Iterator[Any]:
+def _refuse_unmatched(saved: _Saved, rows: Rows | None, other: _Saved, others: Rows | None) -> None:
+    known, seen = set(others.texts[_KEY].to_pylist() if others else ()), dict[str, int]()
+    for place, key in enumerate(rows.texts[_KEY].to_pylist() if rows else ()):
+        if rows and (seen.setdefault(key, place) != place or key not in known):
+            shown = ", ".join(repr(clip(part)) for part in key.split(_BETWEEN_PARTS))
+            repeated, missing = f"also that of {saved.locate(rows, seen[key])}", f"missing from {other.source.name}"
+            raise saved.refuse(rows, place, f"the key {shown} is {repeated if key in known else missing}")
+
+
+def _hashes(keys: ArrowArray) -> Array:
+    """Of texts that are not empty. Arrow hashes only for its own use."""
+    _, offsets, data = keys.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(keys) + 1, 4 * keys.offset)
+    positions = np.arange(ends[0], ends[-1], dtype=np.int32) - np.repeat(ends[:-1], np.diff(ends))
+    terms = _HASHES[positions % len(_HASHES), np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]]
+    return np.add.reduceat(terms, ends[:-1] - ends[0], dtype=np.uint32)
+
+
+def _deal(stream: Iterable[Rows], choose: Callable[[Rows], Array], paths: Sequence[Path]) -> None:
+    """Add each row to the file that is chosen for it."""
+    for rows in stream:
+        chosen = choose(rows).astype(np.min_scalar_type(len(paths)))  # numpy sorts small integers in linear time
+        order = np.argsort(chosen, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(chosen[order])) + 1):
+            with paths[chosen[places[0]]].open("ab") as file:
+                pickle.dump(rows[places], file)
+
+
+def _load(path: Path) -> Iterator[Rows]:
     """Only ever of a file that this run has written, in a private folder."""
     with path.open("rb") as file:
         while file.peek(1):
             yield pickle.load(file)
 
 
-def _check_keys(database: duckdb.DuckDBPyConnection, saved: _Saved) -> None:
-    if blank := database.sql(f"SELECT origin FROM {saved.keys} WHERE coalesce(key, '') = '' LIMIT 1").fetchall():
-        raise _refuse(saved, blank[0][0], "the key is empty")
-    repeats = (
-        f"SELECT key, min(origin), max(origin) FROM {saved.keys} GROUP BY key HAVING count() > 1 ORDER BY 2 LIMIT 1"
-    )
-    if repeated := database.sql(repeats).fetchall():
-        [(key, first, last)] = repeated
-        file, row = saved.source.locate(first)
-        raise _refuse(saved, last, f"the key {_shown(key)} is also that of {file}, row {row}")
-
-
-def _refuse_unmatched(database: duckdb.DuckDBPyConnection, saved: _Saved, other: _Saved) -> None:
-    query = f"SELECT a.key, a.origin FROM {saved.keys} a ANTI JOIN {other.keys} b ON a.key = b.key ORDER BY 2 LIMIT 1"
-    if unmatched := database.sql(query).fetchall():
-        [(key, origin)] = unmatched
-        raise _refuse(saved, origin, f"the key {_shown(key)} is missing from {other.source.name}")
-
-
-def _shown(key: str) -> str:
-    return ", ".join(repr(clip(part)) for part in key.split(_BETWEEN_PARTS))
-
-
-def _refuse(saved: _Saved, origin: int, problem: str) -> InvalidError:
-    file, row = saved.source.locate(origin)
-    return InvalidError(f"{file}, row {row}, column {clip(saved.key)}: {problem}", code="key")
-
-
-def _deal(database: duckdb.DuckDBPyConnection, saved: _Saved, first: _Saved) -> list[Path]:
-    """Write each row to the run that holds its place in the first source, and list the runs in order."""
-    places = saved.rows.with_suffix(".places")
-    query = f"SELECT b.place FROM {saved.keys} a JOIN {first.keys} b USING (key) ORDER BY a.place"
-    with places.open("wb") as file, database.sql(query).to_arrow_reader(1 << 16) as batches:
-        matched = sum(file.write(to_numpy(batch[0]).tobytes()) // 8 for batch in batches)
-    if matched < max(saved.count, first.count):
-        _refuse_unmatched(database, first, saved)
-        _refuse_unmatched(database, saved, first)
-    run_rows = max(1, saved.count * _RUN_BYTES // max(saved.rows.stat().st_size, 1))
-    runs = [saved.rows.with_suffix(f".{run}") for run in range(-(-saved.count // run_rows))]
-    with places.open("rb") as file:
-        for rows in _load(saved.rows):
-            own = np.frombuffer(file.read(8 * len(rows)), np.int64)
-            order = np.argsort(own)
-            for chosen in np.split(order, np.flatnonzero(np.diff(own[order] // run_rows)) + 1):
-                with runs[own[chosen[0]] // run_rows].open("ab") as run:
-                    pickle.dump((own[chosen], rows[chosen]), run)
-    saved.rows.unlink()
-    return runs
+def _take_all(path: Path) -> Rows | None:
+    if not path.exists():
+        return None
+    rows = concatenate(list(_load(path)))
+    path.unlink()
+    return rows
 
 
 def _sorted(run: Path) -> Rows:
-    places: Sequence[Array]
-    places, parts = zip(*_load(run), strict=True)
-    return concatenate(parts)[np.argsort(np.concatenate(places))]
+    rows = concatenate(list(_load(run)))
+    return rows[np.argsort(values(rows.tensors[_PLACE]))]
+
+
+def _without_key(rows: Rows) -> Rows:
+    tensors = {name: each for name, each in rows.tensors.items() if name != _PLACE}
+    return replace(rows, tensors=tensors, texts={name: each for name, each in rows.texts.items() if name != _KEY})

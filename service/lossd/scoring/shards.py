@@ -90,7 +90,7 @@ class Shard:
                 for place, source in enumerate(sources)
             ]
             if keyed:
-                from lossd.scoring.join import in_one_order  # DuckDB is slow to import
+                from lossd.scoring.join import in_one_order  # which imports this module
 
                 streams = opened.enter_context(in_one_order(sources, streams, list(keyed)))
             yield from self._line_up(streams)
