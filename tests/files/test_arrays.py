@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from lossd.files import Column, blocks, read_array, read_blocks
+from lossd.files import Column, blocks, read_argument, read_blocks
 from lossd_client import InvalidError, LossdError
 
 MATRIX = np.arange(30, dtype=np.float32).reshape(10, 3)
@@ -26,7 +26,7 @@ def streamed(path, column):
 @pytest.mark.parametrize("array", [MATRIX, np.asfortranarray(MATRIX), MATRIX.astype(">f8"), MATRIX.astype(np.uint32)])
 def test_every_layout_gives_the_same_numbers(tmp_path, name, array):
     SAVERS[name](tmp_path / name, array)
-    np.testing.assert_array_equal(read_array(str(tmp_path / name)), MATRIX)
+    np.testing.assert_array_equal(read_argument("x", str(tmp_path / name)), MATRIX)
     np.testing.assert_array_equal(streamed(tmp_path / name, Column()), MATRIX)
 
 
@@ -34,7 +34,7 @@ def test_safetensors_keep_their_type(tmp_path):
     save_file({"x": MATRIX.astype(np.float16), "y": np.ones(2)}, tmp_path / "a.safetensors")
     np.testing.assert_array_equal(streamed(tmp_path / "a.safetensors", Column("x")), MATRIX.astype("f2"), strict=True)
     with pytest.raises(InvalidError, match="holds 2 arrays, so name one"):
-        read_array(str(tmp_path / "a.safetensors"))
+        read_argument("x", str(tmp_path / "a.safetensors"))
 
 
 def test_fields_of_records_are_columns(tmp_path):
@@ -51,7 +51,7 @@ def test_text_is_tidied(tmp_path):
 
 def test_a_scalar_is_a_tensor_but_has_no_rows(tmp_path):
     np.save(tmp_path / "a.npy", np.float32(2))
-    assert read_array(str(tmp_path / "a.npy")).shape == ()
+    assert read_argument("x", str(tmp_path / "a.npy")).shape == ()
     with pytest.raises(InvalidError, match="one entry for each row"):
         streamed(tmp_path / "a.npy", Column())
 
@@ -66,7 +66,7 @@ def test_nan_names_its_row(tmp_path):
 def test_objects_are_never_unpickled(tmp_path, name):
     SAVERS[name](tmp_path / name, np.array([{}, None]))
     with pytest.raises(LossdError, match="never unpickled"):
-        read_array(str(tmp_path / name))
+        read_argument("x", str(tmp_path / name))
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -80,4 +80,4 @@ def test_a_file_cut_short(tmp_path, name):
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     np.savez(tmp_path / "a.npz", x=MATRIX)
-    np.testing.assert_array_equal(read_array("~/a.npz:x"), MATRIX)
+    np.testing.assert_array_equal(read_argument("x", "~/a.npz:x"), MATRIX)

@@ -12,7 +12,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from lossd.files import Column, read_arguments, read_array, read_blocks
+from lossd.files import Column, read_argument, read_arguments, read_blocks
 from lossd_client import InvalidError, LossdError
 from lossd_client.wire.tensors import values
 
@@ -30,7 +30,7 @@ def write(name, text):
 
 
 def read(spec):
-    return values(read_array(spec)).tolist()
+    return values(read_argument("x", spec)).tolist()
 
 
 SPACED = {

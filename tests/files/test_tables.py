@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from lossd.files import Column, cells, read_array, read_blocks
+from lossd.files import Column, cells, read_argument, read_blocks
 from lossd_client import InvalidError
 from lossd_client.wire.tensors import values
 
@@ -29,7 +29,7 @@ def save(tmp_path):
 
 
 def read(spec):
-    return values(read_array(str(spec))).tolist()
+    return values(read_argument("x", str(spec))).tolist()
 
 
 def streamed(path, column, **options):

@@ -3,7 +3,7 @@
 from lossd.files.blocks import Block, read_ahead, take
 from lossd.files.columns import Column, tidy
 from lossd.files.paths import STANDARD_INPUT, files_in, is_file_spec, split_spec
-from lossd.files.reading import read_argument, read_arguments, read_array, read_blocks
+from lossd.files.reading import read_argument, read_arguments, read_blocks
 
 __all__ = [
     "STANDARD_INPUT",
@@ -14,7 +14,6 @@ __all__ = [
     "read_ahead",
     "read_argument",
     "read_arguments",
-    "read_array",
     "read_blocks",
     "split_spec",
     "take",

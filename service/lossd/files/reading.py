@@ -16,13 +16,8 @@ from lossd_client.wire import json_form
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, read_tensor, values
 
 
-def read_array(spec: str) -> WireTensor:
-    """One whole tensor from `PATH`, `PATH:COLUMN[,COLUMN...]` or `PATH:KEY`. That from text is untyped."""
-    return _read_whole(spec)[0]
-
-
 def read_argument(name: str, source: str) -> WireTensor:
-    """The tensor in a command's `NAME=SOURCE`, which is a file as for `read_array`, or JSON."""
+    """The tensor in a command's `NAME=SOURCE`: JSON, `PATH` or `PATH:COLUMNS`. That from text is untyped."""
     return _read_argument(name, source)[0]
 
 
