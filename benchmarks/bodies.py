@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -60,6 +61,14 @@ def wait_for_answer(server: Running, *, settle: bool = False) -> None:
                 raise
             time.sleep(0.1)
     time.sleep(3 if settle else 0)
+
+
+def compile_kernels(ask: Callable[[], object]) -> None:
+    """Each of lossd's workers compiles in the background once it has seen enough of a call, on any connection."""
+    for _ in range(2):
+        for _ in range(4):
+            ask()
+        time.sleep(1.5)
 
 
 def _json(path: str, document: dict[str, Any]) -> Request:

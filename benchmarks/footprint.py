@@ -1,13 +1,15 @@
 """Memory on W3 and W4, growth with W2's rows, W1 beside W4, and what the catalogue's size costs.
 
-python -m benchmarks.footprint
+python -m benchmarks.footprint [memory] [after_a_pause] [growth] [small_beside_large] [catalogue]
 """
 
 import json
 import statistics
+import sys
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import bodies, load
 from benchmarks.peers.computation import inputs
@@ -19,7 +21,10 @@ FEW_LOSSES = replace(ONE_WORKER, command=LOSSD.command.replace("-m lossd", "-m b
 
 
 def weigh(server: Running, request: load.Request) -> tuple[float, float, float]:
-    """The median milliseconds, and megabytes over idle at the peak and five seconds later."""
+    """The median milliseconds, and megabytes over a warm idle server's at the peak and five seconds later."""
+    if server.target.kind == "lossd":
+        bodies.compile_kernels(lambda: load.post(server.port, request))
+        time.sleep(4)
     idle = server.megabytes()
     server.reset_peak()
     seconds, _ = load.post(server.port, request, 9)
@@ -47,6 +52,7 @@ def after_a_pause() -> None:
         bodies.wait_for_answer(server)
         for workload in ("W2", "W3"):
             pairs = []
+            bodies.compile_kernels(partial(load.post, server.port, bodies.request("lossd", workload)))
             for _ in range(4):
                 time.sleep(4)
                 pairs.append(load.post(server.port, bodies.request("lossd", workload), 2)[0])
@@ -71,6 +77,8 @@ def small_beside_large() -> None:
     for name, target in {"lossd": LOSSD, "lossd, 1 worker": ONE_WORKER, "FastAPI": FASTAPI}.items():
         with running(target) as server:
             bodies.wait_for_answer(server, settle=True)
+            for workload, times in ("W1", 100), ("W4", 1):
+                bodies.compile_kernels(partial(load.post, server.port, bodies.request(target.kind, workload), times))
             alone, beside = (_small_p99(server, large) for large in (False, True))
         print(f"W1 p99 {name:16} {alone:.2f} ms alone, {beside:.2f} ms while W4 runs")
 
@@ -108,9 +116,12 @@ def catalogue() -> None:
         "Start-up", interleaved({"lossd": lambda: start_up(ONE_WORKER), "few losses": lambda: start_up(FEW_LOSSES)}, 3)
     )
     with running(ONE_WORKER) as whole, running(FEW_LOSSES) as few:
+        for server in whole, few:
+            bodies.compile_kernels(partial(small, server))
         report("W1", interleaved({"lossd": lambda: small(whole), "few losses": lambda: small(few)}, 15))
 
 
 if __name__ == "__main__":
     for measure in (memory, after_a_pause, growth, small_beside_large, catalogue):
-        measure()
+        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            measure()

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import bodies, load
 from benchmarks.peers.computation import check, compute, inputs, small_network
-from benchmarks.rounds import Probe, interleaved, report
+from benchmarks.rounds import Probe, interleaved, report, speed_up
 from benchmarks.targets import FASTAPI, FLOORS, LOSSD, PEERS, ROOT, Running, running
 from lossd_client import Client
 
@@ -110,8 +110,12 @@ def main() -> None:
                 probes = {
                     name: probe for name, server in servers.items() if (probe := probe_for(server, column, clients))
                 }
+                bodies.compile_kernels(probes["lossd"])
                 results[column] = interleaved(probes, options.rounds)
             report(column, results[column])
+            rivals = [name for name in results[column] if name != "lossd" and name not in FLOORS]
+            lead, best = min((speed_up(column, results[column], name), name) for name in rivals)
+            print(f"  lossd is {lead:.2f}x as fast as the best of the other servers, {best}")
     if options.save:
         options.save.write_text(json.dumps(results, indent=2) + "\n")
 

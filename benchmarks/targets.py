@@ -68,6 +68,7 @@ class Running:
     port: int
     pid: int
     variables: dict[str, str]
+    log: Path
 
     def megabytes(self, key: str = "VmRSS") -> float:
         return sum(megabytes(pid, key) for pid in _family(self.pid))
@@ -100,7 +101,7 @@ def running(target: Target) -> Iterator[Running]:
                 if process.poll() is not None:
                     raise RuntimeError(f"{target.kind} did not start:\n{log.read_text()}")
                 time.sleep(0.02)
-            yield Running(target, port, process.pid, variables)
+            yield Running(target, port, process.pid, variables, log)
         finally:
             _stop(process)
 

@@ -48,6 +48,16 @@ def running(command, log, ready_url):
         process.wait()
 
 
+def nginx(config, folder, ready_url):
+    """`config` goes in the `http` block."""
+    scratch = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}\n"
+        f"http {{ access_log off; {scratch}\n{config}}}"
+    )
+    return running([program("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"], folder / "nginx.log", ready_url)
+
+
 def _answers(url):
     try:
         return httpx.get(url, trust_env=False).is_success

@@ -137,6 +137,10 @@ def share_of_time_used() -> float:
     return 0 if deadline is None else (time.monotonic() - deadline.started) / deadline.seconds
 
 
+def has_deadline() -> bool:
+    return _deadline.get() is not None
+
+
 def checkpoint() -> None:
     """Stop a job that is out of time or that nobody waits for. Long loops call this between steps."""
     deadline = _deadline.get()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.programs import BUCKET, free_ports, program, running, seaweedfs, use_only
+from tests.programs import BUCKET, free_ports, nginx, seaweedfs, use_only
 from tests.servers import serving
 
 pytestmark = pytest.mark.extended
@@ -28,17 +28,11 @@ def client(port):
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
 
 
-def nginx(ports, folder):
+def balancer(ports, folder):
     config = NGINX_CONFIG.read_text()
     for shipped, port in zip((8000, 8001, 8002), ports, strict=True):
         config = config.replace(f":{shipped};", f":{port};")
-    scratch = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}\n"
-        f"http {{ access_log off; {scratch}\n{config}}}"
-    )
-    command = [program("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]
-    return running(command, folder / "nginx.log", f"http://127.0.0.1:{ports[0]}/readyz")
+    return nginx(config, folder, f"http://127.0.0.1:{ports[0]}/readyz")
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +43,7 @@ def cluster(tmp_path_factory):
         use_only(stack.enter_context(pytest.MonkeyPatch.context()), s3)
         servers = [stack.enter_context(serving(folder, store=f"s3://{BUCKET}/replicas")) for _ in range(2)]
         ports = [*free_ports(1), *(server.port for server in servers)]
-        stack.enter_context(nginx(ports, folder))
+        stack.enter_context(balancer(ports, folder))
         front, *replicas = (stack.enter_context(client(port)) for port in ports)
         yield SimpleNamespace(front=front, replicas=replicas, processes=[server.process for server in servers])
 

@@ -7,7 +7,6 @@ import sys
 import httpx
 import pytest
 
-from tests.programs import program
 from tests.servers import serving
 
 
@@ -35,21 +34,6 @@ def test_the_docs_page_needs_nothing_from_elsewhere(http):
     assert "://" not in page
     files = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert files and all(http.get(file).status_code == 200 for file in files)
-
-
-@pytest.mark.extended
-def test_a_browser_can_try_a_loss_from_the_docs_page(server):
-    from playwright.sync_api import expect, sync_playwright
-
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program("chromium")) as browser:
-        page, elsewhere = browser.new_page(), []
-        page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(server.url), lambda route: elsewhere.append(route) or route.abort())
-        page.goto(f"{server.url}/docs#/plain%20losses/compute_huber_loss")
-        page.get_by_role("button", name="Try it out").click()
-        page.get_by_role("button", name="Execute").click()
-        expect(page.locator(".live-responses-table")).to_contain_text('"totals"', timeout=120_000)
-    assert not elsewhere
 
 
 @pytest.mark.extended

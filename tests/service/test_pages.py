@@ -5,7 +5,7 @@ from tests.programs import program
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("page", "needs"), [("api", ["curl"]), ("open-inference", ["curl", "node"])])
+@pytest.mark.parametrize(("page", "needs"), [("api", ["curl"]), ("open-inference", ["curl"])])
 def test_the_calls_in_the_manual_work(page, needs, server, tmp_path, monkeypatch, capfd):
     for name in needs:
         program(name)

@@ -1,14 +1,17 @@
 """A declared loss on one block of rows: its terms, and their derivatives through autograd."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES, to_torch
 from lossd.engine.call import Call
+from lossd.limits import has_deadline
 from lossd.numerics.backward import gradients
 from lossd.numerics.calculus import NoSecondDerivativeError
+from lossd.numerics.checkpoints import checkpoint_each_operation
 from lossd.numerics.hessian import hessian_diagonal
 from lossd.spec import Content, Terms
 from lossd.spec.declaration import Loss
@@ -16,13 +19,14 @@ from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 
 ROW_TOTALS = ("row_sum", "row_weight")
+_LONG_BLOCK_WORK = 2e9  # a tenth of a second
 
 
 def forward(call: Call, arrays: dict[str, Array]) -> tuple[Terms, dict[str, Tensor]]:
     """The terms, and the tensors to differentiate them by."""
     inputs = _tensors(call, arrays)
     leaves = {name: inputs[name].requires_grad_() for name in call.grad}
-    with torch.set_grad_enabled(bool(leaves)):
+    with torch.set_grad_enabled(bool(leaves)), _checkpoints(call):
         return call.loss.terms(inputs, call.params), leaves
 
 
@@ -39,7 +43,8 @@ def hessian(call: Call, arrays: dict[str, Array], name: str, divisor: float, row
     inputs = _tensors(call, arrays)
 
     def outputs(leaf: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-        terms = call.loss.terms(inputs | {name: leaf}, call.params)
+        with _checkpoints(call):
+            terms = call.loss.terms(inputs | {name: leaf}, call.params)
         return seeds(call.loss, terms, divisor, _upstreams(call, terms, rows))
 
     logits = call.roles[name].content is Content.LOGITS
@@ -78,6 +83,11 @@ def seeds(
 def check_upstream_shapes(call: Call, outputs: Mapping[str, Array]) -> None:
     for name, upstream in call.grad_outputs.items():
         _check_shape(name, upstream, outputs[name].shape)
+
+
+def _checkpoints(call: Call) -> AbstractContextManager[None]:
+    work = call.cost.work * (call.block_rows / call.layout.rows if call.block_rows else 1)
+    return checkpoint_each_operation() if work > _LONG_BLOCK_WORK and has_deadline() else nullcontext()
 
 
 def _tensors(call: Call, arrays: dict[str, Array]) -> dict[str, Tensor]:
