@@ -78,6 +78,7 @@ def test_values_that_are_not_plain_numbers(paste):
     as_object = json.dumps({"dtype": "float64", "shape": [3], "data": special})
     for text in (repr(torch.tensor(special)), str(np.array(special)), json.dumps(spelt), as_object, "NaN\nInf\n-inf"):
         assert paste(text, axes=1)["values"] == spelt, text
+    assert paste("tensor(nan, device='cuda:0')", axes=0, name="loss")["values"] == "NaN"
     assert paste(repr(np.array([True, False])))["values"] == paste("TRUE\tFALSE", axes=1)["values"] == [True, False]
 
 
@@ -113,6 +114,8 @@ def test_a_line_of_cells_takes_the_axes_that_are_expected(paste, text, axes, ten
         "[12:00:01] step 40 | loss=3.000 | lr=1e-3",
         "100%|█| 5/5 [00:01<00:00, 4.2it/s, loss=3]",
         "Test loss: 3.0\n",
+        "loss=3.0 (3.4)",
+        "tensor(3., device='cuda:0', requires_grad=True)",
     ],
 )
 def test_one_number_as_a_log_has_it(paste, text):
@@ -137,6 +140,9 @@ def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
         ("train_loss: 0.5 - val_loss: 0.7", "“train_loss” and “val_loss”; keep one"),
         ("loss: 3,5", "one number or several"),
         ("loss: 1 2 3", "not a number"),
+        ("loss 1 2", "not a number"),
+        ("ce=0.25 (0.31)", "outside"),
+        ("tensor([nan, ..., nan], device='cuda:0')", "not printed"),
         ("loss: 12%", "not a number"),
         ("[1, 2", "never closed"),
         ("[1, 2]]", "never opened"),

@@ -2,31 +2,23 @@
 
 import { cited, isNumber, Unreadable } from "./numbers.js";
 
-const PAIR = /(?<![\w/-])([A-Za-z][\w/-]*)['"]?\s*[:=]\s*(?:tensor\()?['"]?([^\s,;|'"()[\]{}]+)(,\d)?/g;
-const TITLED = /^([A-Za-z][\w /-]*?)\s*[:=]?\s+([-+.\d][\d.e+-]*)$/i;
+const PAIR = /(?<![\w/-])([A-Za-z][\w/-]{0,60})['"]?\s*[:=]\s*(?:tensor\()?['"]?([^\s,;|'"()[\]{}]+)(,\d)?/g;
+const WORDS_THEN_NUMBER = /^([A-Za-z][\w /-]{0,60}) ([-+.\d][\d.e+-]*)$/i;
 
-/** The `word` that is labelled `name`, or the only labelled one, and its `label`. Undefined if the text has none. */
+/** The `word` that is labelled `name`, or the only number there is, with its `label`. Undefined if there is neither. */
 export function readLabelled(text, name) {
   if (text.includes("\n")) return undefined;
-  const pairs = [...text.matchAll(PAIR)].filter(([, , word]) => isNumber(word));
-  const tests = [(label) => label === name, (label) => label.includes(name), () => true];
-  const found = tests.map((test) => pairs.filter(([, label]) => test(label.toLowerCase()))).find((each) => each.length);
-  if (!found) {
-    const [, label, word] = TITLED.exec(text) ?? [];
-    return word && !isNumber(label.split(" ")[0]) && label.toLowerCase().includes(name) ? { label, word } : undefined;
+  const pairs = [...text.matchAll(PAIR), WORDS_THEN_NUMBER.exec(text)].filter((pair) => pair && isNumber(pair[2]));
+  const exact = pairs.filter(([, label]) => label.toLowerCase() === name);
+  const named = exact.length ? exact : pairs.filter(([, label]) => label.toLowerCase().split(/[\W_]/).includes(name));
+  if (named.length > 1) {
+    const [one, other] = named.map(([, label]) => cited(label));
+    throw new Unreadable(`this holds ${one} and ${other}; keep one`);
   }
-  if (found.length > 1) {
-    throw new Unreadable(
-      `this holds ${found
-        .map(([, label]) => cited(label))
-        .slice(0, 3)
-        .join(" and ")}; keep one`,
-    );
-  }
-  const [[whole, label, word, comma]] = found;
+  const found = named[0] ?? pairs.find(([whole]) => /[:=]/.test(whole) && !/[\d[(]/.test(text.replace(whole, "")));
+  if (!found) return undefined;
+  const [whole, label, word, comma] = found;
   if (comma) throw new Unreadable(`${cited(whole)} may be one number or several; write decimals with a point`);
-  const rest = text.slice(found[0].index + whole.length);
-  // Numbers after it make it the title of a row, and a label of another name says nothing in a longer line.
-  const alone = !/\d/.test(text.replace(whole, ""));
-  return alone || (label.toLowerCase().includes(name) && !/^[\s,;]+[-+.]?\d/.test(rest)) ? { label, word } : undefined;
+  const titlesARow = /^[\s,;]+[-+.]?\d/.test(text.slice(found.index + whole.length)) || / [\d-]/.test(label);
+  return titlesARow ? undefined : { label, word };
 }

@@ -6,7 +6,7 @@ import { cited, Unreadable } from "./numbers.js";
 const DTYPE = /dtype=['"]?(?:\w+\.)?(\w+)|\b(?:np|numpy)\.((?:b?float|u?int)\d+)\(/g;
 const WRAPPER = /\b(?:tensor|(?:device)?array|variable|(?:b?float|u?int)\d+)\(/gi;
 // shape=[2], place=Place(cpu), grad_fn=<AddBackward0>, device='cuda:0'
-const KEYWORD = /\b(?!numpy=|data=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/g;
+const KEYWORD = /(?<!^)\b(?!numpy=|data=)\w+=(?:\[[^\]]*\]|\w*\([^)]*\)|<[^>]*>|[^,)\s]*),?/g;
 // What stands before the tensor, such as `logits =`.
 const TITLE = /^(?:Parameter containing:|<tf\.Tensor:|Out ?\[\d+\]:|\w[\w ./-]*?[=:](?=\s*[\w.]*[[(]))/;
 const MOST_AXES = 32;
