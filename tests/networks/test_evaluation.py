@@ -241,7 +241,8 @@ def test_suspicious_and_non_finite_results_come_with_a_warning(networks):
     assert warning["code"] == "not_finite"
 
 
-def test_threads_share_weights_but_never_gradients(networks):
+def test_threads_share_weights_but_never_gradients(restart):
+    networks = restart()  # the stand-in for a GPU holds in one thread only
     networks.put("net", LINEAR).run()
 
     def gradient(row):

@@ -126,6 +126,19 @@ def test_labels_sent_where_positions_are_due_are_pointed_out(networks):
         warnings(1, 3)
 
 
+def test_probabilities_that_rounding_puts_outside_0_to_1_are_clipped_but_scores_are_not(networks):
+    text = """(float[N, 2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap <classlabels_int64s = [0, 1]> (x) }"""
+    networks.put_onnx("votes", model(text)).run()
+    request = {
+        "inputs": {"x": [[1 + 2**-23, -(2**-23)], [0.5, 0.5]]},
+        "targets": {"y_true": [0, 1]},
+        "loss": "log_loss",
+    }
+    assert networks.evaluate("votes", request).run()["outputs"]["loss"] == pytest.approx(np.log(2) / 2)
+    assert forward(networks, "votes", x=[[1 + 2**-23, -2]])["y"].tolist() == [[1 + 2**-23, -2]]
+
+
 def test_a_shape_that_is_costly_to_find_is_left_to_onnxruntime(networks, monkeypatch):
     monkeypatch.setattr(planner, "_LOOKAHEAD", Cost(memory=1, work=1))
     networks.put_onnx("boxes", model("(float[N] x) => (int64[1, K] y) { z = Relu(x)  y = NonZero(z) }")).run()

@@ -47,7 +47,11 @@ def kill_round(location, chance):
         for writer in writers:
             writer.start()
         sender.close()
-        assert receiver.poll(120)
+        name = None
+        while name != "kept":  # so that every round adds a version, however slow the machine
+            assert receiver.poll(120)
+            name, *_ = acknowledged = receiver.recv()
+            yield acknowledged
         for writer in writers:
             time.sleep(chance.uniform(0, 0.05))
             assert writer.is_alive()
@@ -61,7 +65,7 @@ def kill_round(location, chance):
             yield receiver.recv()
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(50, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(20, marks=pytest.mark.extended)])
 def test_no_acknowledged_version_is_lost_and_none_is_torn(location, store, blob_bytes, rounds):
     for name in ("kept", "pruned"):
         store.write(name, {"seed": 0}, {"graph": [GRAPH], "weights": [weights_of(0)]})

@@ -14,6 +14,7 @@ from lossd.devices import CPU, NUMPY_DTYPES, to_numpy, to_torch
 from lossd.engine.task import Task
 from lossd.limits import Cost
 from lossd.networks import onnx_runtime
+from lossd.networks.classifiers import clipped_probabilities
 from lossd.networks.execution import ExecutionPlan, RunResult, check_inputs
 from lossd.networks.graph import bytes_of, holds_floats, type_of
 from lossd.networks.operators import Spec
@@ -153,7 +154,9 @@ class Pass:
         model, inputs = network.onnx_model(outputs), {name: to_numpy(tensor) for name, tensor in self.inputs.items()}
 
         def run() -> Document:
-            tensors = {name: to_torch(array) for name, array in model.run(inputs, outputs, network.limits).items()}
+            arrays = model.run(inputs, outputs, network.limits)
+            arrays |= {name: clipped_probabilities(arrays[name]) for name in arrays.keys() & model.classes}
+            tensors = {name: to_torch(array) for name, array in arrays.items()}
             network.limits.admit(price({name: Spec.of(tensor) for name, tensor in tensors.items()}))
             return self._reply(finish(Trace(RunResult(tensors, {}), {})), CPU, "onnxruntime", [])
 

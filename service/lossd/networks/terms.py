@@ -16,7 +16,7 @@ from lossd.engine.catalogue import find
 from lossd.engine.compute import answer
 from lossd.engine.requests import params_model
 from lossd.limits import Cost, Limits
-from lossd.networks.class_labels import labels_for_positions, positions_are_due
+from lossd.networks.classifiers import labels_for_positions, positions_are_due
 from lossd.networks.loss_choice import LossChoice
 from lossd.networks.metrics import count_correct
 from lossd.networks.operators import Spec

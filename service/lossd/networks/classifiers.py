@@ -1,4 +1,4 @@
-"""A scikit-learn model has labels of its own, such as 1 to 3, while a loss takes the positions of classes."""
+"""Between a model that lists its classes, as those from scikit-learn and LightGBM do, and a loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,15 @@ import numpy as np
 from lossd.engine.call import Call
 from lossd.spec import Content, InputWarning
 from lossd_client.errors import clip
+from lossd_client.wire.dtypes import FLOATS, Array
+
+_SUM_ERROR = 1e-4  # of adding up some thousand trees' votes in float32
+
+
+def clipped_probabilities(scores: Array) -> Array:
+    """Rounding puts a unanimous forest's probabilities just outside 0 to 1, where a loss would refuse them."""
+    are_probabilities = scores.dtype in FLOATS and (np.abs(scores - 0.5) <= 0.5 + _SUM_ERROR).all()
+    return scores.clip(0, 1) if are_probabilities else scores
 
 
 def positions_are_due(classes: Sequence[Any]) -> str:
