@@ -28,10 +28,10 @@ def counting_blocks():
     blocks, run = Blocks(), running.run
 
     def counted(*arguments):
-        totals = run(*arguments)
-        blocks.declined += totals.count(None)
-        blocks.computed += len(totals) - totals.count(None)
-        return totals
+        if result := run(*arguments):
+            blocks.declined += result.sums.count(None)
+            blocks.computed += len(result.sums) - result.sums.count(None)
+        return result
 
     with patch.object(running, "run", counted):
         yield blocks

@@ -22,7 +22,8 @@ def check(name, inputs, params, precision, random, where=""):
     value, grads = truth(name, inputs, params, upstream, reply["grads"])
     where = f"{where}with {params}"
     assert output.shape == value.shape
-    assert_within_roundings(output, value, PRECISIONS[output.dtype.name], f"the value {where}")
+    for each in output, main_output(reply):
+        assert_within_roundings(each, value, PRECISIONS[output.dtype.name], f"the value {where}")
     of_row = precision.dtype is np.float64 and ORACLES[name].cancels
     for key, (least, most) in grads.items():
         got = reply["grads"][key]

@@ -40,11 +40,10 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
     """With `overwrite`, nobody else holds the inputs, and a gradient may take its input's memory."""
     run, blocks = _Run(call), call.blocks()
     kernel = LIBRARY.kernel_for(call)
-    if kernel and (weights := running.weights(kernel, call, blocks)) and 0 < abs(_add_up(weights)) < math.inf:
+    if kernel or call.block_rows:
         run.allocate_grads(overwrite and call.block_rows is not None)
-        blocks = run.add_compiled(kernel, weights, blocks)
-    elif call.block_rows:
-        run.allocate_grads(overwrite)
+    if kernel:
+        blocks = run.add_compiled(kernel, blocks)
     for name in call.unchecked if blocks else ():  # a kernel declines a block that has a value outside its domain
         check_domain(call.loss, call.roles[name], name, call.inputs[name])
     for rows in blocks:
@@ -57,9 +56,9 @@ class _Sums(NamedTuple):
     """Of one block's terms."""
 
     summands: float
-    shrunk_summands: float  # over `_HEADROOM`
     addends: float
     weights: float
+    shrunk_summands: float  # over `_HEADROOM`
 
 
 @dataclass(slots=True)
@@ -86,16 +85,19 @@ class _Run:
             reusable = overwrite and array.flags.carray and array.dtype == dtype and name not in self.call.unchecked
             self.grads[name] = array if reusable else allocate(array.shape, dtype)
 
-    def add_compiled(self, kernel: Kernel, weights: list[float], blocks: list[slice | None]) -> list[slice | None]:
+    def add_compiled(self, kernel: Kernel, blocks: list[slice | None]) -> list[slice | None]:
         """Returns the blocks that the kernel declined."""
-        self.reduction, self.coupled = kernel.reduction, kernel.coupled
-        self.outputs, self.expected_weight = running.allocate_outputs(kernel, self.call), _add_up(weights)
-        results = running.run(kernel, self.call, blocks, self.expected_weight, self.outputs, self.grads)
-        for rows, weight, totals in zip(blocks, weights, results, strict=True):
-            if totals:
-                self.sums.append(_Sums(totals[0], totals[0] / _HEADROOM, totals[1], weight))
-                self.divisors.append((rows, self.expected_weight))
-        return [rows for rows, totals in zip(blocks, results, strict=True) if not totals]
+        if not (result := running.run(kernel, self.call, blocks, self.grads)):
+            return blocks
+        self.reduction, self.coupled, declined = kernel.reduction, kernel.coupled, []
+        self.expected_weight, self.outputs, all_sums = result
+        for rows, sums in zip(blocks, all_sums, strict=True):
+            if sums:
+                self.sums.append(_Sums(*sums, sums[0] / _HEADROOM))
+                self.divisors.append((rows, result.weight))
+            else:
+                declined.append(rows)
+        return declined
 
     def add_by_autograd(self, rows: slice | None) -> None:
         call, self.used_autograd = self.call, True
@@ -121,7 +123,7 @@ class _Run:
         weight = sums.weights
         if self.reduction != "none":
             value = sums.addends if self.reduction == "sum" else self._finish_mean(sums, weight)
-            self.outputs = {main: np.array(value).astype(call.output_dtype, copy=False), **self.outputs}
+            self.outputs = {main: np.array(value, call.output_dtype), **self.outputs}
         # A kernel declines what is not finite, and a pass over a large output is worth sparing.
         if not self.warning and (self.used_autograd or self.reduction != "none") and not _finite(self.outputs[main]):
             dtype = self.outputs[main].dtype
@@ -194,7 +196,7 @@ def _sums_of(terms: Terms) -> _Sums:
     summands = terms.mean_summands.sum(dtype=torch.float64).item()
     shrunk = (terms.mean_summands / _HEADROOM).sum().item() if math.isinf(summands) else summands / _HEADROOM
     addends = summands if terms.addends is terms.mean_summands else terms.addends.sum(dtype=torch.float64).item()
-    return _Sums(summands, shrunk, addends, terms.total_weight().item())
+    return _Sums(summands, addends, terms.total_weight().item(), shrunk)
 
 
 def _add_up(parts: Sequence[float]) -> float:

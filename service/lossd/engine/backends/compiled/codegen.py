@@ -1,6 +1,6 @@
 """Writing nests of loops as a function in LLVM's language.
 
-The function takes the number of rows, its numeric arguments and its buffers. It returns 0, or 1 as soon as it declines
+The function takes the number of rows, its numeric arguments and numpy arrays. It returns 0, or 1 as soon as it declines
 the block.
 """
 
@@ -12,14 +12,13 @@ from lossd.engine.backends.compiled import shortcuts
 from lossd.engine.backends.compiled.accumulators import Maximum, Sum
 from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node, Type, axes_of, in_order
 from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Value, constant
-from lossd.engine.backends.compiled.loops import Loops
+from lossd.engine.backends.compiled.loops import CACHE_LINE, Loops
 from lossd.engine.backends.compiled.program import Guard, Store, Task, Total
 from lossd.engine.backends.compiled.schedule import Nest, Pass
 from lossd_client.wire.dtypes import DTYPES
 
 _SCALARS = {Type.BOOL: "i1", Type.INT: "i64", Type.FLOAT: "double"}
 _CONVERSIONS = {"i1i64": "zext", "i1double": "uitofp", "i64double": "sitofp", "doublei64": "fptosi"}
-_CACHE_LINE = 64
 # For integers and for floats.
 _INSTRUCTIONS = {
     "add": ("add", "fadd"),
@@ -41,10 +40,10 @@ class Function:
         self._skippable: dict[shortcuts.Branch, list[Node]] = {}
         for self._nest in nests:
             self._write_nest(totals)
-        buffers = "".join(f", ptr noalias %buffer{at}" for at in range(len(self.loops.buffers)))
+        arrays = "".join(f", ptr %array{at}" for at in range(len(self.loops.buffers)))
         self.declarations = self._code.declarations
         self.text = "\n".join([
-            f"define i32 @{name}(i64 %rows, ptr noalias %numbers{buffers}) #0 {{",
+            f"define i32 @{name}(i64 %rows, ptr noalias %numbers{arrays}) #0 {{",
             *self._code.entry,
             *self._code.lines,
             "ret i32 0\ndecline:\nret i32 1\n}",
@@ -190,7 +189,7 @@ class Function:
         code, loops, size = self._code, self.loops, DTYPES[buffer.element].itemsize
         address = loops.address(buffer, index, self._value)
         distance = loops.number(ahead * loops.width(frozenset(self._nest.outer[-1:])) * size, "i64")
-        for start in range(0, loops.width(axes_of(index)) * size, _CACHE_LINE):
+        for start in range(0, loops.width(axes_of(index)) * size, CACHE_LINE):
             line = code.let(f"getelementptr i8, {address}, {code.binary('add', distance, start)}", "ptr")
             code.call("prefetch.p0", None, line, *(constant(flag, "i32") for flag in (0, 2, 1)))  # data, into L2
 

@@ -18,7 +18,6 @@ from lossd_client.wire.dtypes import Array
 Totals: TypeAlias = tuple[float, float]
 
 _FEW_ROWS, _MANY_ROWS = 11, 10007
-_ALIGNMENT = 64
 
 
 def derive(signature: Signature, target: machine.Target) -> "Kernel":
@@ -82,7 +81,7 @@ class Function:
         ]
 
     def link(self, address: int) -> None:
-        types = (ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * len(self._buffers))
+        types = (ctypes.c_int64, ctypes.c_char_p, *[ctypes.py_object] * len(self._buffers))
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32, *types)(address)
         del self.code  # its graph is far larger than all the rest
 
@@ -94,21 +93,16 @@ class Function:
 
         The arrays must have the types that were traced, and those that are written must be contiguous.
         """
-        totals, alive, addresses = _TwoDoubles(), [], list[object]()
-        for key, array, scratch in self._buffers:
-            if key == TOTALS:
-                addresses.append(totals)
-            elif scratch:
-                alive.append(array := np.empty(8 * (scratch[0] + scratch[1] * rows) + _ALIGNMENT, np.uint8))
-                addresses.append((array.ctypes.data + _ALIGNMENT - 1) & -_ALIGNMENT)
+        totals, arguments = np.zeros(2), []
+        for key, constant, scratch in self._buffers:
+            if key:
+                arguments.append(totals if key is TOTALS else np.ascontiguousarray(arrays[key]))
             else:
-                alive.append(array := np.ascontiguousarray(arrays[key] if key else array))
-                addresses.append(array.ctypes.data)
-        declined = self._run(rows, self._numbers, *addresses)
-        return None if declined or not math.isfinite(totals[0] + totals[1]) else (totals[0], totals[1])
-
-
-_TwoDoubles = ctypes.c_double * 2
+                arguments.append(np.empty(scratch[0] + scratch[1] * rows) if scratch else constant)
+        if self._run(rows, self._numbers, *arguments):
+            return None
+        first, second = totals.tolist()
+        return (first, second) if math.isfinite(first + second) else None
 
 
 def _unlike_any_axis(signature: Signature, least: int) -> int:

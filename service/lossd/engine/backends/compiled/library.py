@@ -4,11 +4,13 @@ import logging
 import os
 import pickle
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from lossd.devices import CPU
 from lossd.engine.backends.compiled import machine
@@ -18,7 +20,7 @@ from lossd.engine.call import Call
 from lossd.engine.inputs import traceable_domains
 from lossd.numerics.primitives import is_substituting
 from lossd.spec.declaration import LOSSES, Loss
-from lossd_client.wire.dtypes import NAMES, Array
+from lossd_client.wire.dtypes import NAMES
 
 # Calls of one signature get a kernel once they have brought this many elements between them.
 LARGE = 1 << 18
@@ -26,6 +28,7 @@ _ELEMENTS_PER_CALL = LARGE // 64  # what a call on autograd costs, however small
 _MOST_SIGNATURES = 1024
 _MOST_WAITING = 32
 
+_Typed: TypeAlias = tuple[Key, np.dtype[Any], tuple[int, ...], bool]  # an array, then as in `ArrayType`
 _log = logging.getLogger(__name__)
 
 
@@ -54,10 +57,11 @@ class Library:
             params = pickle.dumps(call.params)
         except Exception:  # a plug-in's option may be of any type
             return None
-        key = (call.loss, params, *arrays.items(), call.grad, call.row_totals, call.dtype)
+        key = (call.loss, params, call.grad, call.row_totals, call.dtype, *arrays)
+        if (entry := self._entries.get(key)) and entry.kernel:
+            return entry.kernel
         with self._lock:
             entry = self._entries.get(key) or self._add(key)
-            self._entries.move_to_end(key)
             entry.elements += call.layout.elements + _ELEMENTS_PER_CALL
             if entry.begun or entry.elements < LARGE or self._waiting >= _MOST_WAITING:
                 return entry.kernel
@@ -77,13 +81,13 @@ class Library:
         self._thread().submit(lambda: None).result()
 
     def _start_afresh(self) -> None:
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: dict[Hashable, _Entry] = {}
         self._lock, self._waiting = threading.Lock(), 0
         self._thread = cache(lambda: ThreadPoolExecutor(1, "lossd-compiler"))
 
     def _add(self, key: Hashable) -> _Entry:
         if len(self._entries) >= _MOST_SIGNATURES:
-            self._entries.popitem(last=False)
+            del self._entries[next(iter(self._entries))]
         return self._entries.setdefault(key, _Entry())
 
     def _trace(self, signature: Signature) -> Kernel | None:
@@ -108,11 +112,6 @@ class Library:
                 self._thread().submit(work)
 
 
-def read_arrays(call: Call) -> dict[Key, Array]:
-    sections = (("inputs", call.inputs), ("grad_outputs", call.grad_outputs))
-    return {(section, name): array for section, arrays in sections for name, array in arrays.items()}
-
-
 def signature_of(call: Call) -> Signature | None:
     arrays = _array_types(call)
     return None if arrays is None else _signature(call, arrays)
@@ -126,22 +125,25 @@ def _load(entry: _Entry, make: Callable[[], Kernel | None]) -> Kernel | None:
     return entry.kernel
 
 
-def _array_types(call: Call) -> dict[Key, ArrayType] | None:
-    """None where no kernel would fit the arrays."""
+def _array_types(call: Call) -> list[_Typed] | None:
+    """None where no kernel would fit the arrays. Plain tuples, since every call pays for them."""
     rows, axes = call.layout.rows, call.layout.row_axes
-    split = rows > 1 and not call.coupling and not any(axes.values()) and axes.keys() >= set(call.grad)
-    types = {}
-    for (section, name), array in read_arrays(call).items():
-        has_rows = split and (name in axes if section == "inputs" else array.ndim > 0)
-        if has_rows and len(array) != rows:
-            return None
-        types[section, name] = ArrayType(NAMES[array.dtype], array.shape[has_rows:], has_rows)
-    return types if split or not (call.block_rows or (call.row_totals and rows != 1)) else None
+    split = rows > 1 and not call.coupling and not any(axes.values()) and axes.keys() >= {*call.grad}
+    if not split and (call.block_rows or (call.row_totals and rows != 1)):
+        return None
+    types = []
+    for section, arrays in ("inputs", call.inputs), ("grad_outputs", call.grad_outputs):
+        for name, array in arrays.items():
+            has_rows = split and (name in axes if section == "inputs" else array.ndim > 0)
+            if has_rows and len(array) != rows:
+                return None
+            types.append(((section, name), array.dtype, array.shape[has_rows:], has_rows))
+    return types
 
 
-def _signature(call: Call, arrays: dict[Key, ArrayType]) -> Signature:
-    elements = NAMES[call.dtype], NAMES[call.output_dtype]
-    domains = traceable_domains(call.inputs, call.roles)
+def _signature(call: Call, types: list[_Typed]) -> Signature:
+    arrays = {key: ArrayType(NAMES[dtype], shape, has_rows) for key, dtype, shape, has_rows in types}
+    elements, domains = (NAMES[call.dtype], NAMES[call.output_dtype]), traceable_domains(call.inputs, call.roles)
     return Signature(call.loss, call.params, arrays, call.layout.axes, domains, call.grad, call.row_totals, *elements)
 
 

@@ -12,6 +12,9 @@ from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node
 from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Value, constant
 from lossd.engine.backends.compiled.schedule import strides
 
+# Where a numpy array holds the address of its elements, by numpy's C interface. Python takes far longer to tell.
+_DATA_FIELD = object.__basicsize__
+CACHE_LINE = 64
 _LARGEST_WRITTEN_STRIDE = 4  # a box's; knowing it, the compiler can load several boxes at once
 
 
@@ -122,7 +125,7 @@ class Loops:
     def room_for(self, axes: tuple[Axis, ...]) -> Buffer:
         """To keep a value from one pass along these axes for the next."""
         buffer = Buffer("float64", ())
-        self.scratch[buffer] = math.prod(self._kept_sizes(axes)), 0
+        self.scratch[buffer] = math.prod(self._kept_sizes(axes)) + CACHE_LINE // 8, 0
         return buffer
 
     def kept_address(self, buffer: Buffer, axes: tuple[Axis, ...]) -> Value:
@@ -130,11 +133,18 @@ class Loops:
         for axis, next_size in zip(axes, sizes[1:], strict=True):
             step = constant(next_size, "i64") if axis is axes[-1] else self.number(next_size, "i64")
             offset = code.binary("mul", code.binary("add", offset, self._scope_of(axis).counter), step)
-        return code.let(f"getelementptr double, {self.pointer(buffer)}, {offset}", "ptr")
+        inside = code.let(f"getelementptr i8, {self.pointer(buffer)}, i64 {CACHE_LINE - 1}", "ptr")
+        aligned = code.call("ptrmask.p0.i64", inside, inside, constant(-CACHE_LINE, "i64"))
+        return code.let(f"getelementptr double, {aligned}, {offset}", "ptr")
 
     def pointer(self, buffer: Buffer) -> Value:
         if buffer not in self.buffers:
+            at = len(self.buffers)
             self.buffers.append(buffer)
+            self._code.entry += [
+                f"%field{at} = getelementptr i8, ptr %array{at}, i64 {_DATA_FIELD}",
+                f"%buffer{at} = load ptr, ptr %field{at}",
+            ]
         return Value(f"%buffer{self.buffers.index(buffer)}", "ptr")
 
     def number(self, number: float, scalar: str) -> Value:

@@ -1,17 +1,17 @@
 """A kernel on all the blocks of a call."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache
-from typing import TypeAlias
+from functools import cache, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from lossd.engine.backends.compiled.kernel import Kernel, Totals
-from lossd.engine.backends.compiled.library import read_arrays
 from lossd.engine.backends.compiled.program import DIVISOR, Key
 from lossd.engine.call import Call
 from lossd.limits import checkpoint
@@ -19,61 +19,66 @@ from lossd_client.wire.buffers import allocate
 from lossd_client.wire.dtypes import DTYPES, Array
 
 Block: TypeAlias = slice | None
+_Compute: TypeAlias = Callable[[Mapping[Key, Array], int], Totals | None]
 
 
-def weights(kernel: Kernel, call: Call, blocks: list[Block]) -> list[float] | None:
-    """Each block's part of what a mean divides by, unless the kernel declines to say."""
-    if (weigh := kernel.weigh) is None:
-        return [float(kernel.count * (_size(call, rows) if kernel.by_rows else 1)) for rows in blocks]
-    whole = read_arrays(call)
-    totals = _on_threads(lambda rows: weigh(_block(kernel, whole, rows), _size(call, rows)), blocks)
-    return None if None in totals else [each[0] for each in totals if each]
+class Result(NamedTuple):
+    weight: float  # of the whole call
+    outputs: dict[str, Array]
+    # For each block, the sums of `Terms.mean_summands`, `Terms.addends` and the weights. None where it was declined.
+    sums: list[tuple[float, float, float] | None]
 
 
-def allocate_outputs(kernel: Kernel, call: Call) -> dict[str, Array]:
-    rows = (call.layout.rows,) if kernel.by_rows else ()
-    return {name: allocate((*rows, *each.shape), DTYPES[each.element]) for name, each in kernel.outputs.items()}
-
-
-def run(
-    kernel: Kernel, call: Call, blocks: list[Block], weight: float, outputs: dict[str, Array], grads: dict[str, Array]
-) -> list[Totals | None]:
-    """Fills the outputs and gradients, and gives each block's sums of `Terms.mean_summands` and of `Terms.addends`.
-
-    A block that the kernel declines has None, and its inputs intact.
-    """
-    whole = read_arrays(call) | {("grads", name): grad for name, grad in grads.items()}
-    whole |= {("outputs", name): output for name, output in outputs.items()}
+def run(kernel: Kernel, call: Call, blocks: list[Block], grads: dict[str, Array]) -> Result | None:
+    """Fills in the gradients, and leaves a declined block's inputs intact. None declines the whole call."""
+    whole = {("inputs", name): array for name, array in call.inputs.items()}
+    for name, array in call.grad_outputs.items():
+        whole["grad_outputs", name] = array
+    rows = call.layout.rows
+    if kernel.weigh:
+        weights = [each[0] if each else math.nan for each in _on_blocks(kernel, kernel.weigh, whole, blocks, rows)]
+    else:
+        counts = [each.stop - each.start if each else rows if kernel.by_rows else 1 for each in blocks]
+        weights = [float(kernel.count * count) for count in counts]
+    if not 0 < abs(sum(weights)) < math.inf:
+        return None
+    weight, outputs, overwritten = math.fsum(weights), {}, []
     whole[DIVISOR] = np.array(weight)
-    overwritten = [("grads", name) for name, grad in grads.items() if grad is call.inputs[name]]
+    for name, each in kernel.outputs.items():
+        shape = (rows, *each.shape) if each.has_rows else each.shape
+        whole["outputs", name] = outputs[name] = allocate(shape, DTYPES[each.element])
+    for name, grad in grads.items():
+        whole["grads", name] = grad
+        if grad is call.inputs[name]:
+            overwritten.append(("grads", name))
+    compute = partial(_by_way_of_drafts, kernel.compute, overwritten) if overwritten else kernel.compute
+    totals, second = _on_blocks(kernel, compute, whole, blocks, rows), kernel.has_second_total
+    return Result(weight, outputs, [each and (each[0], each[second], weights[at]) for at, each in enumerate(totals)])
 
-    def compute(rows: Block) -> Totals | None:
-        block = _block(kernel, whole, rows)
-        drafts = {key: np.empty_like(block[key]) for key in overwritten}
-        totals = kernel.compute({**block, **drafts}, _size(call, rows))
-        if totals is None:
-            return None
+
+def _by_way_of_drafts(compute: _Compute, keys: list[Key], arrays: Mapping[Key, Array], rows: int) -> Totals | None:
+    drafts = {key: np.empty_like(arrays[key]) for key in keys}
+    if totals := compute({**arrays, **drafts}, rows):
         for key, draft in drafts.items():
-            np.copyto(block[key], draft)
-        return totals[0], totals[kernel.has_second_total]
-
-    return _on_threads(compute, blocks)
+            np.copyto(arrays[key], draft)
+    return totals
 
 
-def _size(call: Call, rows: Block) -> int:
-    return call.layout.rows if rows is None else rows.stop - rows.start
-
-
-def _block(kernel: Kernel, whole: Mapping[Key, Array], rows: Block) -> Mapping[Key, Array]:
-    if rows is None:
-        return whole
-    return {key: array[rows] if key in kernel.split else array for key, array in whole.items()}
-
-
-def _on_threads(compute: Callable[[Block], Totals | None], blocks: list[Block]) -> list[Totals | None]:
-    """As many as torch would use, this one among them. Each takes the next block that is left."""
+def _on_blocks(
+    kernel: Kernel, compute: _Compute, whole: Mapping[Key, Array], blocks: list[Block], rows: int
+) -> list[Totals | None]:
     if len(blocks) == 1:
-        return [compute(blocks[0])]
+        return [compute(whole, rows)]
+
+    def on_block(block: slice) -> Totals | None:
+        arrays = {key: array[block] if key in kernel.split else array for key, array in whole.items()}
+        return compute(arrays, block.stop - block.start)
+
+    return _on_threads(on_block, [block for block in blocks if block])
+
+
+def _on_threads(compute: Callable[[slice], Totals | None], blocks: list[slice]) -> list[Totals | None]:
+    """As many as torch would use, this one among them. Each takes the next block that is left."""
     results: list[Totals | None] = [None] * len(blocks)
     left = iter(list(enumerate(blocks)))
 
