@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from lossd.engine import catalogue, compute
+from lossd.limits import Limits
+from lossd.spec import Option
 from tests.service.calls import (
     BINARY,
     MSE,
@@ -93,6 +96,16 @@ def test_a_call_over_its_price_never_runs(start, rigged, setting):
     refused(response, 413, f"LOSSD_{name.upper()}")
     assert not rigged.blocks
     assert loss(http.post(rigged.path, json=SMALL)) == 1.5
+
+
+def test_every_unreduced_loss_is_priced_at_no_less_than_its_reply():
+    tried = 0
+    for each in catalogue.losses().values():
+        if option := each.option_names.get(Option.REDUCTION):
+            request = {"inputs": each.example_inputs, "params": each.example_params | {option: "none"}}
+            task, tried = compute.prepare(each.name, request, Limits()), tried + 1
+            assert sum(array.nbytes for array in task.run()["outputs"].values()) <= task.cost.reply, each.name
+    assert tried > 50
 
 
 def test_a_reply_is_priced_in_the_format_asked_for(start):

@@ -21,14 +21,16 @@ INFER = {"inputs": [{"name": name, "shape": [1], "datatype": "FP32", "data": [1]
 
 @pytest.fixture(scope="module")
 def routes(http):
-    """Each as its method, a path that exists, its query's names, and a body if it takes one."""
+    """Each as its method, a path that exists, its query's schemas, and a body if it takes one."""
     found = []
     for template, operations in http.get("/openapi.json").json()["paths"].items():
         if "." in template:  # the plain losses stand for the prefixed ones
             continue
         path = template.format(name="net" if "networks" in template else "cross_entropy", model="mse_loss", version=1)
         for method, operation in operations.items():
-            queries = [each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"]
+            queries = {
+                each["name"]: each["schema"] for each in operation.get("parameters", ()) if each["in"] == "query"
+            }
             content = operation.get("requestBody", {}).get("content", {}).get("application/json")
             body = content and content.get("example", INFER if "/v2/" in path else WEIGHTS_AS_JSON)
             found.append((method.upper(), path, queries, body))
@@ -47,9 +49,15 @@ def fresh(start):
 
 def test_a_query_is_used_or_refused(fresh, routes):
     for method, path, queries, body in routes:
-        for query in ("delta=10", "delta", *(f"{name}=" for name in queries), *(f"{n}=1&{n}=1" for n in queries)):
+        repeated = [f"{name}=1&{name}=1" for name, schema in queries.items() if "array" not in str(schema)]
+        for query in ("delta=10", "delta", *(f"{name}=" for name in queries), *repeated):
             response = fresh.request(method, f"{path}?{query}", json=body)
             refused(response, 422, "query parameter", code="param", field=query.partition("=")[0])
+
+
+def test_a_query_that_is_a_list_may_be_repeated(http):
+    first, *_ = http.get(f"{MSE}/vectors?grad=input&grad=target").raise_for_status().text.splitlines()
+    assert json.loads(first)["request"]["grad"] == ["input", "target"]
 
 
 def test_options_in_a_header_are_used_or_refused(fresh, routes):

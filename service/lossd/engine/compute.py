@@ -37,7 +37,7 @@ def answer(call: Call, *, overwrite: bool = False) -> Document:
 
 
 def _within_reply_limit(reply: Document, limits: Limits) -> Document:
-    """The price assumes one unreduced loss for each row of classes, but a loss may return one for each class."""
+    """A plug-in may not have declared the size of its unreduced loss."""
     tensors = (array for section in ("outputs", "grads", "hessians") for array in reply.get(section, {}).values())
     limits.check("max_reply", sum(array.nbytes for array in tensors), "the reply")
     return reply

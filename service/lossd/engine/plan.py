@@ -170,7 +170,8 @@ def _differentiated(
 def _price(loss: Loss, layout: Layout, params: Params, dtype: np.dtype[Any], grad_elements: int) -> Cost:
     cost = loss.cost(layout) if loss.cost else elementwise_cost(layout.elements)
     unreduced = loss.option(Option.REDUCTION, params) in ("none", None)
-    outputs = layout.elements // (layout.classes or 1 if loss.outputs[0] == "loss" else 1) if unreduced else 1
+    usual = layout.elements // (layout.classes or 1 if loss.outputs[0] == "loss" else 1)
+    outputs = (cost.reply // 8 or usual) if unreduced else 1  # a loss prices its reply as float64
     return Cost(cost.memory, cost.work + 10 * STEP_WORK, (outputs * len(loss.outputs) + grad_elements) * dtype.itemsize)
 
 

@@ -22,6 +22,7 @@ from lossd.spec import (
     Reduction,
     Role,
     Terms,
+    elementwise_cost,
     loss,
     refuse_where,
 )
@@ -45,7 +46,8 @@ def ctc_cost(layout: Layout) -> Cost:
     """For frames T, rows N, classes C and labels S. A transcript longer than the frames is not followed to its end."""
     frames, rows = layout["T"] + 1, layout["N"]
     cells, scores = frames * rows * (2 * min(layout["S"], frames) + 1), frames * rows * layout["C"]
-    return Cost(memory=8 * (6 * cells + 4 * scores), work=1000 * cells + 200 * scores + 12 * frames * STEP_WORK)
+    alignments = Cost(memory=8 * (6 * cells + 4 * scores), work=1000 * cells + 200 * scores + 12 * frames * STEP_WORK)
+    return alignments + elementwise_cost(rows * layout["S"])
 
 
 def check_ctc(

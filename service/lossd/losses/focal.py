@@ -60,6 +60,7 @@ def sigmoid_focal_loss(
     shapes="pred: N C *D, target: N *D, weight: C",
     example={"pred": [[2.0, 0.5, -1.0], [0.1, 0.2, 3.0]], "target": [0, 1], "alpha": 0.25, "reduction": "sum"},
     source="kornia.losses.focal_loss",
+    cost=lambda layout: elementwise_cost(2 * layout.elements, unreduced=layout.elements),
 )
 def focal_loss(
     pred: Logits,

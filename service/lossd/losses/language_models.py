@@ -77,7 +77,7 @@ def causal_lm_loss(
     r" \quad p = \operatorname{softmax}(t / T), \quad q = \operatorname{softmax}(s / T)",
     shapes="student_logits: N *D C, teacher_logits: N *D C, labels: N *D",
     example={"student_logits": _LOGITS[0], "teacher_logits": _LOGITS[1], "reduction": "batchmean"},
-    cost=lambda layout: elementwise_cost(5 * layout.elements),
+    cost=lambda layout: elementwise_cost(5 * layout.elements, unreduced=layout.elements),
     aliases=["generalised Jensen-Shannon divergence", "JSD", "GKD", "LigerJSD"],
     source="TRL's GKDTrainer.generalized_jsd_loss (1.20)",
     symbols={"s": "student_logits", "t": "teacher_logits", "T": "temperature"},

@@ -39,7 +39,7 @@ LinearBias = Annotated[
 def _cost(layout: Layout) -> Cost:
     rows, width, features = layout["N"], layout["C"] * layout["D"], layout["F"]
     held = 2 * (rows + width) * features + min(rows * width, max(SCRATCH_LOGITS, width)) + 2 * layout.elements
-    careful = elementwise_cost(min(rows * width, max(FLOAT64_LOGITS, width)) + rows * layout["D"])
+    careful = elementwise_cost(min(rows * width, max(FLOAT64_LOGITS, width)) + rows * layout["D"], rows * layout["D"])
     return careful + Cost(memory=8 * held, work=rows * width * (3 * features + ELEMENT_WORK) + 50 * held)
 
 

@@ -99,7 +99,7 @@ def _overlap_loss(
         classes="C",
         check=_check,
         ignores=_ignored,
-        cost=lambda layout: elementwise_cost(2 * layout.elements),
+        cost=lambda layout: elementwise_cost(2 * layout.elements, unreduced=layout.rows * layout.classes),
         coupled=lambda params: "batch pools all the rows into one score" if params["batch"] else None,
         symbols={"s_{nr}": "smooth_nr", "s_{dr}": "smooth_dr"},
         aliases=aliases,

@@ -82,7 +82,7 @@ def _ignored(inputs: Mapping[str, Array], params: Params) -> Iterator[str]:
     check=_check_reference,
     ignores=_ignored,
     signed=True,
-    cost=lambda layout: elementwise_cost(3 * layout.elements),
+    cost=lambda layout: elementwise_cost(3 * layout.elements, unreduced=layout.elements),
     aliases=["group relative policy optimisation", "PPO", "GSPO", "LigerFusedLinearGRPOLoss"],
     source="TRL's GRPOTrainer (1.20), with the names and defaults of its GRPOConfig",
     symbols={"A": "advantages", r"\epsilon": "epsilon", r"\epsilon_{high}": "epsilon_high"},

@@ -13,7 +13,7 @@ from lossd.numerics.binary import logistic_loss, noisy_logistic_loss
 from lossd.numerics.calculus import weigh
 from lossd.numerics.elementary import exp, hinge, opposed_sigmoids, sigmoid, softplus, square
 from lossd.numerics.exact import second_difference
-from lossd.spec import Array, Content, Kind, Params, Reduction, Role, Terms, input_warnings, loss
+from lossd.spec import Array, Content, Kind, Params, Reduction, Role, Terms, elementwise_cost, input_warnings, loss
 from lossd_client.errors import InvalidError
 
 LOG_LIKELIHOODS = Role(
@@ -79,6 +79,7 @@ def _check_options(inputs: Mapping[str, Array], params: Params) -> None:
     source="TRL's DPOTrainer (1.20); sigmoid takes label_smoothing, and ipo sums, as in 0.24",
     symbols={r"\epsilon": "label_smoothing"},
     aliases=["IPO", "direct preference optimization"],
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
 )
 def dpo_loss(
     chosen_logps: SequenceLogProbabilities,

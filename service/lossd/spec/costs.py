@@ -6,9 +6,12 @@ from lossd.limits import ELEMENT_WORK, Cost
 _BYTES_PER_ELEMENT = 12 * 8
 
 
-def elementwise_cost(elements: float) -> Cost:
-    """The price of a formula that passes over this many elements."""
-    return Cost(memory=_BYTES_PER_ELEMENT * elements, work=ELEMENT_WORK * elements)
+def elementwise_cost(elements: float, unreduced: float = 0) -> Cost:
+    """The price of a formula that passes over this many elements.
+
+    `unreduced` is the size of the unreduced loss, where that is not the input's without its class axis.
+    """
+    return Cost(memory=_BYTES_PER_ELEMENT * elements, work=ELEMENT_WORK * elements, reply=8 * unreduced)
 
 
 def pairwise_cost(rows: int, columns: int, depth: int) -> Cost:

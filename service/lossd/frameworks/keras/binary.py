@@ -22,7 +22,7 @@ from lossd.frameworks.keras.base import (
 from lossd.frameworks.keras.probabilities import ARGUMENT_ORDER, CLIPPED, DENSE_EXAMPLE, SATURATES, smoothed
 from lossd.frameworks.keras.shapes import signature
 from lossd.frameworks.quirks import zero_times_infinity
-from lossd.spec import Gamma, SampleWeight, Smoothing, TargetProbabilities, Terms
+from lossd.spec import Gamma, SampleWeight, Smoothing, TargetProbabilities, Terms, elementwise_cost
 
 
 def _binary_focal_mapping(y_pred: str | Derived, from_logits: bool) -> ArgumentMapping:
@@ -88,6 +88,7 @@ def binary_crossentropy(
     SATURATES,
     MEAN_FIRST,
     symbols=FOCAL_SYMBOLS,
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
 )
 def binary_focal_crossentropy(
     y_true: TargetProbabilities,

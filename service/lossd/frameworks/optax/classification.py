@@ -18,7 +18,17 @@ from lossd.frameworks.optax import optax
 from lossd.frameworks.quirks import half_slope_at_margin, zero_times_infinity
 from lossd.frameworks.shapes import check_has_classes, couples_rows, exact_signature, reduced_axes, reduction_signature
 from lossd.numerics.indexing import pick
-from lossd.spec import BinaryLogits, Gamma, Logits, LogProbabilities, Mask, Params, Scores, TargetProbabilities
+from lossd.spec import (
+    BinaryLogits,
+    Gamma,
+    Logits,
+    LogProbabilities,
+    Mask,
+    Params,
+    Scores,
+    TargetProbabilities,
+    elementwise_cost,
+)
 from lossd.spec.shapes import Shape, broadcast_shape
 from lossd_client.errors import InvalidError
 
@@ -174,6 +184,7 @@ def sigmoid_binary_cross_entropy(logits: BinaryLogits, labels: TargetProbabiliti
     "There is no alpha unless one is given.",
     zero_times_infinity("logits"),
     symbols=FOCAL_SYMBOLS,
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
 )
 def sigmoid_focal_loss(
     logits: BinaryLogits,

@@ -39,6 +39,7 @@ from lossd.spec import (
     TargetProbabilities,
     Terms,
     Weight,
+    elementwise_cost,
 )
 
 _EQUAL = "input: *S, label: *S"
@@ -240,6 +241,7 @@ def log_loss(
     "The default reduction is the sum.",
     *_SIGMOID_QUIRKS,
     symbols=FOCAL_SYMBOLS,
+    cost=lambda layout: elementwise_cost(3 * layout.elements),
 )
 def sigmoid_focal_loss(
     logit: BinaryLogits,

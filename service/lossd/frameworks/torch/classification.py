@@ -106,7 +106,10 @@ def _check_linear(inputs: Mapping[str, Array], params: Params) -> None:
     linear_head.linear_cross_entropy,
     "All the logits are held at once.",
     check=_check_linear,
-    cost=lambda layout: pairwise_cost(layout["N"], layout["C"] * layout["D"], layout["F"]),
+    cost=lambda layout: (
+        pairwise_cost(layout["N"], layout["C"] * layout["D"], layout["F"])
+        + elementwise_cost(0, unreduced=layout["N"] * layout["D"])
+    ),
 )
 def linear_cross_entropy(
     input: Embeddings,

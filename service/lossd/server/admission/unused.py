@@ -1,6 +1,7 @@
 """Refusing a query, header or body that a route would pass over. What a route takes is read from its declaration."""
 
 import re
+from typing import Any, get_args, get_origin
 
 from fastapi import Request
 from fastapi.routing import APIRoute
@@ -29,7 +30,7 @@ async def check_query_and_body(request: Request) -> None:
     route, headers = request.scope["route"], request.scope["lossd.headers"]
     takes_body = "requestBody" in (route.openapi_extra or ())
     if request.scope["query_string"]:
-        _check_query(request, _query_names(route), takes_body)
+        _check_query(request, _query_types(route), takes_body)
     if takes_body:
         return
     if OPTIONS_HEADER in headers:
@@ -37,7 +38,7 @@ async def check_query_and_body(request: Request) -> None:
     # Only reading can tell whether a chunked body is empty.
     chunked = headers.pop(b"transfer-encoding", None)
     if int(headers.get(b"content-length", 0)) or (chunked and await anext(request.stream())):
-        hint = f"; its query takes {', '.join(names)}" if (names := _query_names(route)) else ""
+        hint = f"; its query takes {', '.join(names)}" if (names := _query_types(route)) else ""
         raise InvalidError(f"{request.method} {route.path} takes no body{hint}", code="param")
 
 
@@ -45,7 +46,7 @@ def unused_options() -> InvalidError:
     return InvalidError("the Lossd-Options header has no effect on this route", "Lossd-Options", "param")
 
 
-def _check_query(request: Request, known: list[str], takes_body: bool) -> None:
+def _check_query(request: Request, known: dict[str, Any], takes_body: bool) -> None:
     seen = set()
     for name, value in request.query_params.multi_items():
         if name not in known:
@@ -53,7 +54,7 @@ def _check_query(request: Request, known: list[str], takes_body: bool) -> None:
                 suggest(name, known) if known else "options go in the body" if takes_body else "this route takes none"
             )
             problem = f"is unknown; {hint}"
-        elif name in seen:
+        elif name in seen and list not in map(get_origin, (known[name], *get_args(known[name]))):
             problem = "is given twice"
         elif not value.strip():
             problem = "is empty"
@@ -63,10 +64,13 @@ def _check_query(request: Request, known: list[str], takes_body: bool) -> None:
         raise InvalidError(f"the query parameter {clip(name)} {problem}", clip(name), "param")
 
 
-def _query_names(route: APIRoute) -> list[str]:
-    """A route declares them one by one, or as the fields of a model."""
-    names: list[str] = []
+def _query_types(route: APIRoute) -> dict[str, Any]:
+    """A route declares its parameters one by one, or as the fields of a model."""
+    types: dict[str, Any] = {}
     for parameter in route.dependant.query_params:
         kind = parameter.field_info.annotation
-        names += kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else [parameter.alias]
-    return names
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            types |= {name: field.annotation for name, field in kind.model_fields.items()}
+        else:
+            types[parameter.alias] = kind
+    return types
