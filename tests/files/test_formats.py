@@ -119,6 +119,8 @@ def test_two_files_with_their_columns_in_different_orders():
         ("Grand Total:,7,3\nAverage,3.50,1.50", [3, 4]),
         ("Subtotal,7,3\nc,1,1\nd,1,2\nSubtotal,2,3\nTotal,9,6", [3, 6, 7]),
         ("average,3.5,1.5\nc,1,1", []),
+        ("mean,3.5,1.5\nstd,2.12,0.71", [3, 4]),
+        ("median,3.5,1.5\nmax,5,2", []),
         ("c,1,1\nAverage,2.67,1.33", [4]),
         pytest.param("all,1,1\n" * 300 + "All,307,303", [303], id="a word that is also data"),
     ],

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -213,3 +214,18 @@ def test_a_key_of_two_columns_in_several_files(score, refusal):
     assert "p.csv, row 1, column shop,day: the key 'a', '11' is missing from y-*.csv" in refusal(words)
     write("y-2.csv", "shop,day,y / a,,2")
     assert "y-2.csv, row 1, column shop,day: the key is empty" in refusal(words)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ([*range(1, 300), 777], "the key '(0|777)' is missing from"),
+        ([*range(300), 150], "y.csv, row 301, column id: the key '150' is also that of y.csv, row 151"),
+        ([], "is missing from y.csv"),
+    ],
+)
+def test_a_flawed_key_among_many(refusal, save, monkeypatch, keys, complaint):
+    monkeypatch.setattr(join, "_RUN_BYTES", 1000)
+    save("p.csv", id=range(300), pred=range(300))
+    save("y.csv", id=keys, y=keys)
+    assert re.search(complaint, refusal("mse_loss p.csv input=pred target=y.csv:y --join id"))

@@ -66,6 +66,34 @@ def test_the_same_index_in_another_order(either, kind):
     assert scored(FRAME) == scored(FRAME.reset_index(drop=True)) == pytest.approx(MEAN)
 
 
+def test_an_index_that_parquet_only_declares(either, score):
+    frame = FRAME.set_axis(pd.RangeIndex(5, 17, name="id"))
+    frame[["pred"]].to_parquet("p.parquet")
+    frame[["y"]][::-1].to_parquet("y.parquet")
+    assert "the same index in another order" in either("mse_loss input=p.parquet target=y.parquet")
+    assert score("mse_loss input=p.parquet target=y.parquet --join id")["loss"] == pytest.approx(MEAN)
+
+
+def test_a_long_index_in_another_order(either, monkeypatch):
+    monkeypatch.setattr("lossd.files.blocks._BLOCK_ROWS", 5)
+    monkeypatch.setattr("lossd.files.alignment._FIRST_KEYS", 7)
+    FRAME[["pred"]].to_parquet("p.parquet")
+    FRAME[["y"]].iloc[[*range(6), *range(11, 5, -1)]].to_csv("y.csv")
+    assert "the same index in another order" in either("mse_loss input=p.parquet target=y.csv")
+
+
+def test_indexes_with_the_same_digits_are_not_the_same(either):
+    write("p.csv", ",pred / 12,2 / 34,5")
+    write("y.csv", ",y / 32,1 / 14,2")
+    assert either(TWO_FILES) == 5
+
+
+def test_a_single_number_in_a_json_file(cli):
+    write("p.json", "3")
+    write("y.json", "1")
+    assert json.loads(cli("compute", "mse_loss", "input=p.json", "target=y.json", "--json").out)["totals"]["sum"] == 4
+
+
 @pytest.mark.parametrize("command", ["score", "compute"])
 def test_a_column_named_like_a_key_gets_a_warning(cli, command):
     write("p.csv", "id,pred / a,1 / b,5")

@@ -1,11 +1,13 @@
 """Whether the rows of several files can be matched by their position."""
 
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from itertools import combinations
+from functools import reduce
+from itertools import chain, combinations
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from lossd.files import cells
@@ -16,6 +18,7 @@ from lossd.files.formats import open_table
 from lossd.files.paths import ARRAY_FORMATS, files_in, format_of, located
 from lossd.files.whole_files import is_key_name
 from lossd_client.errors import InvalidError, UnreadableError, clip
+from lossd_client.wire.dtypes import Array
 
 _FIRST_KEYS = 10_000  # files that agree this far are not read twice to check the rest
 
@@ -33,7 +36,7 @@ def check_alignment(files: Sequence[tuple[Path, Mapping[str, Column]]], *, row_c
         tables = [
             (each.path, opened.enter_context(open_table(each)))
             for each in requests
-            if format_of(each.path) not in ARRAY_FORMATS
+            if format_of(each.path) not in (*ARRAY_FORMATS, "json")  # these may hold a tensor that is no table
         ]
         if not row_count_is_known and sum(table.first_row_may_be_header for _, table in tables) == len(files):
             problem = f"{files[0][0]} starts with a row that counts from 0, which may be pandas' header"
@@ -80,20 +83,37 @@ def _check_keys(pair: Mapping[Path, Table]) -> str | None:
 
 def _are_shuffled(pair: Mapping[Path, Table], places: Sequence[Sequence[int]]) -> bool:
     with ExitStack() as opened:
-        streams = (_keys(path, table, own) for (path, table), own in zip(pair.items(), places, strict=True))
-        differ, balance = False, 0
-        for row, (here, there) in enumerate(zip(*(opened.enter_context(closing(x)) for x in streams), strict=False)):
-            if here != there:
-                differ, balance = True, balance + hash(repr(here)) - hash(repr(there))
-            elif row >= _FIRST_KEYS and not differ:
-                break
-    return differ and not balance
+        streams = [
+            opened.enter_context(closing(_hashed_keys(path, table, own)))
+            for (path, table), own in zip(pair.items(), places, strict=True)
+        ]
+        heads = [_head(stream) for stream in streams]
+        if len(heads[0]) >= _FIRST_KEYS and np.array_equal(*(head[:_FIRST_KEYS] for head in heads)):
+            return False
+        ours, theirs = (_digest(chain([head], stream)) for head, stream in zip(heads, streams, strict=True))
+    return ours[0] == theirs[0] and ours[1] != theirs[1]
 
 
-def _keys(path: Path, table: Table, places: Sequence[int]) -> Generator[tuple[str, ...], None, None]:
+def _head(hashes: Iterator[Array]) -> Array:
+    head: Array = np.zeros(0, np.uint64)
+    while len(head) < _FIRST_KEYS and (more := next(hashes, None)) is not None:
+        head = np.concatenate([head, more])
+    return head
+
+
+def _digest(hashes: Iterable[Array]) -> tuple[int, int]:
+    """Two sums, of which only the second depends on the order."""
+    rows = total = ordered = 0
+    for each in hashes:
+        total += int(each.sum())
+        ordered += int(each @ np.arange(rows, rows := rows + len(each), dtype=np.uint64))
+    return total % 2**64, ordered % 2**64
+
+
+def _hashed_keys(path: Path, table: Table, places: Sequence[int]) -> Generator[Array, None, None]:
     with located(path), closing(table.batches(places)) as batches:
         for batch in batches:
             columns = [plain(batch.columns[place]) for place in places]
             if any(pa.types.is_nested(column.type) for column in columns):
                 return
-            yield from zip(*(cells.keys(column).to_pylist() for column in columns), strict=True)
+            yield reduce(lambda one, other: one * 31 ^ other, map(cells.hashes, map(cells.keys, columns)))

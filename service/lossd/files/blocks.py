@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -62,6 +62,21 @@ class Table:
     separator: str | None = None  # of delimited text, whose numbers may have a decimal comma
     first_row_may_be_header: bool = False
     lines_filled: Callable[[], Iterator[bool]] | None = None  # of text, whose empty lines are no rows
+
+    def with_columns(self, makers: Mapping[str, Callable[[int, int], ArrowArray]]) -> "Table":
+        """With columns that the file implies but does not store. Each is made from a first row and a count."""
+        width = len(self.names)
+        by_place = dict(enumerate(makers.values(), width))
+
+        def batches(places: Sequence[int]) -> Generator[Batch, None, None]:
+            start = 0
+            with closing(self.batches([place for place in places if place < width] or [0])) as stored:
+                for batch in stored:
+                    made = {place: by_place[place](start, batch.rows) for place in places if place >= width}
+                    yield replace(batch, columns={**batch.columns, **made}) if made else batch
+                    start += batch.rows
+
+        return replace(self, names=[*self.names, *makers], batches=batches)
 
 
 @dataclass(frozen=True)

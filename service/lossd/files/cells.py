@@ -23,6 +23,7 @@ _RESPELLINGS = {
     r"^(?:np\.\w+\((.*)\)|['\"](.*)['\"])$": r"\1\2",  # as Python prints a list of numpy's scalars, or of strings
 }
 _SAMPLE = 2000
+_HASHES = np.random.default_rng(0).integers(0, 1 << 64, (32, 256), np.uint64)  # by a byte's position and value
 
 
 def parse_numbers(texts: ArrowArray, decimal_mark: str | None = ".") -> tuple[Array, Array]:
@@ -143,3 +144,13 @@ def keys(cells: ArrowArray) -> ArrowArray:
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFC"), "\u00a0", " ")
     return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1") if may_contain(texts, b".") else texts
+
+
+def hashes(texts: ArrowArray) -> Array:
+    """Arrow hashes only for its own use. Equal texts get equal numbers, and a null that of an empty text."""
+    _, offsets, data = texts.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    positions = np.arange(ends[0], ends[-1], dtype=np.int32) - np.repeat(ends[:-1], np.diff(ends))
+    terms = _HASHES[positions % len(_HASHES), np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]]
+    sums = np.diff(np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])[ends - ends[0]])
+    return np.asarray(sums ^ (sums >> 29))  # so that a sum of hashes tells 12 and 34 from 14 and 32

@@ -2,14 +2,17 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from lossd.files.arrow import is_text
+from lossd.files.arrow import from_numpy, is_text
 from lossd.files.blocks import ArrowArray, Batch, ReadRequest, Table
+from lossd.files.columns import Header
 
 # Text that no input uses is slow to read, so it is searched for totals only in a file that could be a summary.
 _MOST_SUMMARY_ROWS = 100_000
@@ -33,7 +36,7 @@ def open_parquet(request: ReadRequest, location: Path) -> Iterator[Table]:
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False)
         schema, groups = file.schema_arrow, [file.metadata.row_group(n) for n in range(file.num_row_groups)]
         fields, rows = _fields(schema), sum(group.num_rows for group in groups)  # the footer's own count may be wrong
-        yield _table(schema, fields, batches, is_small=rows <= _MOST_SUMMARY_ROWS)
+        yield _with_range_index(_table(schema, fields, batches, is_small=rows <= _MOST_SUMMARY_ROWS), schema, rows)
 
 
 @contextmanager
@@ -73,6 +76,17 @@ def _table(schema: Any, fields: list[tuple[tuple[int, ...], Any]], batches: Any,
     index = [place for place, name in enumerate(names) if name in declared]
     labels = [place for place, (_, field) in enumerate(fields) if is_small and is_text(field.type)]
     return Table(names, batches, index, labels=labels)
+
+
+def _with_range_index(table: Table, schema: Any, rows: int) -> Table:
+    """pandas declares an index that counts in even steps, and stores no column for it."""
+    match (schema.pandas_metadata or {}).get("index_columns"):
+        case [{"start": int(start), "stop": int(stop), "step": int(step), "name": name}] if step:
+            name = "__index_level_0__" if name is None else str(name)
+            if len(range(start, stop, step)) == rows and not Header(table.names).matches(name):
+                counted = {name: lambda first, count: from_numpy(start + step * np.arange(first, first + count))}
+                return replace(table.with_columns(counted), index=[len(table.names)])
+    return table
 
 
 def _parents(chunk: Any) -> list[str]:

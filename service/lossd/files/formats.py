@@ -1,8 +1,9 @@
 """Opening a file of any format as a table."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from lossd.files.arrays import open_arrays
 from lossd.files.arrow import from_strings, select
-from lossd.files.blocks import Batch, ReadRequest, Table
+from lossd.files.blocks import ArrowArray, ReadRequest, Table
 from lossd.files.columnar import open_arrow, open_parquet
 from lossd.files.columns import Column, Header
 from lossd.files.delimited import open_delimited
@@ -52,15 +53,11 @@ def _open(request: ReadRequest, location: Path, kind: str) -> AbstractContextMan
 
 def _with_partitions(table: Table, path: Path) -> Table:
     """With the columns that stand in the folders' names."""
-    own, width = Header(table.names), len(table.names)
-    added = {name: value for name, value in partition_values(path).items() if not own.matches(name)}
+    own = Header(table.names)
+    added = {name: partial(_repeated, value) for name, value in partition_values(path).items() if not own.matches(name)}
+    places = range(len(table.names), len(table.names) + len(added))
+    return replace(table.with_columns(added), partitions=places) if added else table
 
-    def batches(places: Sequence[int]) -> Generator[Batch, None, None]:
-        with closing(table.batches([place for place in places if place < width] or [0])) as stored:
-            for batch in stored:
-                zeros = np.zeros(batch.rows, np.int32)
-                constant = {width + n: select(from_strings([value]), zeros) for n, value in enumerate(added.values())}
-                yield replace(batch, columns={**batch.columns, **constant})
 
-    names = [*table.names, *added]
-    return replace(table, names=names, batches=batches, partitions=range(width, len(names))) if added else table
+def _repeated(text: str, _: int, count: int) -> ArrowArray:
+    return select(from_strings([text]), np.zeros(count, np.int32))

@@ -78,7 +78,7 @@ class _Decoder:
             tensors[name], unreadable[name] = self._tensor(selection, batch)
             if unreadable[name].any():
                 bad |= unreadable[name].any(axis=0)
-            if not (self._rows_read or selection.column.spec or self._table.index) and len(selection.places) > 1:
+            if not (self._rows_read or selection.column.spec) and len(selection.places) > 1:
                 refuse_row_names(values(tensors[name])[~bad], self._request)
         for row in self._find_totals(batch, tensors, unreadable, is_last):
             bad[row], flaws[row] = True, "it looks like a row of totals; delete it"

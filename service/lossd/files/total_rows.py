@@ -11,7 +11,8 @@ from lossd_client.wire.dtypes import Array
 
 _SUMS = "(sub ?|grand )?totals?|sum(me|a)?|gesamt(summe|ergebnis)?|zwischensumme|somme|totale|all|overall"
 _MEANS = "average|avg|mean|mittelwert|durchschnitt|moyenne"
-_LETTERS = b"amuAMU"  # each of those words has one, so a column of numbers need not be searched
+_STATISTICS = "std|std ?dev|sd|sem|var(iance)?|median|min(imum)?|max(imum)?|count"  # these follow a mean or a sum
+_LETTERS = b"admuADMU"  # each of those words has one, so a column of numbers need not be searched
 _LABEL = r"(?i)^[\s*_]*(.{{0,40}} )?({})\b[^\n]{{0,40}}$"
 _MOST_FALSE_ALARMS = 100  # after these the words are taken for data, but at the end of the file
 
@@ -36,11 +37,11 @@ class TotalRows:
             found = matches(pa.concat_arrays(texts), _LABEL.format(words))
             return np.asarray(found.reshape(len(texts), -1).any(axis=0))
 
-        labelled = says(f"{_SUMS}|{_MEANS}")
+        labelled = says(f"{_SUMS}|{_MEANS}|{_STATISTICS}")
         candidates: list[int] = []
         if labelled.any():
             bad = np.isnan(numbers).any(axis=0)
-            sums = says(_SUMS)
+            sums, means = says(_SUMS), says(_MEANS)
             at_end = np.logical_and.accumulate((labelled | bad)[::-1])[::-1] & is_last
             at_end[:-_MOST_FALSE_ALARMS] = False
             candidates = np.flatnonzero((sums | (labelled & at_end)) & ~bad).tolist()
@@ -49,18 +50,20 @@ class TotalRows:
         self._has_begun = True
         found, start = [], 0
         for row in candidates:
-            if self._false_alarms > _MOST_FALSE_ALARMS and not at_end[row]:
+            if not (sums[row] or means[row]) or (self._false_alarms > _MOST_FALSE_ALARMS and not at_end[row]):
                 continue
             self._add(numbers[:, start:row])
             start, own = row, numbers[:, row]
             least = 1 if at_end[row] else 2  # a row may well repeat the one above it
             if any(_summarises(own, above, least, means=at_end[row]) for above in (self._whole, self._section)):
                 found.append(row)
+                if at_end[row]:
+                    found += [each for each in candidates if each > row and not (sums[each] or means[each])]
                 self._section, start = np.zeros((2, 1)), row + 1
             else:
                 self._false_alarms += 1
         self._add(numbers[:, start:])
-        return found
+        return sorted(set(found))
 
     def first_is_total(self) -> bool:
         """Once the whole file has been seen."""

@@ -17,7 +17,6 @@ import pyarrow.compute as pc
 
 from lossd.files import cells
 from lossd.files.arrow import from_strings, to_numpy
-from lossd.files.blocks import ArrowArray
 from lossd.scoring.rows import Rows, concatenate
 from lossd.scoring.shards import Source
 from lossd_client.errors import InvalidError, clip
@@ -27,7 +26,6 @@ from lossd_client.wire.tensors import values
 _RUN_BYTES = 16 << 20
 _KEY, _PLACE = "--join", "--place"  # a text and a tensor that the rows carry meanwhile; no input has such a name
 _BETWEEN_PARTS = "\x1f"
-_HASHES = np.random.default_rng(0).integers(0, 1 << 32, (32, 256), np.uint32)  # by a byte's position and value
 
 
 @dataclass
@@ -89,7 +87,7 @@ def _matched(saved: _Saved, first: _Saved) -> Iterator[Rows]:
     own, theirs = ([saved.path.with_suffix(f".{side}{n}") for n in range(count)] for side in ("own", "first"))
     keys = (replace(rows, tensors={_PLACE: rows.tensors[_PLACE]}) for rows in _load(first.path))
     for stream, buckets in ((_load(saved.path), own), (keys, theirs)):
-        _deal(stream, lambda rows: _hashes(rows.texts[_KEY]) % count, buckets)
+        _deal(stream, lambda rows: cells.hashes(rows.texts[_KEY]) % count, buckets)
     saved.path.unlink()
     for paths in zip(own, theirs, strict=True):
         rows, wanted = map(_take_all, paths)
@@ -109,15 +107,6 @@ def _refuse_unmatched(saved: _Saved, rows: Rows | None, other: _Saved, others: R
             shown = ", ".join(repr(clip(part)) for part in key.split(_BETWEEN_PARTS))
             repeated, missing = f"also that of {saved.locate(rows, seen[key])}", f"missing from {other.source.name}"
             raise saved.refuse(rows, place, f"the key {shown} is {repeated if key in known else missing}")
-
-
-def _hashes(keys: ArrowArray) -> Array:
-    """Of texts that are not empty. Arrow hashes only for its own use."""
-    _, offsets, data = keys.buffers()
-    ends = np.frombuffer(offsets, np.int32, len(keys) + 1, 4 * keys.offset)
-    positions = np.arange(ends[0], ends[-1], dtype=np.int32) - np.repeat(ends[:-1], np.diff(ends))
-    terms = _HASHES[positions % len(_HASHES), np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]]
-    return np.add.reduceat(terms, ends[:-1] - ends[0], dtype=np.uint32)
 
 
 def _deal(stream: Iterable[Rows], choose: Callable[[Rows], Array], paths: Sequence[Path]) -> None:
