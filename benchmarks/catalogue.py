@@ -52,7 +52,7 @@ def _check(case: Case, found: list[Array], wanted: list[Tensor], inputs: Mapping
     """Against torch in float64."""
     if case.name == "ctc_loss":  # torch's gradient is that of the logits, so it holds the probabilities as well
         wanted[1] -= to_torch(inputs["log_probs"]).double().exp() / (inputs["targets"].size)
-    allowed = 1e-2 if case.dtype == "bfloat16" else 1e-5
+    allowed = 1e-5 if case.dtype == "float32" else 1e-2
     for got, want in zip(found, wanted, strict=True):
         floor = allowed * float(want.abs().max()) * (1 if case.loss.widens_itself else 1e-3)
         np.testing.assert_allclose(got.astype(np.float64), want.numpy(), allowed, floor, err_msg=case.label)

@@ -134,7 +134,7 @@ def ctc_loss(
     """
     batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
     frames, lengths = input_lengths.flatten(), target_lengths.flatten()
-    values = ctc_nll(batched.double(), targets, frames, lengths, blank).reshape(log_probs.shape[1:-1])
+    values = ctc_nll(batched, targets, frames, lengths, blank).reshape(log_probs.shape[1:-1])
     if zero_infinity:
         values = values.masked_fill(values == torch.inf, 0)
     return Terms(values, reduction, summands=values / lengths.clamp(min=1).reshape(values.shape))

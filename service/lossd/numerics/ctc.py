@@ -12,11 +12,18 @@ from lossd.numerics.calculus import ClosedForm, closed_form, first_order_only
 
 
 def ctc_nll(log_probs: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank: int) -> Tensor:
-    """Each row's negative log-likelihood, from float64 `log_probs` of shape (frames, rows, classes)."""
+    """Each row's negative log-likelihood in float64, from `log_probs` of shape (frames, rows, classes)."""
     followed = lengths.clamp(max=len(log_probs) + 1)  # a longer transcript has no alignment either
-    return _negative_log_likelihood(log_probs, _states(targets, lengths, followed, blank), frames, 2 * followed + 1)[
-        :, 0
-    ]
+    states = _states(targets, lengths, followed, blank)
+    return _negative_log_likelihood(_emissions(log_probs, states), states, frames, 2 * followed + 1)[:, 0]
+
+
+def _emissions(log_probs: Tensor, states: Tensor) -> Tensor:
+    """Only these are widened. The states of a class read through one of them, so their gradients add up in float64."""
+    places = torch.arange(states.shape[1], device=states.device).expand_as(states)
+    chosen = states.new_zeros(log_probs.shape[1:]).scatter_(1, states, places).gather(1, states)
+    shape = len(log_probs), -1, -1
+    return log_probs.gather(2, states.expand(shape)).double().gather(2, chosen.expand(shape))
 
 
 def _states(targets: Tensor, lengths: Tensor, followed: Tensor, blank: int) -> Tensor:
@@ -34,17 +41,16 @@ def _states(targets: Tensor, lengths: Tensor, followed: Tensor, blank: int) -> T
 
 @closed_form
 def _negative_log_likelihood(
-    log_probs: Tensor, states: Tensor, frame_counts: Tensor, state_counts: Tensor
+    emissions: Tensor, states: Tensor, frame_counts: Tensor, state_counts: Tensor
 ) -> ClosedForm:
     first_order_only("its gradient comes from a recursion over the frames")
-    classes = states.expand(len(log_probs), -1, -1)
-    emissions = log_probs.gather(2, classes)
     times, rows, places = (torch.arange(size, device=states.device) for size in emissions.shape)
     past = (times[:, None] >= frame_counts)[..., None]
     # A frame's largest emission is taken out of every path, or it would drown the differences between them.
     offsets = emissions.amax(2, keepdim=True)
     offsets.masked_fill_(past | (offsets > -1) | offsets.isinf(), 0)
-    arrivals = _arrivals(emissions.sub_(offsets), states)
+    emissions = emissions - offsets
+    arrivals = _arrivals(emissions, states)
 
     def slope() -> Tensor:
         # The ways to finish from a state are the ways to arrive at it in the reversed row.
@@ -53,8 +59,7 @@ def _negative_log_likelihood(
         reverse = back_times[..., None], rows[:, None], back_places
         through = _arrivals(emissions[reverse], states.gather(1, back_places))[reverse].add_(emissions)
         through.add_(arrivals[:-1]).masked_fill_(places >= state_counts[:, None], -torch.inf)
-        shares = through.softmax(2).masked_fill_(past, 0)
-        return torch.zeros_like(log_probs).scatter_add_(2, classes, shares.neg_())
+        return through.softmax(2).masked_fill_(past, 0).neg_()
 
     # Every whole alignment can step into the last blank, one frame past the end.
     return 0 - arrivals[frame_counts, rows, state_counts - 1][:, None] - offsets.sum(0), slope

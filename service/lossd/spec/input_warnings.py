@@ -7,7 +7,8 @@ import numpy as np
 
 from lossd_client.wire.dtypes import Array
 
-_SAMPLE_ROWS, _LONG_ROW = 4, 4096
+_SAMPLE_ROWS = 4
+_LONG_ROW, _LONGEST_ROW = 4096, 1 << 18  # from the first on one row is read, and past the second none
 _SAMPLE_ELEMENTS = 16
 _TOLERANCE = 0.02  # loose enough for bfloat16, and for probabilities printed to two places
 
@@ -79,7 +80,9 @@ def _normalised(values: Array, class_axis: int | None, to_probabilities: np.ufun
     if not values.size or not values.ndim:
         return True
     axes = sorted(range(values.ndim), key=values.shape.__getitem__) if class_axis is None else [class_axis]
-    return any(_sum_to_one(to_probabilities(_sample(values, axis))).all() for axis in axes)
+    return any(
+        values.shape[axis] > _LONGEST_ROW or _sum_to_one(to_probabilities(_sample(values, axis))).all() for axis in axes
+    )
 
 
 def _sample(values: Array, class_axis: int) -> Array:

@@ -79,7 +79,7 @@ class Function:
             for access in found.prefetches:
                 self._prefetch(*access)
             for node, accumulator in accumulators.items():
-                accumulator.add(self._value(node.args[0]), loops.mask(node.detail[1]))
+                accumulator.add(self._value(node.args[0]), loops.fresh(node.detail[1]))
             for task in within.tasks:
                 self._write_task(task)
             for node, (buffer, axes) in kept.items():
@@ -98,12 +98,12 @@ class Function:
         return Maximum(self._code, width, places, across_lanes=across)
 
     def _write_task(self, task: Task) -> None:
-        code, loops, mask = self._code, self.loops, self.loops.mask(task.axes)
+        code, loops, mask = self._code, self.loops, self.loops.inside(task.axes)
         value = code.widened(self._value(task.value), loops.width(task.axes))
         if isinstance(task, Guard):
             self._decline_if(value, mask)
         elif isinstance(task, Total):
-            self._sums[task].add(value, mask)
+            self._sums[task].add(value, loops.fresh(task.axes))
         elif isinstance(task, Store):
             stored, not_finite = code.to_memory(value, task.buffer.element)
             if task.temporary:
@@ -145,7 +145,7 @@ class Function:
         first, *others = args = [code.widened(self._value(arg), width) for arg in node.args]
         match node.op:
             case "checked":
-                self._decline_if(others[0], loops.mask(node.axes))
+                self._decline_if(others[0], loops.inside(node.axes))
                 return first
             case "neg":
                 return code.let(f"fneg {first}", scalar, width)
@@ -163,7 +163,9 @@ class Function:
         """A costly branch is jumped over where no lane takes it."""
         code, scope = self._code, self.loops.home(node)
         test, choices = self._value(node.args[0]), {True: node.args[1], False: node.args[2]}
-        skippable = [] if self.loops.mask(node.axes) else [side for side in choices if (node, side) in self._skippable]
+        skippable = (
+            [] if self.loops.inside(node.axes) else [side for side in choices if (node, side) in self._skippable]
+        )
         values = {side: code.widened(self._value(arg), width) for side, arg in choices.items() if side not in skippable}
         if not skippable:
             return code.select(code.widened(test, width), *values.values())
@@ -181,7 +183,7 @@ class Function:
     def _load(self, buffer: Buffer, index: Index) -> Value:
         loops, axes = self.loops, axes_of(index)
         address = loops.address(buffer, index, self._value)
-        loaded = self._code.load(address, IN_MEMORY[buffer.element], loops.width(axes), loops.mask(axes))
+        loaded = self._code.load(address, IN_MEMORY[buffer.element], loops.width(axes), loops.inside(axes))
         return self._code.from_memory(loaded, buffer.element)
 
     def _prefetch(self, buffer: Buffer, index: Index, ahead: int) -> None:

@@ -25,7 +25,9 @@ class Scope:
     axis: Axis | None
     counter: Value
     lines: list[str]
-    mask: Value | None = None  # in a vector that may be partial: the lanes that are inside
+    # In what may be a loop's last vector: the lanes that lie inside the arrays, and those that count in a reduction.
+    inside: Value | None = None
+    fresh: Value | None = None
     values: dict[Node, Value] = field(default_factory=dict)
 
 
@@ -57,10 +59,14 @@ class Loops:
 
         def turn(place: Value, *, partial: bool) -> None:
             self.scopes.append(scope := Scope(axis, place, code.lines))
-            if partial:
-                scope.mask = code.binary("icmp slt", self.places(axis), size)
-            else:
+            if not partial:
                 scope.values = dict.fromkeys(own, constant(False, "i1", step))
+            elif axis.size >= step and not axis.per_row:  # stepping back over done elements is quicker than masking
+                last = code.binary("sub", size, step)
+                scope.counter = code.select(code.binary("icmp slt", place, last), place, last)
+                scope.fresh = code.binary("icmp sge", self.places(axis), place)
+            else:
+                scope.inside = scope.fresh = code.binary("icmp slt", self.places(axis), size)
             self.write(axes[1:], body, matches)
             self.scopes.pop()
             code.assign(counter, code.binary("add", place, step))
@@ -91,8 +97,11 @@ class Loops:
     def width(self, axes: frozenset[Axis]) -> int:
         return self._lanes if self.lane in axes else 1
 
-    def mask(self, axes: frozenset[Axis]) -> Value | None:
-        return self._scope_of(self.lane).mask if self.lane and self.lane in axes else None
+    def inside(self, axes: frozenset[Axis]) -> Value | None:
+        return self._scope_of(self.lane).inside if self.lane and self.lane in axes else None
+
+    def fresh(self, axes: frozenset[Axis]) -> Value | None:
+        return self._scope_of(self.lane).fresh if self.lane and self.lane in axes else None
 
     def places(self, axis: Axis) -> Value:
         width = self.width(frozenset([axis]))

@@ -84,12 +84,12 @@ def _prefetches(nest: Nest, within: Pass, bodies: dict[Pass, list[Node]]) -> lis
     if prod(axis.size for axis in within.axes) > _LONGEST_PREFETCHED:
         return []
     reads = [node.detail for body in bodies.values() for node in body if node.op == "load" and not node.args]
-    writes = [(task.buffer, task.index) for each in bodies for task in each.tasks if isinstance(task, Store)]
+    writes = {(task.buffer, task.index): each for each in bodies for task in each.tasks if isinstance(task, Store)}
     found = []
-    for buffer, index in dict.fromkeys(reads + writes):
+    for buffer, index in dict.fromkeys([*reads, *writes]):
         steps = {at.detail: step for at, step in strides(buffer, index) if isinstance(at, Node) and at.op == "index"}
         if steps.get(nest.lane) == 1 and in_order(axes_of(index)) == in_order(steps) == in_order(
             nest.outer + within.axes
         ):
-            found.append((buffer, index, steps[nest.outer[-1]] if (buffer, index) in reads else 0))
+            found.append((buffer, index, steps[nest.outer[-1]] if writes.get((buffer, index), within) is within else 0))
     return found
