@@ -88,7 +88,7 @@ def _are_shuffled(pair: Mapping[Path, Table], places: Sequence[Sequence[int]]) -
             for (path, table), own in zip(pair.items(), places, strict=True)
         ]
         heads = [_head(stream) for stream in streams]
-        if len(heads[0]) >= _FIRST_KEYS and np.array_equal(*(head[:_FIRST_KEYS] for head in heads)):
+        if len(heads[0]) >= _FIRST_KEYS and np.array_equal(heads[0][:_FIRST_KEYS], heads[1][:_FIRST_KEYS]):
             return False
         ours, theirs = (_digest(chain([head], stream)) for head, stream in zip(heads, streams, strict=True))
     return ours[0] == theirs[0] and ours[1] != theirs[1]
