@@ -112,7 +112,7 @@ def with_lossd(arguments: str) -> Callable[[], float]:
     from lossd.cli import app
 
     gc.disable()  # as the command does while it imports
-    for module in ("lossd.local.routes", "lossd.engine.compute", "lossd.files.tables", "lossd.scoring.run"):
+    for module in ("lossd.local.routes", "llvmlite.binding", "llvmlite.ir", "lossd.files.tables", "lossd.scoring.run"):
         import_module(module)
     import_module("lossd.engine.catalogue").find(arguments.split()[0])
 
