@@ -18,6 +18,8 @@ USES = [
     case("Gemm", reals(5, 3), reals(3, 4), reals(4)),
     case("Gemm", reals(5, 3), reals(3, 4), reals(5, 4)),
     case("Einsum", reals(3, 3, 4), reals(1, 5, 4), equation="iij,ikj->kij"),
+    case("MaxPool", reals(1, 1, 9, 8), kernel_shape=[2, 3], strides=[3, 1], pads=[1, 1, 1, 1]),
+    case("AveragePool", reals(1, 1, 11), kernel_shape=[4], strides=[2], pads=[1, 1], ceil_mode=1),
     case("Conv", reals(3, 5, 4), reals(10, 1, 2), reals(10), group=5),
     case("ConvTranspose", reals(2, 6, 3), reals(6, 2, 2), reals(6), group=3),
     case("Attention", reals(2, 3, 8), reals(2, 5, 4), reals(2, 5, 6), bools(2, 4, 3, 5), q_num_heads=4, kv_num_heads=2),
@@ -55,7 +57,10 @@ def test_the_deadline_stops_an_operator_half_way(op, backward, monkeypatch):
     def watched(kernel, axes, work, in_pieces=pieces.in_pieces):
         def piece(*tensors):
             result = kernel(*tensors)
-            result.grad_fn.register_hook(expire) if backward else expire()
+            if not backward:
+                expire()
+            elif result.requires_grad:
+                result.grad_fn.register_hook(expire)
             return result
 
         return in_pieces(piece, axes, work)

@@ -20,6 +20,15 @@ class FreeAxis(NamedTuple):
     parts: int
     output: int
     inputs: Sequence[int | None]  # the matching axis of each input; None, or no entry, for one that is read whole
+    overlap: int = 0  # how far each part of an input reaches into the next, as sliding windows do
+    stride: int | None = None  # from one part of an input to the next, unless they divide it evenly
+
+    def split(self, tensor: Tensor, along: int, step: int) -> Sequence[Tensor]:
+        """Into pieces of `step` parts."""
+        if self.stride is None:
+            return tensor.split(step * tensor.shape[along] // self.parts, along)
+        counts = {first: min(step, self.parts - first) for first in range(0, self.parts, step)}
+        return [tensor.narrow(along, at * self.stride, n * self.stride + self.overlap) for at, n in counts.items()]
 
 
 def in_pieces(kernel: Callable[..., Tensor], axes: Sequence[FreeAxis], work: float) -> Callable[..., Tensor]:
@@ -37,7 +46,7 @@ def _run(kernel: Callable[..., Tensor], axes: Sequence[FreeAxis], work: float, *
     step = max(int(axis.parts * PIECE_WORK / work), 1)
     split = [
         # An input that is broadcast along the axis is read whole too.
-        tensor.split(step * tensor.shape[along] // axis.parts, along)
+        axis.split(tensor, along, step)
         if tensor is not None and along is not None and tensor.dim() >= -along and tensor.shape[along] > 1
         else repeat(tensor)
         for tensor, along in zip(tensors, [*axis.inputs, *[None] * len(tensors)], strict=False)

@@ -1,7 +1,6 @@
-"""Convolution and pooling: a window slides over one to three spatial axes, which follow batch and channel."""
+"""Convolution: a window slides over one to three spatial axes, which follow batch and channel."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,21 +10,20 @@ from torch import Tensor
 
 from lossd.networks.operators.linear import product_work
 from lossd.networks.operators.pieces import FreeAxis
-from lossd.networks.operators.registry import Flag, Floats, NonNegative, Operation, Positive, operator
-from lossd.networks.operators.spec import LANE_WORK, Shape, Spec, require, require_shape, same_type, shown
+from lossd.networks.operators.registry import Floats, NonNegative, Operation, Positive, operator
+from lossd.networks.operators.spec import Shape, Spec, require, require_shape, same_type, shown
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[Positive] | None
 Pads = Sequence[NonNegative] | None
 
-_POOL_WORK = 40  # for each element of each window
-_UNFOLD_WORK = 30  # likewise
+_UNFOLD_WORK = 30  # for each element of each window
 # torch's general convolution kernels loop over the groups, and over the rows in each.
 _GROUP_WORK, _ROW_WORK, _FAST_ROW_WORK = 100_000, 25_000, 3_000
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     """Each field has one entry for each spatial axis."""
 
     kernel: Shape
@@ -40,11 +38,6 @@ class _Window:
     def padded_by_torch(self) -> bool:
         """Whether torch's own padding will do, which is the same on both sides."""
         return self.before == self.after and not any(self.overhang)
-
-    @property
-    def pooled_by_torch(self) -> bool:
-        """torch's pools also pad by half a window at most."""
-        return self.padded_by_torch and all(2 * pad <= k for pad, k in zip(self.before, self.kernel, strict=True))
 
     @property
     def beyond(self) -> Shape:
@@ -75,9 +68,9 @@ def _split_padding(total: int, auto_pad: AutoPad) -> tuple[int, int]:
     return before, total - before
 
 
-def _window(
+def sliding_window(
     x: Spec, kernel: Sequence[int], strides: Sizes, dilations: Sizes, pads: Pads, auto_pad: AutoPad, ceil: int = 0
-) -> _Window:
+) -> Window:
     rank = _spatial_rank(x)
     kernel = _per_axis("kernel", kernel, rank)
     strides, dilations = _per_axis("strides", strides, rank), _per_axis("dilations", dilations, rank)
@@ -99,7 +92,7 @@ def _window(
         min(stride, size + sum(axis[:3])) for stride, size, axis in zip(strides, x.shape[2:], axes, strict=True)
     )
     dilations = tuple(dilation if size > 1 else 1 for dilation, size in zip(dilations, kernel, strict=True))
-    return _Window(kernel, strides, dilations, *zip(*axes, strict=True))
+    return Window(kernel, strides, dilations, *zip(*axes, strict=True))
 
 
 def _check_filters(x: Spec, weight: Spec, bias: Spec | None, kernel_shape: Sizes, group: int) -> None:
@@ -135,7 +128,7 @@ def conv(
     filters, channels = weight.shape[0], weight.shape[1] * group
     require(x.shape[1] == channels, f"its input {x} has {x.shape[1]} channels, but its weight takes {channels}")
     require_shape(bias, (filters,), "bias")
-    window = _window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = sliding_window(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     result = x.shaped((x.shape[0], filters, *window.output))
     convolve = (F.conv1d, F.conv2d, F.conv3d)[x.rank - 3]
 
@@ -209,70 +202,3 @@ def conv_transpose(
     scratch = columns.nbytes + 2 * whole_result.nbytes + result.nbytes
     free_axes = _convolution_axes(result, group, filter_axis=1)
     return Operation(kernel, result, work, scratch, keeps_scratch=False, free_axes=free_axes)
-
-
-def _pooling(
-    x: Spec, window: _Window, kernel: Callable[[Tensor], Tensor], scratch: float, passes: int = 1
-) -> Operation:
-    reaches = [gap * (size - 1) + 1 for gap, size in zip(window.dilations, window.kernel, strict=True)]
-    inside = all(max(pads) < reach for reach, *pads in zip(reaches, window.before, window.after, strict=True))
-    require(inside, f"its padding must be smaller than its window {shown(window.kernel)}", "param")
-    result = x.shaped((*x.shape[:2], *window.output))
-    work = passes * (_POOL_WORK * result.extent * math.prod(window.kernel) + LANE_WORK * math.prod(x.shape[:2]))
-    return Operation(
-        kernel, result, work, scratch, free_axes=[FreeAxis(x.shape[axis], axis, [axis]) for axis in (0, 1)]
-    )
-
-
-@operator("MaxPool")
-def max_pool(
-    x: Floats,
-    *,
-    kernel_shape: Sequence[Positive],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Flag = 0,
-    dilations: Sizes = None,
-    pads: Pads = None,
-    storage_order: Flag = 0,  # concerns only the second output, the indices
-    strides: Sizes = None,
-) -> Operation:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.rank - 3]
-    # With gaps, a window may hold nothing but padding, and torch's backward pass then writes out of bounds.
-    direct = window.pooled_by_torch and max(window.dilations) == 1
-
-    def kernel(x: Tensor) -> Tensor:
-        padded = x if direct else pad_sides(x, window.before, window.beyond, -math.inf)
-        pooled: Tensor = pool(padded, window.kernel, window.strides, window.before if direct else 0, window.dilations)
-        return pooled
-
-    indices = Spec((*x.shape[:2], *window.output), torch.int64)
-    return _pooling(x, window, kernel, indices.nbytes + (0 if direct else window.padded(x).nbytes))
-
-
-@operator("AveragePool")
-def average_pool(
-    x: Floats,
-    *,
-    kernel_shape: Sequence[Positive],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Flag = 0,
-    count_include_pad: Flag = 0,
-    dilations: Sequence[Literal[1]] | None = None,
-    pads: Pads = None,
-    strides: Sizes = None,
-) -> Operation:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.rank - 3]
-    if window.pooled_by_torch and x.rank < 5:  # in three dimensions torch has no half types and needs a whole window
-        options = (window.kernel, window.strides, window.before, False, bool(count_include_pad))
-        return _pooling(x, window, lambda x: pool(x, *options), scratch=0)
-    wide = torch.promote_types(x.dtype, torch.float32)
-
-    def kernel(x: Tensor) -> Tensor:
-        counted = pad_sides(x.new_ones(1, 1, *x.shape[2:], dtype=wide), window.before, window.after, count_include_pad)
-        share = pool(pad_sides(counted, (0,) * len(window.kernel), window.overhang), window.kernel, window.strides)
-        mean = pool(pad_sides(x.to(wide), window.before, window.beyond), window.kernel, window.strides)
-        return (mean / share).to(x.dtype)
-
-    return _pooling(x, window, kernel, 4 * window.padded(x).typed(wide).nbytes, passes=2)
