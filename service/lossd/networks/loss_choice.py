@@ -48,7 +48,9 @@ def read_losses(document: Mapping[str, Any]) -> Document:
 
 
 def dump_losses(losses: Losses | None) -> Document | list[Document] | None:
-    return [each.model_dump() for each in losses] if isinstance(losses, list) else losses and losses.model_dump()
+    if isinstance(losses, list):
+        return [each.model_dump() for each in losses]
+    return losses.model_dump() if losses else None
 
 
 def _read(model: type[Choice], given: Any, at: str) -> Choice:

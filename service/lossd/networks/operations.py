@@ -94,7 +94,8 @@ class Networks:
         structure = Structure(
             upload.graph, layers=upload.layers, obstacle=upload.obstacle, classes=upload.classes, shapes=upload.shapes
         )
-        blobs = structure.blobs() | {"onnx": [upload.model], "weights": safetensors.encode(upload.weights)}
+        blobs = structure.blobs()
+        blobs["onnx"], blobs["weights"] = [upload.model], safetensors.encode(upload.weights)
 
         def run() -> Document:
             if upload.obstacle:

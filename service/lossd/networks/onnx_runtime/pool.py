@@ -37,7 +37,7 @@ class Child:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", program.__file__, *map(str, (os.getpid(), memory, cpu_quota()))],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=environment | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},

@@ -26,7 +26,7 @@ class FreeAxis(NamedTuple):
     def split(self, tensor: Tensor, along: int, step: int) -> Sequence[Tensor]:
         """Into pieces of `step` parts."""
         if self.stride is None:
-            return tensor.split(step * tensor.shape[along] // self.parts, along)
+            return torch.split(tensor, step * tensor.shape[along] // self.parts, along)
         counts = {first: min(step, self.parts - first) for first in range(0, self.parts, step)}
         return [tensor.narrow(along, at * self.stride, n * self.stride + self.overlap) for at, n in counts.items()]
 
