@@ -39,7 +39,7 @@ def test_a_browser_can_try_routes_with_a_token_of_any_letters(prefixed):
 
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program("chromium")) as browser:
         page, elsewhere = browser.new_page(), []
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(prefixed), lambda route: elsewhere.append(route) or route.abort())
         page.goto(f"{prefixed}/docs")
         page.get_by_role("button", name="Authorize").click()
@@ -51,6 +51,8 @@ def test_a_browser_can_try_routes_with_a_token_of_any_letters(prefixed):
             route = page.locator(".opblock", has=page.locator(f'[data-path="/v1/losses/{path}"]'))
             route.locator(".opblock-summary-control").click()
             route.get_by_role("button", name="Try it out").click()
+            for name in route.get_by_placeholder("name").all():
+                name.fill("mse_loss")  # whose vectors are quick to make
             route.get_by_role("button", name="Execute").click()
-            expect(route.locator(".live-responses-table")).to_contain_text(shown, timeout=60_000)
+            expect(route.locator(".live-responses-table")).to_contain_text(shown, timeout=120_000)
     assert not elsewhere

@@ -38,14 +38,20 @@ class Gate:
         self._new_ids = map((secrets.token_hex(6).encode() + b"-%x").__mod__, itertools.count())
 
     def answer_at_once(self, url: str, given: HeaderList, body: bytes) -> Outgoing | Task | None:
-        """The reply to a tiny compute request. Any other POST must come by ASGI, with its task if it gets one here."""
+        """The reply to a compute request that is tiny, or is turned away, which under overload must cost little.
+
+        Any other POST must come by ASGI, with its task if it gets one here.
+        """
         started, headers = perf_counter(), merge_headers(given)
-        if not ((job := self._compute_jobs.get(url)) and is_small(headers)):
+        if not (job := self._compute_jobs.get(url)):
             return None
         ours = self.reply_headers(headers)
         try:
             self._access.check(url, headers)
             unused.check_headers("POST", headers)
+            if not is_small(headers):
+                job.check_room(self.service, Incoming(headers))
+                return None
             reply = job.start(self.service, Incoming(headers, body))
         except Exception as error:
             reply = as_error(error, ours[0][1].decode())

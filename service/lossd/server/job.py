@@ -48,8 +48,7 @@ class Job(Response):
         result: Outgoing | Task | None = scope.pop("lossd.task", None)  # the transport may have prepared it
         try:
             if not (small := is_small(incoming.headers)):
-                self._check_size(service.settings, incoming, incoming.announced_length)
-                service.scheduler.check_queue()
+                self.check_room(service, incoming)
             if result is None:
                 incoming.body = await read_body(incoming, scope, receive, None if small else admit)
                 result = self.start(service, incoming) if small else None
@@ -63,6 +62,11 @@ class Job(Response):
             if held.body or held.reply:
                 service.in_flight.hold(held, 0, 0)
                 service.keep_memory()
+
+    def check_room(self, service: Service, incoming: Incoming) -> None:
+        """For a large body, before it is read."""
+        self._check_size(service.settings, incoming, incoming.announced_length)
+        service.scheduler.check_queue()
 
     def start(self, service: Service, incoming: Incoming) -> Outgoing | Task | None:
         """On the event loop, for a small body: the reply if the work is tiny too, else the task if it is prepared."""

@@ -19,7 +19,7 @@ COMPUTE_ROUTE = "/v1/losses/{name}"
 
 _EXAMPLE = {"inputs": {"input": [[0, 50], [0, -150]], "target": [0, 1]}, "grad": ["input"]}
 
-Name = Annotated[str, Path(examples=["cross_entropy"])]
+Name = Annotated[str, Path(openapi_examples={"cross_entropy": {"value": "cross_entropy"}})]
 Search = Annotated[
     str | None, Query(description="Only the losses that this finds, best first.", examples=["nn.HuberLoss"])
 ]
