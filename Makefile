@@ -27,6 +27,7 @@ lint: .venv/.has-lint
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks.catalogue
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 install-checks: .venv/.has-lint .venv/.has-test .venv/.has-test-all

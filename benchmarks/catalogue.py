@@ -121,6 +121,8 @@ def main() -> None:
         ratios[case.label] = took["torch"] / took["lossd"]
         print(f"{case.label:42}{took['lossd']:10.1f}{took['torch']:10.1f}{ratios[case.label]:8.2f}x", flush=True)
     print(f"Geometric mean of {len(ratios)} calls: {statistics.geometric_mean(ratios.values()):.2f}x")
+    if own := [ratios[case.label] for case in cases() if case.is_torchs and case.label in ratios]:
+        print(f"Of the {len(own)} beside torch's own function: {statistics.geometric_mean(own):.2f}x")
     print(
         "Slowest:", "; ".join(f"{label} {ratios[label]:.2f}x" for label in sorted(ratios, key=ratios.__getitem__)[:8])
     )

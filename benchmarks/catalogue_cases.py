@@ -40,6 +40,10 @@ class Case:
     def loss(self) -> Loss:
         return losses()[self.name]
 
+    @property
+    def is_torchs(self) -> bool:
+        return hasattr(functional, self.name)
+
 
 _IDS, _PIXELS = {"target": (ROWS,)}, {"target": (8, 160, 160)}
 _ROLLOUTS = {"advantages": (ROWS,), "old_per_token_logps": MATRIX, "ref_per_token_logps": MATRIX}
@@ -51,6 +55,7 @@ _SHAPED = [
     Case("cross_entropy", _IDS | {"weight": (WIDTH,)}, variant="class weights"),
     Case("cross_entropy", _PIXELS, usual=IMAGE, variant="8x21x160x160"),
     Case("cross_entropy", {"target": (400_000,)}, usual=(400_000, 10), variant="10 classes"),
+    Case("cross_entropy", {"target": (40_000,)}, usual=(40_000, 100), variant="100 classes"),
     Case("cross_entropy", _IDS, variant="bfloat16", dtype="bfloat16"),
     Case("nll_loss", _IDS),
     Case("softmax", params={"dim": -1}),
@@ -148,7 +153,7 @@ _BUILT_IN: dict[Primitive[..., Any], Callable[..., Tensor]] = {
 
 def in_torch(case: Case, inputs: Mapping[str, Tensor]) -> Tensor:
     """torch's own function where it has one. Otherwise the textbook formula, over torch's own softmax and the like."""
-    if (case.loss.source or "") == f"torch.nn.functional.{case.name}" or case.name == "linear_cross_entropy":
+    if case.is_torchs:
         found: Tensor = getattr(functional, case.name)(**inputs, **case.params)
         return found
     params = {name: each.default for name, each in case.loss.params.items()} | dict(case.params)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import lossd
 from benchmarks.rounds import interleaved, report
+from lossd.server.admission import heap
 
 
 def step(cross_entropy: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -33,6 +34,7 @@ def main() -> None:
     for flag, default in (("--rows", 512), ("--classes", 8192), ("--rounds", 15)):
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()
+    heap.keep()  # without this torch spends most of its time on fresh pages
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logits, labels = torch.randn(options.rows, options.classes), torch.randint(options.classes, (options.rows,))

@@ -3,6 +3,7 @@ import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import pytest
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("LOSSD_")]:
     del os.environ[variable]
+os.environ["LOSSD_KERNEL_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache/kernels")
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 

@@ -10,7 +10,7 @@ from tests.engine.kernels import on_kernels, plugged_in
 
 RANDOM = np.random.default_rng(0)
 SIZES = np.concatenate([10 ** RANDOM.uniform(-300, 300, 40), 10 ** RANDOM.uniform(-3, 2.8, 150), RANDOM.random(100)])
-ENDS = [0, 1, 1e-17, 707.9, 708.1, 709, 709.9, 740, 746.5, 1e9, 1e300, np.inf, np.nan]
+ENDS = [0, 1, 1e-17, 707.9, 708.1, 709, 710.6, 740, 746.5, 1e9, 1e300, np.inf, np.nan]
 FUNCTIONS = {
     "exp": (torch.exp, mpmath.exp),
     "expm1": (torch.expm1, mpmath.expm1),
@@ -21,8 +21,8 @@ FUNCTIONS = {
     "softplus": (lambda x: torch.nn.functional.softplus(x, threshold=40), lambda x: mpmath.log1p(mpmath.exp(x))),
     "tanh": (torch.tanh, mpmath.tanh),
     "tanh of a half": (lambda x: (x / 2).tanh(), lambda x: mpmath.tanh(x / 2)),
-    "sinh": (lambda x: x.clamp(-700, 700).sinh(), mpmath.sinh),
-    "cosh": (lambda x: x.clamp(-700, 700).cosh(), mpmath.cosh),
+    "sinh": (torch.sinh, mpmath.sinh),
+    "cosh": (torch.cosh, mpmath.cosh),
     "atanh": (torch.atanh, mpmath.atanh),
     "atan": (lambda x: x.nan_to_num(0, 1e301, -1e301).atan(), mpmath.atan),
     "a half-whole power": (lambda x: x.abs() ** -1.5, lambda x: abs(x) ** -1.5),

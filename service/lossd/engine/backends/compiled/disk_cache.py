@@ -35,8 +35,8 @@ def write(key: str, code: bytes) -> None:
 
 
 def _path(key: str) -> Path:
-    folder = os.environ.get("LOSSD_KERNEL_CACHE")
-    folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lossd", "kernels")
+    given = os.environ.get("LOSSD_KERNEL_CACHE")
+    folder = given or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lossd", "kernels")
     return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.lossd-kernel")
 
 

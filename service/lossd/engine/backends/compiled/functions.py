@@ -118,12 +118,12 @@ def tanh(x: Node) -> Node:
 
 def sinh(x: Node) -> Node:
     rise = expm1(abs(x))
-    return ((rise + rise / (rise + 1)) * 0.5).apply("copysign", x).unless(abs(x) > 709)
+    return _half_exp_if_large(abs(x), (rise + rise / (rise + 1)) * 0.5).apply("copysign", x)
 
 
 def cosh(x: Node) -> Node:
     growth = exp(abs(x))
-    return ((growth + 1 / growth) * 0.5).unless(abs(x) > 709)
+    return _half_exp_if_large(abs(x), (growth + 1 / growth) * 0.5)
 
 
 def atanh(x: Node) -> Node:
@@ -160,6 +160,11 @@ def _exp_parts(x: Node) -> tuple[Node, Node, Node]:
     twos = shifted - (_WHOLE + 1023)
     r = _fma(twos, -_LN2_REST, _fma(twos, -_LN2, x))
     return _fma(r * r, _polynomial(r, _EXP), r), twos, (shifted.reinterpreted() << 52).reinterpreted()
+
+
+def _half_exp_if_large(x: Node, usual: Node) -> Node:
+    excess, twos, _ = _exp_parts(x)
+    return (x > _LARGEST_LOG).rarely((x > 711).choose(math.inf, _ldexp(excess + 1, twos - 1)), usual)
 
 
 def _ldexp(x: Node, whole: Node) -> Node:

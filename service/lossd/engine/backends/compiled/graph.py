@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 # The compiler simplifies around these. Any other number is an argument, so that its value makes no new kernel.
 _LITERALS = (0, 1, -1, 2, -2, 0.5, -0.5, math.inf, -math.inf)
+_MOST_NODES = 20_000  # more would take many seconds to compile
 
 
 class UnsupportedError(Exception):
@@ -183,6 +184,8 @@ class Graph:
         # -0.0 equals 0.0, and NaN nothing.
         key = (op, type, args, detail.hex() if isinstance(detail, float) else detail)
         if key not in self._nodes:
+            if len(self._nodes) >= _MOST_NODES:
+                raise UnsupportedError(f"a formula of over {_MOST_NODES} steps")
             varying = frozenset(axes if axes is not None else (axis for arg in args for axis in arg.axes))
             self._nodes[key] = Node(self, op, type, args, detail, varying)
         return self._nodes[key]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-import ml_dtypes
+import torch
 
 IN_MEMORY = {
     "bool": "i8",
@@ -169,7 +169,7 @@ class Builder:
         if element != "float64":
             value = self.cast("fptrunc", value, "float")
         size = self.call(f"fabs.{value.mangled}", value, value)
-        too_large = self.binary("fcmp ugt", size, float(ml_dtypes.finfo(element).max))
+        too_large = self.binary("fcmp ugt", size, torch.finfo(getattr(torch, element)).max)
         if element == "bfloat16":  # the upper half of a float32, rounded to even
             bits = self.cast("bitcast", value, "i32")
             half = self.binary("add", self.binary("and", self.binary("lshr", bits, 16), 1), 0x7FFF)
