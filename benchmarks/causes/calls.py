@@ -29,7 +29,9 @@ def draw(formula: str, seed: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
     answers = ("chosen_logps", "rejected_logps", "ref_chosen_logps", "ref_rejected_logps")
     regions = {"input": unit(2, 3, 11), "target": (unit(2, 3, 11).argsort(-1) < torch.tensor([[2], [5], [8]])).float()}
     policy = {"per_token_logps": logps, "advantages": normal(5), "completion_mask": mask}
-    policy |= {name: logps - 0.3 * normal(5, 6).abs() for name in ("old_per_token_logps", "ref_per_token_logps")}
+    policy |= {
+        name: (logps + 0.3 * normal(5, 6)).clamp(max=-0.01) for name in ("old_per_token_logps", "ref_per_token_logps")
+    }
     calls: dict[str, tuple[dict[str, Tensor], dict[str, Any]]] = {
         "mse_loss": ({"input": normal(7), "target": normal(7), "weight": 2 * unit(7)}, {}),
         "huber_loss": ({"input": 2 * normal(13), "target": normal(13)}, {"delta": 1.3}),
@@ -57,6 +59,19 @@ def draw(formula: str, seed: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         ),
         "js_div": ({"pred": normal(5, 7).softmax(1), "target": normal(5, 7).softmax(1)}, {}),
         "gaussian_nll_loss": ({"input": normal(7), "target": normal(7), "var": 3 * unit(7)}, {"full": True}),
+        "binary_cross_entropy_with_logits": (
+            {"input": 2 * normal(5, 3), "target": unit(5, 3), "weight": 2 * unit(5, 3), "pos_weight": 1 + 3 * unit(3)},
+            {},
+        ),
+        "tversky_loss": (regions, {"alpha": 0.3, "beta": 0.7}),
+        "box_iou_loss": ({"boxes1": boxes(), "boxes2": boxes()}, {"reduction": "mean"}),
+        "info_nce_loss": (
+            {"query": normal(5, 3), "positive_key": normal(5, 3), "negative_keys": normal(7, 3)},
+            {"temperature": 0.3},
+        ),
+        "supervised_contrastive_loss": ({"embeddings": normal(9, 5), "labels": labels % 3}, {"temperature": 0.3}),
+        "nt_xent": ({"first": normal(5, 3), "second": normal(5, 3)}, {"temperature": 0.3}),
+        "causal_lm_loss": ({"logits": 2 * normal(5, 6, 7), "labels": (7 * unit(5, 6)).long().where(mask, -100)}, {}),
         "latent_kl": ({"mean": normal(5, 3), "log_std": normal(5, 3) / 2}, {}),
         "masked_latent_kl": ({"mean": normal(5, 6, 3), "log_var": normal(5, 6, 3) / 2, "mask": mask}, {}),
         "binomial_deviance": ({"score": normal(7), "sign": 2 * bits(7) - 1}, {}),

@@ -159,3 +159,50 @@ def barlow_twins(first: Tensor, second: Tensor, strength: float) -> Tensor:
     diagonal = correlation.diagonal()
     redundancy = (correlation**2).sum() - (diagonal**2).sum()
     return ((1 - diagonal) ** 2).sum() + strength * redundancy
+
+
+def binary_cross_entropy_with_logits(input: Tensor, target: Tensor, weight: Tensor, pos_weight: Tensor) -> Tensor:
+    hit, miss = functional.logsigmoid(input), functional.logsigmoid(-input)
+    return -(weight * (pos_weight * target * hit + (1 - target) * miss)).mean()
+
+
+def tversky_loss(input: Tensor, target: Tensor, alpha: float, beta: float) -> Tensor:
+    hits = (input * target).sum(2)
+    false_alarms = (input * (1 - target)).sum(2)
+    misses = ((1 - input) * target).sum(2)
+    return (1 - (hits + 1e-5) / (hits + alpha * false_alarms + beta * misses + 1e-5)).mean()
+
+
+def box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str) -> Tensor:
+    low1, high1, low2, high2 = boxes1[:, :2], boxes1[:, 2:], boxes2[:, :2], boxes2[:, 2:]
+    intersection = (torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0).prod(1)
+    union = (high1 - low1).prod(1) + (high2 - low2).prod(1) - intersection
+    return (1 - intersection / (union + 1e-7)).mean()
+
+
+def info_nce_loss(query: Tensor, positive_key: Tensor, negative_keys: Tensor, temperature: float) -> Tensor:
+    query, positive_key, negative_keys = (functional.normalize(x, dim=1) for x in (query, positive_key, negative_keys))
+    positive = (query * positive_key).sum(1, keepdim=True) / temperature
+    negatives = query @ negative_keys.T / temperature
+    return (torch.cat([positive, negatives], 1).logsumexp(1, keepdim=True) - positive).mean()
+
+
+def supervised_contrastive_loss(embeddings: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    unit = functional.normalize(embeddings, dim=1)
+    scores, others = unit @ unit.T / temperature, 1 - torch.eye(len(unit))
+    log_probs = scores - (scores.exp() * others).sum(1, keepdim=True).log()
+    positives = (labels[:, None] == labels) * others
+    return -((positives * log_probs).sum(1) / positives.sum(1)).mean()
+
+
+def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    first, second = functional.normalize(first, dim=1), functional.normalize(second, dim=1)
+    views = torch.cat([first, second])
+    others = (views @ views.T / temperature).exp().sum(1) - math.exp(1 / temperature)
+    positives = ((first * second).sum(1) / temperature).exp().repeat(2)
+    return -(positives / others).log().mean()
+
+
+def causal_lm_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    scores, targets = logits[:, :-1], labels[:, 1:]
+    return functional.cross_entropy(scores.flatten(0, 1), targets.flatten())

@@ -28,6 +28,10 @@ class Budget:
         self.cut_short = self.cut_short or not self._settled
         return False
 
+    def spend(self, work: float) -> None:
+        """For work that the reference has not counted."""
+        self._end -= work
+
     def settle(self, work: float) -> None:
         """A cause has been found. This much more goes to finding those that coincide with it."""
         self._settled = True

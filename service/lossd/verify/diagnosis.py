@@ -11,7 +11,7 @@ from lossd.engine.task import Task
 from lossd.limits import STEP_WORK, Cost, Limits
 from lossd.spec import elementwise_cost
 from lossd.spec.declaration import Loss
-from lossd.verify import causes, tolerance
+from lossd.verify import causes, preview, tolerance
 from lossd.verify.candidate import Assessment, Candidate, assess, read
 from lossd.verify.causes import Explanation
 from lossd.verify.checks import check
@@ -20,7 +20,7 @@ from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 
 # The search gets a fixed amount of work, and more for a large input: at least enough for the known faults.
-_SEARCH_WORK, _MOST_SEARCH_WORK, _SEARCH_PASSES, _FEWEST_SEARCH_PASSES = 2e10, 6e10, 300, 100
+_SEARCH_WORK, _MOST_SEARCH_WORK, _SEARCH_PASSES, _FEWEST_SEARCH_PASSES = 2e10, 4e10, 200, 100
 _PASS_OVERHEAD = 40 * STEP_WORK
 _BYTES_PER_ELEMENT = 24 * 8  # the candidate, the reference and the allowance, beside a variant and its errors
 
@@ -82,7 +82,7 @@ def _explain(candidate: Candidate, assessment: Assessment, limits: Limits, work:
         reshaped = {path: _reshaped(candidate.tensors[path], due) for path, (_, due) in misshapen.items()}
         assessment = assess(replace(candidate, tensors={**candidate.tensors, **reshaped}), limits)
     wrong = assessment.wrong()
-    found = causes.of_failure(Search(*assessment[:3], work)) if wrong else Explanation()
+    found = causes.of_failure(Search(*assessment[:3], work, preview=preview.of)) if wrong else Explanation()
     of_shapes = [causes.wrong_shape(path, *pair, numbers_right=path not in wrong) for path, pair in misshapen.items()]
     return replace(found, causes=found.causes + of_shapes)
 

@@ -124,6 +124,8 @@ class Evidence:
         """Whether the variant reproduces the candidate by a tolerance that takes no further pass to work out."""
         form, sizes = format_of(self.precisions[path]), faulty.abs().nan_to_num(0, 0)
         allowed = 4 * form.roundoff * sizes + form.negligible + self._printed(path)
+        if self.precisions[path].itemsize > 2 and sizes.numel() > 1:
+            allowed = allowed + 8 * form.roundoff * _worst(sizes)
         if path in self.excess and (right := _worst(self.want[path].abs().nan_to_num(0, 0))):
             allowed = allowed + self.allowed[path] * min(_worst(sizes) / right, max(abs(variant.factor), 1))
         return self.residue(path, faulty, allowed) <= 1

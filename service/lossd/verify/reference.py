@@ -76,6 +76,14 @@ class Reference:
     def empty(self) -> bool:
         return not self.right.values.numel() or not all(tensor.numel() for tensor in self.inputs.values())
 
+    @property
+    def row_axes(self) -> Mapping[str, int]:
+        """Of the inputs that have rows. In a user's function, those are the ones as long as the prediction."""
+        if self.built_in:
+            return self.call.layout.row_axes
+        rows = self.inputs[self.prediction].shape[:1]
+        return {name: 0 for name, tensor in self.inputs.items() if rows and tensor.shape[:1] == rows}
+
     def class_axis(self, name: str) -> int:
         """Where an input has its classes or features: as declared, or else last."""
         return self.call.layout.class_axes.get(name, self.inputs[name].ndim - 1)

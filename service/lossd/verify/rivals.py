@@ -102,11 +102,12 @@ def _cut(reference: Reference) -> Tensors:
     layout, cut = reference.call.layout, {}
     for name, tensor in reference.inputs.items():
         for axis, size in enumerate(tensor.shape):
-            if axis == layout.row_axes.get(name):
+            if axis == reference.row_axes.get(name):
                 tensor = tensor.index_select(axis, torch.arange(5 if size == 3 else 3) % size)
             elif size > _LONGEST_AXIS:
                 tensor = tensor.narrow(axis, 0, _SHORTENED_AXIS)
-        if name in reference.holding(Content.CLASS_IDS) and layout.classes > _LONGEST_AXIS:
+        ids = reference.holding(Content.CLASS_IDS) if reference.built_in else reference.named(Kind.INTEGER)
+        if name in ids and (layout.classes > _LONGEST_AXIS or int(tensor.max()) >= _SHORTENED_AXIS):
             tensor = tensor.where((tensor < 0) | (tensor == reference.ignored_id), tensor % _SHORTENED_AXIS)
         cut[name] = tensor
     return cut

@@ -1,7 +1,7 @@
 """Finding the faults whose variants reproduce a candidate."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -11,6 +11,7 @@ from lossd.verify.budget import Budget
 from lossd.verify.evidence import SUSPICIOUS_FROM, Evidence, Match
 from lossd.verify.faults import FAULTS, Fault, Scope
 from lossd.verify.hypotheses import Group, Hypothesis, combined, pairings
+from lossd.verify.preview import Preview
 from lossd.verify.tolerance import Expected
 from lossd.verify.variants import Numbers, Searchable, Variant
 
@@ -60,6 +61,7 @@ class Search(Generic[Searched]):
         faults: Iterable[Fault] | None = None,
         *,
         allowances: Callable[[Any, Variant, Numbers, Any], Numbers] = tolerance.allowances,
+        preview: Callable[[Any, Evidence, str], Preview | None] = lambda *_: None,
         work_after_a_fit: float = WORK_AFTER_A_FIT,
         work_of_pairs: float = WORK_OF_PAIRS,
     ) -> None:
@@ -69,7 +71,7 @@ class Search(Generic[Searched]):
         self._inexact: list[Fit] = []
         self._budget, self._allowances = Budget(self.reference, work), allowances
         self._work_after_a_fit, self._work_of_pairs = work_after_a_fit, work_of_pairs
-        self._hypotheses = cache(self._generate)
+        self._hypotheses, self._preview = cache(self._generate), preview
         self._samples: dict[tuple[tuple[Variant, ...], str], list[float] | None] = {}
 
     @property
@@ -136,8 +138,8 @@ class Search(Generic[Searched]):
     def _singles(self, paths: list[str]) -> list[Fit]:
         tried: list[Group] = []
         found: list[Fit] = []
-        for general in (False, True):
-            fits = self._fits(((each,) for each in self._hypotheses(general)), paths, tried)
+        for hypotheses, near in self._rounds(paths[0]):
+            fits = self._fits(((each,) for each in hypotheses), paths, tried, near)
             found += self._confirmed([fit for fit in fits if fit.odds < _MOST_LUCK[fit.rarity]])
             doubtful = [fit for fit in fits if fit.odds >= _MOST_LUCK[fit.rarity]]
             if not found:
@@ -150,6 +152,24 @@ class Search(Generic[Searched]):
                 self._budget.settle(self._work_after_a_fit / (3 if self.reference.built_in else 1))
         return self._ranked(found)
 
+    def _rounds(self, path: str) -> Iterator[tuple[list[Hypothesis], int]]:
+        """The known faults, and then the rest. With each, how many came near in a preview, and so are rivals too."""
+        preview = self.reference.attempt(self._preview, self.reference, self.evidence, path)
+        if not preview:
+            yield self._hypotheses(False), 0
+            yield self._hypotheses(True), 0
+            return
+        known = self._hypotheses(False)
+        yield [each for each in known if not each.variant.rare or not any(each.variant.forward)], 0
+        rest = [each for each in known if each.variant.rare and any(each.variant.forward)] + self._hypotheses(True)
+        distances: dict[Variant, float] = {}
+        for _, variant in rest:
+            if not variant.only_rescales and self._budget.allows_more(overdraft=-self._work_of_pairs):
+                before, distances[variant] = preview.few.work, preview.distance(variant)
+                self._budget.spend(preview.few.work - before)
+        rest.sort(key=lambda each: -1 if each.variant.only_rescales else distances.get(each.variant, 1))
+        yield rest, len({round(distance, 9) for distance in distances.values() if distance < 1})
+
     def _pairs(self, paths: list[str], only_whole: bool) -> list[Fit]:
         with self._budget.aside(self._work_of_pairs):
             fits = self._fits(pairings((*self._hypotheses(False), *self._hypotheses(True))), paths, [])
@@ -158,7 +178,7 @@ class Search(Generic[Searched]):
             best = [fit for fit in credible if not _is_beaten(fit, credible)][:_CONFIRMATIONS]
             return next(filter(None, (self._confirmed([fit]) for fit in best)), [])
 
-    def _fits(self, groups: Iterable[Group], paths: list[str], tried: list[Group]) -> list[Fit]:
+    def _fits(self, groups: Iterable[Group], paths: list[str], tried: list[Group], near: int = 0) -> list[Fit]:
         """Adds the groups that it could afford to `tried`, all of which count in the odds."""
         fits: list[Fit] = []
         for group in groups:
@@ -173,7 +193,8 @@ class Search(Generic[Searched]):
         @cache
         def rivals(rarity: int) -> int:
             likelier = (group for group in tried if group[0].rarity <= rarity and not group[0].variant.symptom)
-            return self.evidence.rivals(paths[0], filter(None, (self._sample(group, paths[0]) for group in likelier)))
+            samples = filter(None, (self._sample(group, paths[0]) for group in likelier))
+            return max(self.evidence.rivals(paths[0], samples), near * (rarity > 1))
 
         return [replace(fit, odds=fit.match.luck and fit.match.luck * rivals(fit.rarity)) for fit in fits]
 

@@ -57,6 +57,8 @@ def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
             words = _IN_PLACE_OF if step.name in ("sub", "div", "pow") and (key or not part) else words
             edit = Edit(steps, partial(_operand, key), words, f"_{key}")
             yield Slip(edit, degenerate=adds_epsilon or _SAME_AS.get(step.name, step.name) in GUARDS)
+    if step.name == "sub" and step.operands.get(1, Value()).shape == step.result.shape:
+        yield Slip(Edit(steps, _without_minuend, "the term `{_0}` is left out", "-_1"))
     if step.name in SUMS and step.result.shape:
         yield Slip(Edit(steps, partial(_operand, 0), f"the step `{step.name}` is left out", "_0"), rare=True)
     if step.result.boolean:
@@ -67,6 +69,10 @@ def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
 
 def _operand(key: Key, operation: Operation) -> Any:
     return operation.operands[key]
+
+
+def _without_minuend(operation: Operation) -> Any:
+    return -operation.operands[1]
 
 
 def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:

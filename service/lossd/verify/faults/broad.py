@@ -18,7 +18,7 @@ from lossd.verify.tolerance import format_of
 from lossd.verify.variants import Numbers, Variant
 from lossd_client.wire.dtypes import DTYPES, NAMES
 
-_NOISY_ELEMENTS = 8
+_NOISY_ELEMENTS, _MOST_ROUNDINGS = 8, 24
 
 
 def _has_defaults(reference: Reference) -> bool:
@@ -72,6 +72,7 @@ def _looks_rounded(dtype: np.dtype[Any], got: Numbers, want: Numbers) -> bool:
             return True
         deviations = (tensor / want[path] - 1)[want[path] != 0].nan_to_num(0) / format_of(dtype).roundoff
         visible = deviations[deviations.abs() > 1 / 16]
-        if len(visible) >= max(_NOISY_ELEMENTS, len(deviations) / 2) and abs(float(visible.sign().mean())) < 0.6:
+        many = len(visible) >= max(_NOISY_ELEMENTS, len(deviations) / 2)
+        if many and abs(float(visible.sign().mean())) < 0.6 and visible.abs().median() < _MOST_ROUNDINGS:
             return True
     return False

@@ -152,21 +152,16 @@ def batchmean_vs_mean(reference: Reference) -> Iterator[Variant]:
         yield divided_by(shape[0] / per_term, "each term summed, not averaged, and divided by the rows")
 
 
-def _with_rows(reference: Reference) -> list[str]:
-    rows = reference.inputs[reference.prediction].shape[:1]
-    return [name for name, tensor in reference.inputs.items() if rows and tensor.shape[:1] == rows]
-
-
 def _averages_its_rows(reference: Reference) -> bool:
     """Whether a function that reduces by itself gives the same for its batch twice over."""
-    if reference.right.values.ndim or not _with_rows(reference):
+    if reference.right.values.ndim or set(reference.row_axes.values()) != {0}:
         return False
-    twice = reference.terms(with_inputs(_with_rows(reference), lambda x: torch.cat([x, x])))
+    twice = reference.terms(with_inputs(reference.row_axes, lambda x: torch.cat([x, x])))
     return torch.allclose(twice.values, reference.right.values)
 
 
 def _mean_of_calls(reference: Reference, size: int, inputs: Tensors, params: Params) -> Terms:
-    pieces = {name: inputs[name].split(size) for name in _with_rows(reference)}
+    pieces = {name: inputs[name].split(size) for name in reference.row_axes}
     batches = (inputs | dict(zip(pieces, batch, strict=True)) for batch in zip(*pieces.values(), strict=True))
     return Terms(torch.stack([reference.loss.terms(batch, params).values for batch in batches]).mean())
 
