@@ -141,9 +141,12 @@ def _unexplained(search: Search[Reference]) -> Document:
             guess = _cause(search.reference, fit, fit.hypotheses[0], restated=False)["explanation"]
             explanation += f" A guess, which luck would give about 1 time in {1 / fit.odds:.0f}: {guess}"
         return {"slug": "unexplained", "explanation": explanation, "fix": _MORE_EVIDENCE, "detail": "too few digits"}
+    explanation = "No known fault reproduces these numbers, nor does any change to the call or formula that was tried."
+    if factor := search.evidence.common_factor():
+        explanation += f" Each wrong number is {factor:.6g} times the right one, so look at what scales the result."
     return {
         "slug": "unexplained",
-        "explanation": "No known fault reproduces these numbers, nor does any one change to the call or its formula.",
+        "explanation": explanation,
         "fix": "Compare unreduced losses on a few rows, starting from the worst element, and add one option at a time.",
         "detail": "",
     }

@@ -130,6 +130,18 @@ class Evidence:
             allowed = allowed + self.allowed[path] * min(_worst(sizes) / right, max(abs(variant.factor), 1))
         return self.residue(path, faulty, allowed) <= 1
 
+    def common_factor(self) -> float | None:
+        """The one number, plain or not, that takes the right numbers to the wrong ones, if there are several."""
+        paths = self.beyond(1)
+        if not all(math.isfinite(self.worst[path]) for path in paths):
+            return None
+        got, want, allowed = (
+            torch.cat([each[path].flatten() for path in paths]) for each in (self.got, self.want, self.allowed)
+        )
+        factor = float(got @ want / (want @ want))
+        fits = ((got - factor * want).abs() <= 2 * allowed * abs(factor)).all()
+        return factor if fits and len(want.abs().unique()) > 2 else None
+
     def shows(self, numbers: Numbers) -> bool:
         """Whether these numbers would have failed."""
         return any(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
-from lossd.verify.edits import insertions, literals, replacements
+from lossd.verify.edits import brackets, insertions, literals, replacements
 from lossd.verify.edits.names import COPYING
 from lossd.verify.edits.steps import Slip, Step
 from lossd.verify.edits.tracing import Trace
@@ -46,7 +46,7 @@ def slips(trace: Trace[Any], *, gradients: bool) -> Iterator[Slip]:
         (literals.other_switches, places, singles + alike),
         (literals.other_indices, places + whole, singles),
         (insertions.other_sums, places + whole, singles),
-        (partial(replacements.reordered, trace), places, singles),
+        (partial(brackets.misplaced, trace), places, singles),
         (insertions.inserted, places, singles + alike),
         (partial(insertions.options_applied, trace), places, singles),
         (insertions.epsilons, places, alike),

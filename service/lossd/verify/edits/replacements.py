@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SUMS, SYMBOLS
-from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Slip, Step, Value, on_result
+from lossd.verify.edits.steps import Edit, Key, Operation, Origin, Slip, Step, Value, on_result
 from lossd.verify.edits.tracing import Trace
 
 _SIBLINGS = (
@@ -186,27 +186,3 @@ def _borrowing(key: Key, operation: Operation) -> Any:
 
 def _borrowing_negated(key: Key, operation: Operation) -> Any:
     return operation.run({key: -operation.borrowed})
-
-
-def reordered(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:
-    """A bracket in the wrong place: `f(g(x))` becomes `g(f(x))`, as when `a / (b + c)` is written `a / b + c`."""
-    step = steps[0]
-    if step.name in REARRANGING or not step.result.floating or len(step.results) != 1:
-        return
-    for key, operand in step.operands.items():
-        inner = trace.source_of(operand)
-        if not inner or not operand.floating or inner.name in REARRANGING or len(inner.results) != 1:
-            continue
-        if step.name == inner.name and step.name in _COMMUTING:
-            continue
-        for into in (each for each, value in inner.operands.items() if value.floating and isinstance(each, int)):
-            words = "two steps are taken in the wrong order, which makes `{new}` of `{old}`"
-            borrows = {each.index: trace.source_of(each.operands[key]) for each in steps}
-            origins = {index: Origin(source.index, OPERATION) for index, source in borrows.items() if source}
-            edit = Edit(steps, partial(_reordering, key, into), words, operand=key, moved_into=into, borrows=origins)
-            yield Slip(edit, rare=inner.operands[into].shape is None)
-
-
-def _reordering(key: Key, into: Key, operation: Operation) -> Any:
-    inner = operation.borrowed
-    return inner.run({into: operation.run({key: inner.operands[into]})})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lossd.verify.edits.interception import MOST_STEPS, Callee, Tracer, keyed, parts_of
-from lossd.verify.edits.steps import Edit, Operation, Step, Value
+from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Step, Value
 
 _STEP_WORK = 2.5e5  # of catching a step, whether or not it then runs
 
@@ -62,7 +62,10 @@ class Replayer(Tracer):
         self.pending = {step.index: edit for edit in edits for step in edit.steps}
         self.to_open = {outer.index for index in self.pending for outer in self.steps[index].ancestors()}
         self.kept: dict[int, Any] = {
-            origin.step: None for edit in set(self.pending.values()) for origin in edit.borrows.values()
+            origin.step: None
+            for edit in set(self.pending.values())
+            for index, borrowed in edit.borrows.items()
+            for origin in (_sources(steps[index]).values() if borrowed.position == OPERATION else [borrowed])
         }
 
     def begin(self, arguments: dict[str, Any]) -> None:
@@ -99,6 +102,8 @@ class Replayer(Tracer):
     def _edited(self, step: Step, edit: Edit, name: str, function: Callee, args: Any, kwargs: dict[str, Any]) -> Any:
         origin = edit.borrows.get(step.index)
         borrowed = origin and self.kept[origin.step][origin.position]
+        if origin and origin.position == OPERATION:
+            borrowed = {key: self.kept[source.step][OPERATION] for key, source in _sources(step).items()}
         in_place = name.endswith("_")
         if in_place:
             function = getattr(Tensor, step.name)
@@ -112,6 +117,10 @@ class Replayer(Tracer):
             raise ValueError("the edit could blow the result up")
         # A copy, since the edit may hand on an argument, which a later step would then change in place.
         return args[0].copy_(result) if in_place else result.clone()
+
+
+def _sources(step: Step) -> dict[Key, Origin]:
+    return {key: value.origin for key, value in step.operands.items() if value.origin and value.origin.step >= 0}
 
 
 def _stays_small(result: Tensor, step: Step) -> bool:

@@ -42,7 +42,7 @@ def show(trace: Trace[Any], edit: Edit) -> Shown:
         line = _made_up_line(trace, step)
     old, new = _rewritten(trace, edit, step, line)
     operands = {f"_{key}": node for key, node in (_made_up_line(trace, step).operands | line.operands).items()}
-    if (origin := edit.borrows.get(step.index)) and edit.moved_into is None:
+    if (origin := edit.borrows.get(step.index)) and not edit.moved_into:
         operands["borrowed"] = _expression(trace, step, Value(origin))
     words = edit.words.format_map(
         {key: ast.unparse(node) for key, node in (operands | {"old": old, "new": new}).items()}
@@ -89,11 +89,8 @@ def _rewritten(trace: Trace[Any], edit: Edit, step: Step, line: _Line) -> tuple[
     if edit.swapped:
         one, other = (operands[key] for key in edit.swapped)
         return line.step, _replaced(line.step, {one: other, other: one})
-    if edit.moved_into is not None and edit.operand is not None:
-        inner = trace.steps[edit.borrows[step.index].step]
-        outside = _line_with(trace, inner, edit.moved_into)
-        core = outside.operands[edit.moved_into]
-        return line.step, _replaced(outside.step, {core: _replaced(line.step, {operands[edit.operand]: core})})
+    if edit.moved_into:
+        return line.step, _reordered(trace, edit, step, line.step, operands)
     if edit.renamed and isinstance(line.step, ast.Call):
         callee = line.step.func
         renamed = ast.Attribute(callee.value, edit.renamed) if isinstance(callee, ast.Attribute) else None
@@ -109,6 +106,21 @@ def _rewritten(trace: Trace[Any], edit: Edit, step: Step, line: _Line) -> tuple[
         keywords = [*line.step.keywords, ast.keyword(str(edit.operand), new)]
         return line.step, ast.Call(line.step.func, line.step.args, keywords)
     return old, new
+
+
+def _reordered(trace: Trace[Any], edit: Edit, step: Step, node: ast.expr, operands: dict[Key, ast.expr]) -> Any:
+    def source_line(key: Key) -> _Line:
+        inner = trace.source_of(step.operands[key]) or step
+        line = _line(trace, inner)
+        return line if line.operands.keys() >= set(edit.moved_into) else _made_up_line(trace, inner)
+
+    if edit.operand is None:
+        lines, into = [source_line(0), source_line(1)], edit.moved_into[0]
+        inside = _replaced(node, {operands[key]: lines[key].operands[into] for key in (0, 1)})
+        return _replaced(lines[0].step, {lines[0].operands[into]: inside})
+    outside = source_line(edit.operand)
+    cores = [outside.operands[into] for into in edit.moved_into]
+    return _replaced(outside.step, {core: _replaced(node, {operands[edit.operand]: core}) for core in cores})
 
 
 def _replaced(tree: Any, changes: Mapping[Any, ast.expr]) -> Any:
@@ -130,11 +142,6 @@ def _expression(trace: Trace[Any], step: Step, value: Value) -> ast.expr:
 def _line(trace: Trace[Any], step: Step, statements: dict[object, Any] | None = None) -> _Line:
     """Steps of one statement share the copy of it that `statements` keeps."""
     return _source_line(step, {} if statements is None else statements) or _made_up_line(trace, step)
-
-
-def _line_with(trace: Trace[Any], step: Step, operand: Key) -> _Line:
-    line = _line(trace, step)
-    return line if operand in line.operands else _made_up_line(trace, step)
 
 
 def _made_up_line(trace: Trace[Any], step: Step) -> _Line:

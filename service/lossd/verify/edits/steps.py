@@ -9,7 +9,7 @@ Key: TypeAlias = int | str  # an operand's position or keyword
 Shape: TypeAlias = tuple[int, ...]
 
 LARGEST_EPSILON = 1e-3
-OPERATION = -1  # the position at which an edit borrows a step's call, and not one of its results
+OPERATION = -1  # the position at which an edit borrows the calls that made a step's operands, by their keys
 
 
 class Origin(NamedTuple):
@@ -99,13 +99,14 @@ class Edit:
     operand: Key | None = None
     renamed: str = ""  # the function to call instead, where there is no template
     swapped: tuple[Key, ...] = ()  # or the two operands that change places
-    # Or the operand of the borrowed call that this step is applied to, before that call, in place of its `operand`.
-    moved_into: Key | None = None
+    # Or the step is applied before the borrowed call, to these operands of that call in place of its own `operand`.
+    # With no `operand`, it is applied to those of the calls that made its first two.
+    moved_into: tuple[Key, ...] = ()
     borrows: Mapping[int, Origin] = field(default_factory=dict)  # by the index of the step
 
     @property
     def has_source(self) -> bool:
-        return bool(self.template or self.renamed or self.swapped or self.moved_into is not None)
+        return bool(self.template or self.renamed or self.swapped or self.moved_into)
 
     @property
     def identity(self) -> tuple[object, ...]:

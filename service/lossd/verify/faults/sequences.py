@@ -16,6 +16,8 @@ from lossd.verify.reference import Reference
 from lossd.verify.variants import Tensors, Variant
 
 _SHIFTS = {0: "the shift is missing", 2: "the shift is made twice", -1: "the shift goes the wrong way"}
+_TWICE_FLAT = "the shift is made twice, the second time across the ends of the sequences"
+_TORCH_IGNORES = -100
 _can_ignore = has_option(Option.IGNORE_INDEX)
 
 
@@ -48,10 +50,18 @@ def target_shifted(reference: Reference) -> Iterator[Variant]:
             yield _scored_against(reference, name, shifted, detail)
         if due:
             without_last = functional.pad(ids[..., :-1], (0, 1), value=reference.ignored_id)
-            across = functional.pad(ids.flatten(), (-1, 1), value=reference.ignored_id).reshape(ids.shape)
+            across = _shifted_flat(ids, reference.ignored_id)
             yield _scored_against(reference, name, without_last, "the last position is dropped, with no shift")
             yield _scored_against(reference, name, across, "the shift runs across the ends of the sequences")
+            again = functional.pad(
+                _shifted_flat(ids[..., 1:], reference.ignored_id), (0, 1), value=reference.ignored_id
+            )
+            yield _scored_against(reference, name, again, _TWICE_FLAT)
         yield replace(_scored_against(reference, name, ids.roll(-1, -1), "the shift wraps around"), rare=not due)
+
+
+def _shifted_flat(ids: Tensor, ignored: int | None) -> Tensor:
+    return functional.pad(ids.flatten(), (-1, 1), value=ignored).reshape(ids.shape)
 
 
 def _scored_against(reference: Reference, name: str, ids: Tensor, detail: str) -> Variant:
@@ -88,6 +98,9 @@ def _shifts_around_a_function(reference: Reference) -> Iterator[Variant]:
             yield replace(variant, detail=_SHIFTS[shift], explanation=_explained(_SHIFTS[shift]))
         detail = "the last position is dropped, with no shift"
         yield replace(with_inputs(targets, lambda y: y.roll(1, 1), detail), explanation=_explained(detail))
+        if (reference.inputs[name] == _TORCH_IGNORES).any():
+            again = with_inputs([name], lambda y: torch.cat([y[:, :1], _shifted_flat(y[:, 1:], _TORCH_IGNORES)], 1))
+            yield replace(again, detail=_TWICE_FLAT, explanation=_explained(_TWICE_FLAT))
 
 
 def _shifts_itself(reference: Reference) -> bool:
