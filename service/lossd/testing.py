@@ -1,28 +1,31 @@
 """Checking a loss or a network written in Python, in one line of a test."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias, get_args
 
-from lossd.engine.catalogue import find
 from lossd.limits import default_limits
 from lossd.local.ports import assert_network, verify_network
 from lossd.spec.declaration import Loss
-from lossd.verify import diagnosis, vectors
-from lossd.verify.python_function import PythonFunction
-from lossd.verify.suite import SuiteResult
-from lossd.verify.user_function import FunctionLoss, as_loss
-from lossd_client.errors import InvalidError, clip
+from lossd.verify import vectors
+from lossd.verify.grading import AnswerError, candidate_of, worst_miss
+from lossd.verify.in_process import LossOrFunction, judge, loss_of
+from lossd.verify.python_function import STRIDED, PythonFunction
+from lossd.verify.suite import SuiteResult, size_of
+from lossd.verify.user_function import FunctionLoss
+from lossd_client._arguments import option, request_of
+from lossd_client.errors import InvalidError, LossdWarning, clip, warn
 from lossd_client.hooks import layer_values
 from lossd_client.verify import Verdict
-from lossd_client.wire.dtypes import name_of
 from lossd_client.wire.json_form import Document
 
 __all__ = ["assert_loss", "assert_network", "layer_values", "verify", "verify_network"]
 
 Arrays: TypeAlias = Literal["torch", "numpy", "jax"]
-LossOrFunction: TypeAlias = str | Callable[..., Any]
+
+_MOST_STRIDED = 1 << 10  # elements
 
 
 def assert_loss(
@@ -52,35 +55,30 @@ def assert_loss(
     a dict by input name. `dtype` is by default that of `inputs`, or float32.
     """
     __tracebackhide__ = True
-    if arrays not in get_args(Arrays):
-        raise InvalidError(f"arrays is {clip(arrays)!r}, but must be 'torch', 'numpy' or 'jax'", "arrays", "param")
-    if params and not inputs:
-        raise InvalidError("params belong to the call that inputs give; pass inputs too", "params", "param")
-    loss, limits = _loss_of(name, inputs, params), default_limits()
+    _check_arguments(function, name, inputs, params, arrays, device, strict)
+    loss, dtype = loss_of(name, inputs, params), option(dtype)
     own = loss if isinstance(loss, FunctionLoss) else None
-    dtype, checked = dtype and (name_of(dtype) or dtype), _checked(grad, inputs if own else None)
+    checked = _checked(grad, inputs if own else None)
 
-    chosen: Iterable[Document] = ()
+    chosen = []
     if inputs:
-        chosen = list(vectors.of_call(loss, inputs, params or {}, limits, dtype=dtype, seed=seed, grad=checked))
+        chosen += vectors.of_call(loss, inputs, params or {}, default_limits(), dtype=dtype, seed=seed, grad=checked)
     if not own:
-        dtype = dtype or next((name_of(each["request"]["inputs"][loss.prediction].dtype) for each in chosen), "float32")
+        dtype = dtype or next((option(each["request"]["inputs"][loss.prediction].dtype) for each in chosen), "float32")
         vectors.check_choices(loss, dtype, seed, checked)
-        chosen = chain(chosen, _declared(loss, dtype, seed, strict, checked))
-
-    def judge(request: Document, candidate: Document) -> Verdict:
-        return Verdict._of(diagnosis.prepare(loss, request | {"candidate": candidate}, limits, "cpu").run())
+        chosen += _declared(loss, dtype, seed, strict, checked)
 
     result = SuiteResult()
     tested = PythonFunction(function, loss, arrays, device, own.constants if own else {}, not isinstance(grad, bool))
-    result.run(chosen, tested.answer, judge)
-    title = getattr(function, "__name__", "the function")
+    result.run(chosen, tested.answer, partial(judge, loss))
+    if result.ok and arrays == "torch":
+        _try_strides(tested, chosen, result)
+    title = getattr(function, "__name__", type(function).__name__)
     if not result.ok:
-        raise AssertionError(
-            f"{title} is not {loss.name}\n{result}{_gradient_hint(result, own, checked)}"
-        ) from tested.first_error
-    values_only = "; autograd cannot go through the reference, so only values were checked"
-    print(f"{title} against {loss.name}{values_only * bool(own and grad and not own.differentiable)}\n{result}")
+        message = f"{title} is not {loss.name}\n{result}{_gradient_hint(result, own, checked)}"
+        raise AssertionError(message) from tested.first_error
+    reason = "\nautograd cannot go through the reference" * bool(own and grad and not own.differentiable)
+    print(f"{title} against {loss.name}\n{result}{reason}")
     return result
 
 
@@ -99,25 +97,54 @@ def verify(
     input_decimals: int | None = None,
 ) -> Verdict:
     """`Client.verify` in this process, where the reference may also be your own torch function."""
-    loss = _loss_of(reference, inputs, params)
-    if isinstance(loss, FunctionLoss):
-        params = loss.options(params or {})
-        if not loss.differentiable and isinstance(candidate, Mapping) and candidate.get("grads"):
-            message = f"autograd cannot go through the reference {loss.name}, so it has no gradient to compare with"
-            raise InvalidError(message, "candidate.grads", "candidate")
-    request = {
-        "inputs": dict(inputs),
-        "params": dict(params or {}),
-        "candidate": candidate,
-        "grad": grad,
-        "grad_outputs": grad_outputs,
-        "hessian": hessian,
-        "dtype": dtype,
-        "device": device,
-        "decimals": decimals,
-        "input_decimals": input_decimals,
+    loss = loss_of(reference, inputs, params)
+    request = request_of(
+        inputs=inputs,
+        params=loss.options(params or {}) if isinstance(loss, FunctionLoss) else params,
+        candidate=candidate,
+        grad=grad,
+        grad_outputs=grad_outputs,
+        hessian=hessian,
+        dtype=dtype,
+        device=device,
+        decimals=decimals,
+        input_decimals=input_decimals,
+    )
+    verdict = judge(loss, request, request.get("candidate", {}))
+    for warning in verdict.warnings:
+        warn(LossdWarning(warning["message"], warning["code"]))
+    return verdict
+
+
+def _check_arguments(
+    function: object, name: object, inputs: object, params: object, arrays: str, device: str, strict: bool
+) -> None:
+    problems = {
+        "the function to test comes first, and then its reference": not callable(function),
+        f"arrays is {clip(arrays)!r}, but must be 'torch', 'numpy' or 'jax'": arrays not in get_args(Arrays),
+        "params belong to the call that inputs give; pass inputs too": params and inputs is None,
+        "device has no effect unless arrays is 'torch'": arrays != "torch" and device != "cpu",
+        "strict has no effect with a function as the reference": strict and callable(name),
     }
-    return Verdict._of(diagnosis.prepare(loss, request, default_limits(), "cpu").run())
+    for message in (message for message, found in problems.items() if found):
+        raise InvalidError(message, code="param")
+
+
+def _try_strides(tested: PythonFunction, chosen: list[Document], result: SuiteResult) -> None:
+    """A kernel may refuse an input that is not contiguous, but must not misread it."""
+    small = [each for each in chosen if each["group"] == "given" or size_of(each["request"]) <= _MOST_STRIDED]
+    for words, layout in STRIDED.items():
+        strided = replace(tested, layout=layout)
+        for vector in small:
+            with suppress(AnswerError):
+                if (answer := strided.answer(vector)) and worst_miss(vector, candidate_of(vector, answer)).excess > 1:
+                    problem = (
+                        f"it is wrong on {words}, and right on contiguous copies; use the strides, or .contiguous()"
+                    )
+                    result.errors.setdefault(problem, []).append(vector["id"])
+                    result.passed -= 1
+        if not result.ok:
+            return
 
 
 @lru_cache(maxsize=4)
@@ -125,16 +152,6 @@ def _declared(loss: Loss, dtype: str, seed: int, strict: bool, grad: tuple[str, 
     """Tests often try several kernels against one loss."""
     task = vectors.prepare(loss.name, dtype, seed, default_limits(), strict=strict, grad=grad)
     return list(task.run()["vectors"])
-
-
-def _loss_of(reference: LossOrFunction, inputs: Mapping[str, Any] | None, params: Mapping[str, Any] | None) -> Loss:
-    if inputs is not None and not isinstance(inputs, Mapping):
-        raise InvalidError("inputs must be a dict of tensors by name, in the order of the arguments", "inputs", "input")
-    if not callable(reference):
-        return find(reference)
-    if not inputs:
-        raise InvalidError("a function as the reference needs inputs, which show how to call it", "inputs", "input")
-    return as_loss(reference, inputs, params or {})
 
 
 def _checked(grad: bool | str | Sequence[str], inputs: Mapping[str, Any] | None) -> tuple[str, ...] | None:

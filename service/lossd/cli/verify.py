@@ -1,9 +1,11 @@
 """`lossd verify`, `lossd compare`, `lossd vectors` and `lossd check`."""
 
+import os
 import runpy
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +22,7 @@ from lossd_client.errors import InvalidError, clip, suggest
 from lossd_client.output_files import output_file
 from lossd_client.verify import Verdict
 from lossd_client.wire import binary_form, json_form
+from lossd_client.wire.dtypes import NAMES
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import read_tensor, values
 
@@ -65,10 +68,10 @@ def verify(name: NameOrFunction, case: Case, url: Url = None, as_json: AsJson = 
       lossd verify cross_entropy case.json
     """
     request = _read(case, required=("inputs", "candidate"))
-    if function := _function(name):
-        from lossd import testing
+    if function := _function(name, url):
+        from lossd.verify.in_process import judge, loss_of
 
-        verdict = testing.verify(function, **request)
+        verdict = judge(loss_of(function, request["inputs"], request.get("params")), request, request["candidate"])
         common.print_warnings(verdict.warnings)
     else:
         with common.connect(url) as client:
@@ -122,15 +125,18 @@ def vectors(
       lossd vectors cross_entropy --dtype float32 --out vectors.jsonl
     """
     common.check_force(force, out)
-    with common.connect(url) as client:
-        chosen, _ = _suite(client, name, inputs, dtype, seed, strict, grad)
-        lines = [json_form.encode(vector) + b"\n" for vector in chosen]
-    if out:
-        with output_file(out, is_ours=_is_vectors, force=force) as draft:
-            draft.write_bytes(b"".join(lines))
-        common.print_written(out, {"vectors": len(lines)}, f"wrote {len(lines)} vectors to {out}", as_json)
-    else:
-        sys.stdout.writelines(line.decode() for line in lines)
+
+    def lines() -> list[bytes]:
+        with common.connect(url) as client:
+            chosen, _ = _suite(client, name, _function(name, url), inputs, dtype, seed, strict, grad)
+        return [json_form.encode(vector) + b"\n" for vector in chosen]
+
+    if not out:
+        return sys.stdout.writelines(line.decode() for line in lines())
+    sources = [name.rpartition(":")[0], str(getattr(inputs, "name", ""))]
+    with output_file(out, is_ours=_is_vectors, inputs=filter(None, sources), force=force) as draft:
+        draft.write_bytes(b"".join(written := lines()))
+    return common.print_written(out, {"vectors": len(written)}, f"wrote {len(written)} vectors to {out}", as_json)
 
 
 @commands.command()
@@ -159,7 +165,7 @@ def check(
     result = SuiteResult()
     # The vectors are unusual on purpose, so warnings about them say nothing of the program.
     with local.connect(url, on_warning=lambda _: None) as client:
-        chosen, judge = _suite(client, name, inputs, dtype, seed, strict, grad)
+        chosen, judge = _suite(client, name, _function(name, url), inputs, dtype, seed, strict, grad)
         with Program(command, timeout) as program:
             result.run(chosen, program.answer, judge)
             try:
@@ -174,6 +180,7 @@ def check(
 def _suite(
     client: Methods,
     name: str,
+    function: Callable[..., Any] | None,
     case: typer.FileBinaryRead | None,
     dtype: str | None,
     seed: int,
@@ -182,44 +189,38 @@ def _suite(
 ) -> tuple[list[Document], Judge]:
     """The vectors of a loss or of the user's function, and what gives verdicts on them."""
 
-    def judge(request: Document, candidate: Document) -> Verdict:
+    def ask(request: Document, candidate: Document) -> Verdict:
         return client.verify(name, **request, candidate=candidate)
 
-    function = _function(name)
     if function and not case:
         raise InvalidError("a function as the reference needs --inputs, which show how to call it")
-    declared = [] if function else client.vectors(name, dtype=dtype or "float32", seed=seed, strict=strict, grad=grad)
-    if not case:
-        return declared, judge
+    if function and strict:
+        raise InvalidError("--strict has no effect with a function as the reference")
+    given: list[Document] = []
+    if case:
+        from lossd.limits import default_limits
+        from lossd.verify.in_process import judge, loss_of
+        from lossd.verify.vectors import of_call
 
-    from lossd.engine.catalogue import find
-    from lossd.limits import default_limits
-    from lossd.verify import diagnosis
-    from lossd.verify.user_function import FunctionLoss, as_loss
-    from lossd.verify.vectors import of_call
-
-    request = _read(case, required=("inputs",))
-    inputs, params = request["inputs"], request.get("params") or {}
-    loss = as_loss(function, inputs, params) if function else find(name)
-    grad = grad or (request["grad"] if isinstance(request.get("grad"), list) else None)
-    dtype = dtype or request.get("dtype")
-    given = list(of_call(loss, inputs, params, default_limits(), dtype=dtype, seed=seed, grad=grad))
-    if not isinstance(loss, FunctionLoss):
-        return given + declared, judge
-    # The program is told every parameter, also those that the search leaves alone.
-    told = [vector | {"request": vector["request"] | {"params": params}} for vector in given]
-    return told, lambda request, candidate: Verdict._of(
-        diagnosis.prepare(
-            loss, request | {"params": loss.options(params), "candidate": candidate}, default_limits(), "cpu"
-        ).run()
-    )
+        request = _read(case, required=("inputs",), fields=("inputs", "params", "grad", "dtype"))
+        inputs, params, dtype = request["inputs"], request.get("params") or {}, dtype or request.get("dtype")
+        if not grad and request.get("grad", True) is not True:
+            grad = request["grad"] or []
+        loss = loss_of(function or name, inputs, params)
+        given += of_call(loss, inputs, params, default_limits(), dtype=dtype, seed=seed, grad=grad)
+        if function:  # the program is told every parameter, also those that the search leaves alone
+            return [each | {"request": each["request"] | {"params": params}} for each in given], partial(judge, loss)
+        dtype = dtype or NAMES[given[0]["request"]["inputs"][loss.prediction].dtype] if given else dtype
+    return given + client.vectors(name, dtype=dtype or "float32", seed=seed, strict=strict, grad=grad), ask
 
 
-def _function(name: str) -> Callable[..., Any] | None:
+def _function(name: str, url: str | None) -> Callable[..., Any] | None:
     """The function that FILE.py:FUNCTION names. It runs in this process, never on a server."""
     file, colon, attribute = name.rpartition(":")
     if not colon:
         return None
+    if url not in (None, os.environ.get("LOSSD_URL")):
+        raise InvalidError("--url has no effect with a function as the reference, which runs in this process")
     if not Path(file).is_file():
         raise InvalidError(f"there is no file {clip(file)}; name a function as FILE.py:FUNCTION")
     sys.path.insert(0, str(Path(file).resolve().parent))
@@ -238,7 +239,7 @@ def _is_vectors(path: Path) -> bool:
         return {"id", "request", "expect", "allowed"} <= json_form.decode(file.readline(_LONGEST_VECTOR)).keys()
 
 
-def _read(case: typer.FileBinaryRead, required: Collection[str]) -> Document:
+def _read(case: typer.FileBinaryRead, required: Collection[str], fields: Collection[str] = _FIELDS) -> Document:
     source, content = str(getattr(case, "name", "the case")), case.read()
     document = (
         binary_form.decode(content) if source.lower().endswith(".safetensors") else json_form.decode(content, source)
@@ -248,6 +249,8 @@ def _read(case: typer.FileBinaryRead, required: Collection[str]) -> Document:
     for field in request:
         if field not in _FIELDS:
             raise InvalidError(f"{source} has the unknown field {clip(field)}; {suggest(field, _FIELDS)}")
+        if field not in fields:
+            raise InvalidError(f"{source} has {field}, which would have no effect on this command")
     for field in required:
         if field not in request:
             raise InvalidError(f"{source} has no {field}")

@@ -8,16 +8,31 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lossd.devices import to_torch
 from lossd.spec import Params
 from lossd.spec.declaration import Loss
-from lossd.verify.suite import AnswerError
+from lossd.verify.grading import AnswerError
 from lossd_client.errors import clip
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
 
 _OTHER_ARRAYS = '; for a function of other arrays, pass arrays="numpy" or arrays="jax"'
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]] if tensor.ndim else tensor.clone()
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    if tensor.ndim < 2:
+        return torch.stack([tensor, tensor], -1)[..., 0]
+    return tensor.transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1)
+
+
+# The same numbers, laid out as the views that models pass on are.
+STRIDED = {"slices of wider tensors": _sliced, "transposed views": _transposed}
 
 
 class _UnsupportedError(Exception):
@@ -32,6 +47,8 @@ class PythonFunction:
     device: str = "cpu"
     constants: Params = field(default_factory=dict)  # keywords for every call
     needs_gradients: bool = False  # otherwise a numpy function may return none
+    # Copies each torch input, since fused kernels often write the gradient over it.
+    layout: Callable[[Tensor], Tensor] = torch.clone
     first_error: Exception | None = None
 
     def answer(self, vector: Document) -> Document | None:
@@ -114,10 +131,9 @@ class PythonFunction:
         inputs = {name: to_torch(array.copy()).to(self.device) for name, array in request["inputs"].items()}
         leaves = {name: inputs[name].requires_grad_() for name in request["grad"]}
         with torch.enable_grad():
-            # Copies, since fused kernels often write the gradient over their input.
-            parts = self._call({name: tensor.clone() for name, tensor in inputs.items()}, request["params"])
+            parts = self._call({name: self.layout(tensor) for name, tensor in inputs.items()}, request["params"])
         main, own, upstream = parts[0], self._own_gradients(parts, request), self._upstream(request)
-        if not isinstance(main, torch.Tensor):
+        if not isinstance(main, Tensor):
             raise AnswerError(f"returned a {type(main).__name__}, not a torch tensor{_OTHER_ARRAYS}")
         if not leaves or (own and upstream is None):
             return self._answer(parts, own)

@@ -54,7 +54,7 @@ _PRODUCTS = _names("mm bmm addmm baddbmm mv dot")
 _NEAR_ONE = _names("log1p expm1 logaddexp binary_cross_entropy")
 _LOG_SIGMOIDS = _names("log_sigmoid_forward softplus binary_cross_entropy_with_logits soft_margin_loss")
 _LOG_SIGMOID_SLOPES = _names("log_sigmoid_backward softplus_backward soft_margin_loss_backward")
-_FEW_TERMS, _MOST_PAIRS = 64, 1 << 20
+_FEW_TERMS, _MOST_PAIRS, _LARGEST_COUNT = 64, 1 << 20, 1 << 24
 _ONE, _PER_HASH = torch.ones((), dtype=torch.float64), 2.0**-63
 
 
@@ -111,7 +111,8 @@ class RandomRounding(TorchDispatchMode):
     def _round(self, name: str, result: Tensor, args: Sequence[Any], func: Any) -> None:
         if name in ("mul", "div"):  # a sound implementation leaves out what has a weight of 0
             result.nan_to_num_(0, math.inf, -math.inf)
-        if not self.error:
+        # Counts are exact, and a formula may use one as an index or an exponent.
+        if not self.error or all(_is_whole(each) for each in (result, *args) if isinstance(each, Tensor)):
             return
         noise = self._hashes(result)
         further = [*self._further_errors(name, result, args, func)]
@@ -156,6 +157,13 @@ class RandomRounding(TorchDispatchMode):
     def _hashes(self, values: Tensor) -> Tensor:
         """Uniform over the 64-bit integers."""
         return values.double().view(torch.int64) * (self.random.getrandbits(63) | 1)
+
+
+def _is_whole(values: Tensor) -> bool:
+    if not values.is_floating_point() or not values.numel():
+        return True
+    first = float(values[(0,) * values.ndim].item())
+    return first.is_integer() and not values.frac().any() and bool(values.abs().max() <= _LARGEST_COUNT)
 
 
 @cache

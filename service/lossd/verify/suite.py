@@ -5,28 +5,26 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from lossd_client.errors import DTypeError, InvalidError, LimitError, clip
+from lossd.verify.grading import AnswerError, Miss, array_of, candidate_of, worst_miss
+from lossd_client.errors import LimitError
 from lossd_client.verify import Verdict
 from lossd_client.wire import json_form
-from lossd_client.wire.dtypes import Array
 from lossd_client.wire.json_form import Document
-from lossd_client.wire.tensors import read_tensor, values
 
 # From a vector to its `outputs` and `grads`, or to None if that kind of request is not supported.
 Implementation: TypeAlias = Callable[[Document], Document | None]
 Judge: TypeAlias = Callable[[Document, Document], Verdict]  # of a request and a candidate
 
-_REQUIRED_GROUPS = ("large", "extreme")
+_REQUIRED_GROUPS = {
+    "given": "the call that was given",
+    "large": "every large vector",
+    "extreme": "every extreme vector",
+}
+_BLOCK = 256  # the least at which an axis may be split
 _SMALL = 1 << 14  # elements; a verdict on more takes too long to ask for one on every vector
 _CLOSE = 0.15  # of the allowed error; no fault is suspected of a smaller one
-_MOST_DIAGNOSES, _MOST_REPEATS = 10, 3
+_MOST_DIAGNOSES, _MOST_REPEATS = 10, 2
 _LONGEST_CASE_SHOWN, _IDS_SHOWN = 1200, 6
-
-
-class AnswerError(Exception):
-    """The implementation gave no usable answer to one vector. The message completes "it ..."."""
 
 
 class BreakdownError(Exception):
@@ -37,6 +35,7 @@ class Answer(NamedTuple):
     id: str
     request: Document
     candidate: Document
+    miss: Miss
     verdict: Verdict | None = None
 
     @property
@@ -64,8 +63,10 @@ class SuiteResult:
     skipped: int = 0
     failures: list[Answer] = field(default_factory=list)
     errors: dict[str, list[str]] = field(default_factory=dict)  # the ids of the vectors with each unusable answer
+    gradients: set[str] = field(default_factory=set)  # the inputs whose gradients were checked
     undetectable: list[str] | None = None  # on all the vectors that passed, where some were skipped
     breakdown: str | None = None
+    passed_short: bool = False  # some vector passed whose axes all fit one block
 
     @property
     def failed(self) -> int:
@@ -84,33 +85,37 @@ class SuiteResult:
                     self.skipped += 1
                     continue
                 answered.add(vector.get("group"))
-                given = Answer(vector["id"], vector["request"], _candidate(vector, answer))
+                candidate = candidate_of(vector, answer)
             except AnswerError as error:
                 self.errors.setdefault(f"it {error}", []).append(vector["id"])
                 continue
             except BreakdownError as error:
                 self.breakdown = f"on {vector['id']} it {error}"
                 break
-            if (excess := _excess(vector, given.candidate)) > 1:
+            given = Answer(vector["id"], vector["request"], candidate, worst_miss(vector, candidate))
+            self.gradients |= candidate.get("grads", {}).keys()
+            if given.miss.excess > 1:
                 self.failures.append(given)
                 continue
             self.passed += 1
-            if _size(given.request) <= _SMALL:
-                small_passes.append((given, excess))
-        missed = [group for group in _REQUIRED_GROUPS if group in offered - answered]
+            self.passed_short |= _longest_axis(given.request) <= _BLOCK
+            if size_of(given.request) <= _SMALL:
+                small_passes.append(given)
+        missed = [words for group, words in _REQUIRED_GROUPS.items() if group in offered - answered]
         if self.ok and not self.passed:
             self.breakdown = "it skipped every vector, so nothing was checked"
         elif self.ok and missed:
-            self.breakdown = f"it skipped every {' and every '.join(missed)} vector, so too little was checked"
+            self.breakdown = f"it skipped {' and '.join(missed)}, so too little was checked"
         if self.ok:
             self._judge_passes(small_passes, judge)
         self._diagnose(judge)
 
-    def _judge_passes(self, passes: list[tuple[Answer, float]], judge: Judge) -> None:
+    def _judge_passes(self, passes: list[Answer], judge: Judge) -> None:
         """Within tolerance, a verdict can still find a fault that fits better, and says what could not have shown."""
         judged = set()
-        for answer, excess in passes:
-            if _stem(answer.id) not in judged and (excess > _CLOSE or (self.skipped and self.undetectable != [])):
+        for answer in passes:
+            telling = answer.miss.excess > _CLOSE or (self.skipped and self.undetectable != [])
+            if telling and _stem(answer.id) not in judged:
                 judged.add(_stem(answer.id))
                 verdict = judge(answer.request, answer.candidate)
                 if verdict.verdict == "suspect":
@@ -123,12 +128,16 @@ class SuiteResult:
 
     def _diagnose(self, judge: Judge) -> None:
         """The search for a cause is slow, so it takes the smallest failures until they bring nothing new."""
-        self.failures.sort(key=lambda failure: _size(failure.request) + len(failure.request["grad"]))
+        self.failures.sort(key=lambda failure: size_of(failure.request) + len(failure.request["grad"]))
         known: set[str] = set()
         tried: set[str] = set()
         repeats = 0
         for index, failure in enumerate(self.failures):
-            if repeats == _MOST_REPEATS or len(tried) == _MOST_DIAGNOSES or (tried and _size(failure.request) > _SMALL):
+            if (
+                repeats == _MOST_REPEATS
+                or len(tried) == _MOST_DIAGNOSES
+                or (tried and size_of(failure.request) > _SMALL)
+            ):
                 return
             if _stem(failure.id) not in tried and failure.verdict is None:
                 tried.add(_stem(failure.id))
@@ -159,6 +168,7 @@ class SuiteResult:
             "passed": self.passed,
             "failed": self.failed,
             "skipped": self.skipped,
+            "gradients": sorted(self.gradients),
             "error": self.breakdown or next((f"on {ids[0]} {text}" for text, ids in self.errors.items()), None),
             "causes": [
                 {"slug": slug, "vectors": ids, "smallest": {"id": first.id, "request": first.case, **asdict(verdict)}}
@@ -172,67 +182,36 @@ class SuiteResult:
     def __str__(self) -> str:
         lines = []
         for slug, ids, smallest, verdict in self.findings():
-            case = json_form.encode(smallest.case).decode() if _size(smallest.request) <= _LONGEST_CASE_SHOWN else ""
+            case = json_form.encode(smallest.case).decode() if size_of(smallest.request) <= _LONGEST_CASE_SHOWN else ""
             lines.append(f"{slug}: {len(ids)} of the vectors; the smallest is {smallest.id}")
             lines += [f"  {line}" for line in str(verdict).splitlines()]
             lines += [f"  case: {case}", ""] if 0 < len(case) <= _LONGEST_CASE_SHOWN else [""]
         if ids := self.undiagnosed():
-            lines.append(f"also wrong, with no cause sought: {_listed(ids)}")
+            first = next(failure for failure in self.failures if not failure.slugs)
+            lines.append(f"{'also ' * bool(lines)}wrong, with no cause sought: {_listed(ids)}")
+            lines.append(f"  on the first, {first.miss.description}")
+        least = min((_longest_axis(failure.request) for failure in self.failures), default=0)
+        if self.passed_short and least > _BLOCK:
+            lines.append(f"only inputs with an axis of {least} or more fail: look at blocks, their ends and indices")
         lines += [f"error: on {_listed(ids)} {text}" for text, ids in list(self.errors.items())[:_IDS_SHOWN]]
         if self.breakdown:
             lines.append(f"error: {self.breakdown}")
         lines.append(
             f"{'pass' if self.ok else 'fail'}: {self.passed} passed, {self.failed} failed, {self.skipped} skipped"
         )
+        if self.ok:
+            lines.append(f"gradients checked: {', '.join(sorted(self.gradients)) or 'none'}")
         if self.ok and self.undetectable:
             lines.append(f"the vectors answered could not have shown: {', '.join(self.undetectable)}")
         return "\n".join(lines)
 
 
-def _array(tensor: object) -> Array:
-    return values(read_tensor(tensor, "vector"))
+def size_of(request: Document) -> int:
+    return sum(array_of(tensor).size for tensor in request["inputs"].values())
 
 
-def _candidate(vector: Document, answer: Document) -> Document:
-    """What the vector asks for, in the vector's type: an answer may not choose the precision that it is held to."""
-    candidate: Document = {}
-    for section, expected in vector["expect"].items():
-        given = answer.get(section) or {}
-        for name, want in expected.items():
-            path = f"{section}.{name}"
-            if not isinstance(given, dict) or given.get(name) is None:
-                raise AnswerError(f"answered without {path}; a request that is not supported must be skipped")
-            try:
-                array = values(read_tensor(given[name], path))
-            except (DTypeError, InvalidError) as error:
-                raise AnswerError(f"answered with a bad tensor: {clip(error, 200)}") from None
-            like = _array(want)
-            if isinstance(given[name], list) and array.shape == (like.size,):
-                array = array.reshape(like.shape)
-            with np.errstate(over="ignore"):
-                candidate.setdefault(section, {})[name] = array.astype(like.dtype)
-    return candidate
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _excess(vector: Document, candidate: Document) -> float:
-    """The largest error of an element or a sum, as a share of what the vector allows."""
-    worst = 0.0
-    for section, named in candidate.items():
-        for name, array in named.items():
-            got, want = array.astype(np.float64), _array(vector["expect"][section][name]).astype(np.float64)
-            if got.shape != want.shape:
-                return np.inf
-            errors = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, got - want)
-            errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf, neginf=-np.inf)
-            worst = np.max(np.abs(errors) / _array(vector["allowed"][section][name]), initial=worst)
-            if worst <= 1 and (bound := vector.get("allowed_sums", {}).get(section, {}).get(name)):
-                worst = np.max(np.abs(errors.sum(bound["axis"])) / _array(bound["allowed"]), initial=worst)
-    return float(worst)
-
-
-def _size(request: Document) -> int:
-    return sum(_array(tensor).size for tensor in request["inputs"].values())
+def _longest_axis(request: Document) -> int:
+    return max(max(array_of(tensor).shape, default=1) for tensor in request["inputs"].values())
 
 
 def _stem(vector_id: str) -> str:

@@ -168,7 +168,9 @@ def _rounded_inputs(reference: Reference, rounding: RandomRounding) -> Tensors:
         if role.differentiable:
             values = reference.inputs[name]
             rounded[name] = rounding.perturbed(values)
-            if role.kind is Kind.TARGET or role.domain:  # a label or a probability of 1 was never rounded
+            if role.kind is Kind.TARGET:  # a label was never rounded
+                rounded[name] = values.where(values.frac() == 0, rounded[name])
+            elif role.domain:  # nor was a probability of 1
                 rounded[name] = values.where(values.abs() == 1, rounded[name])
     return rounded
 

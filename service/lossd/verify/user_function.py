@@ -2,14 +2,16 @@
 
 import copy
 import inspect
+import keyword
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lossd.devices import to_torch
@@ -32,16 +34,9 @@ class FunctionLoss(Loss):
     def options(self, params: Params) -> dict[str, Any]:
         return {name: value for name, value in params.items() if name not in self.constants}
 
-    def copes_with(self, inputs: Mapping[str, Array], params: Params, grad: Collection[str]) -> bool:
-        """Whether the function stays finite in the inputs' own types. No candidate need do better than that."""
-        tensors = {name: to_torch(array.copy()).requires_grad_(name in grad) for name, array in inputs.items()}
-        try:
-            with torch.enable_grad():
-                outputs = _outputs(self.original(*map(torch.clone, tensors.values()), **self.constants, **params))
-            grads = gradients([(outputs[0], None)], {name: tensors[name] for name in grad})
-        except Exception:  # it need only run in float64
-            return True
-        return all(bool(each.isfinite().all()) for each in (*outputs, *grads.values()))
+    def require_gradients(self) -> None:
+        if not self.differentiable:
+            raise InvalidError(f"autograd cannot go through the reference {self.name}, so it has no gradient", "grad")
 
 
 def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Params) -> FunctionLoss:
@@ -51,20 +46,23 @@ def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Par
     if not any(array.dtype in FLOATS for array in arrays.values()):
         raise InvalidError("inputs must hold a float tensor, which shows how to call the reference", "inputs", "input")
     for key in (*arrays, *params):
-        if not isinstance(key, str) or not key.isidentifier() or key.startswith("_") or key in arrays.keys() & params:
+        if not _is_name(key) or key in arrays.keys() & params:
             raise InvalidError(f"{clip(key)!r} cannot name an input or a parameter; use a Python name, once", "inputs")
     constants = {key: value for key, value in params.items() if not _is_option(value)}
     options = _default_options(function, len(arrays)) | dict(params)
-    options = {key: value for key, value in options.items() if _is_option(value) and key not in arrays}
+    options = {
+        key: value for key, value in options.items() if _is_option(value) and _is_name(key) and key not in arrays
+    }
     wide = copy.deepcopy(function).to("cpu", torch.float64) if isinstance(function, torch.nn.Module) else function
     wide_constants = {key: _widened(value) for key, value in constants.items()}
 
     def run(**arguments: Any) -> list[Tensor]:
         tensors = [_widened(arguments.pop(key)).clone() for key in arrays]
-        with _InFloat64():
+        with _InFloat64(), saved_tensors_hooks(_saved, _saved):
             return _outputs(wide(*tensors, **wide_constants, **arguments))
 
-    count, differentiable = _probe(name, run, arrays, options)
+    count = _count_outputs(name, run, arrays, options)
+    kinds, differentiable = _kinds(run, arrays, options)
     outputs = ("loss", *(f"output_{index}" for index in range(1, count)))
 
     def formula(**arguments: Any) -> Terms:
@@ -74,7 +72,7 @@ def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Par
             raise ValueError(f"{name} raised {type(error).__name__}: {clip(error, 200)}") from error
         return Terms(main, extras=dict(zip(outputs[1:], others, strict=True)) or None)
 
-    vars(formula).update(__signature__=_signature(arrays, options), __wrapped__=function)
+    vars(formula).update(__signature__=_signature(kinds, options), __wrapped__=function)
     return FunctionLoss(
         name,
         formula,
@@ -97,45 +95,58 @@ def example_array(name: str, value: Any, *, first: bool = False) -> Array:
     return tensor.array if first or np.asarray(value).dtype.kind not in "iu" else tensor.array.astype(np.int64)
 
 
-def _probe(
-    name: str, run: Callable[..., list[Tensor]], arrays: Mapping[str, Array], options: Params
-) -> tuple[int, bool]:
-    """How many outputs the function has, and whether autograd can go through it."""
+def _count_outputs(name: str, run: Callable[..., list[Tensor]], arrays: Mapping[str, Array], options: Params) -> int:
     tensors = {key: to_torch(array) for key, array in arrays.items()}
     try:
-        count = len(run(**tensors, **options))
+        with torch.no_grad():
+            once, again = run(**tensors, **options), run(**tensors, **options)
     except Exception as error:
         message = f"the reference {name} raised {type(error).__name__} on these inputs in float64: {clip(error, 200)}"
         raise InvalidError(message, "inputs", "input") from error
-    leaves = {
-        key: tensors[key].double().requires_grad_() for key, kind in _kinds(arrays).items() if kind is Kind.PREDICTION
-    }
-    try:
-        with torch.enable_grad():
-            main = run(**tensors | leaves, **options)[0]
-        gradients([(main, None)], leaves)
-    except RuntimeError:
-        return count, False
-    return count, main.requires_grad
+    if not torch.allclose(once[0].double(), again[0].double(), rtol=1e-9, atol=1e-12, equal_nan=True):
+        message = f"the reference {name} gives other numbers each time; pass its random draws in as inputs"
+        raise InvalidError(message, "inputs", "input")
+    return len(once)
 
 
-def _kinds(arrays: Mapping[str, Array]) -> dict[str, Kind]:
-    first = next(name for name, array in arrays.items() if array.dtype in FLOATS)
+def _kinds(
+    run: Callable[..., list[Tensor]], arrays: Mapping[str, Array], options: Params
+) -> tuple[dict[str, Kind], bool]:
+    """What each input is, and whether autograd reaches any. Whole numbers after the first input are labels."""
+    tensors = {key: to_torch(array) for key, array in arrays.items()}
+    floats = [key for key, array in arrays.items() if array.dtype in FLOATS]
 
-    def kind(name: str, array: Array) -> Kind:
-        if array.dtype not in FLOATS:
-            return Kind.MASK if array.dtype == np.bool_ else Kind.INTEGER
-        labels = name != first and (np.round(array.astype(np.float64)) == array.astype(np.float64)).all()
-        return Kind.TARGET if labels else Kind.PREDICTION
+    def reaches(*keys: str) -> bool | None:
+        """None where torch refuses, as it does for the `weight` of its own losses."""
+        leaves = {key: tensors[key].double().requires_grad_() for key in keys}
+        try:
+            with torch.enable_grad():
+                main = run(**tensors | leaves, **options)[0]
+            gradients([(main, None)], leaves)
+        except RuntimeError:
+            return None
+        return main.requires_grad
 
-    return {name: kind(name, array) for name, array in arrays.items()}
+    together = reaches(*floats)
+    reached = {key: reaches(key) if together is None else together for key in floats}
+    differentiable = any(reached.values())
+
+    def kind(key: str) -> Kind:
+        if key not in floats:
+            return Kind.MASK if arrays[key].dtype == np.bool_ else Kind.INTEGER
+        if differentiable and reached[key] is None:
+            return Kind.CONSTANT
+        first = next(each for each in floats if reached[each] or not differentiable)
+        return Kind.TARGET if key != first and tensors[key].equal(tensors[key].round()) else Kind.PREDICTION
+
+    return {key: kind(key) for key in arrays}, differentiable
 
 
-def _signature(arrays: Mapping[str, Array], options: Params) -> inspect.Signature:
+def _signature(kinds: Mapping[str, Kind], options: Params) -> inspect.Signature:
     parameter = inspect.Parameter
     tensors = (
         parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[Tensor, Role(kind, "")])
-        for name, kind in _kinds(arrays).items()
+        for name, kind in kinds.items()
     )
     keywords = (
         parameter(name, parameter.KEYWORD_ONLY, default=value, annotation=type(value))
@@ -154,6 +165,10 @@ def _default_options(function: Callable[..., Any], inputs: int) -> dict[str, Any
     return {each.name: each.default for each in list(parameters.values())[inputs:] if each.kind != each.POSITIONAL_ONLY}
 
 
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.isidentifier() and not key.startswith("_") and not keyword.iskeyword(key)
+
+
 def _is_option(value: object) -> bool:
     return type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
@@ -162,13 +177,21 @@ def _widened(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def _saved(tensor: Tensor) -> Tensor:
+    """What the backward pass is given of a tensor, which may be a float32 one that the function holds itself."""
+    with torch._C.DisableTorchFunction():  # this is no step of the formula
+        return tensor.detach().double() if tensor.dtype in _NARROW else tensor.detach()
+
+
 def _outputs(result: Any) -> list[Tensor]:
     parts = result if isinstance(result, tuple) else (result,)
+    if odd := [type(part).__name__ for part in parts if not isinstance(part, Tensor | np.ndarray | np.number | float | int)]:
+        raise TypeError(f"it returned a {odd[0]}, where a tensor or a tuple of tensors is due")
     return [part if isinstance(part, Tensor) else torch.as_tensor(part, dtype=torch.float64) for part in parts]
 
 
 class _InFloat64(TorchDispatchMode):
-    """References often say `logits.float()`, which is meant to add digits and here would drop them."""
+    """References hold float32 weights, and say `logits.float()`, which is meant to add digits and would drop them."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -176,6 +199,7 @@ class _InFloat64(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs | ({"dtype": torch.float64} if kwargs.get("dtype") in _NARROW else {}))
-        fresh = not func.is_view and not func._schema.is_mutable
-        return result.double() if fresh and isinstance(result, Tensor) and result.dtype in _NARROW else result
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        wider = {"dtype": torch.float64} if kwargs.get("dtype") in _NARROW else {}
+        return _widened(func(*map(_widened, args), **kwargs | wider))

@@ -15,6 +15,7 @@ from lossd.frameworks.ctc import batched, lacks_alignment, padded_targets, unnor
 from lossd.frameworks.declaration import ArgumentMapping, Derived, Quirk
 from lossd.frameworks.optax import optax
 from lossd.limits import STEP_WORK, Cost, checkpoint
+from lossd.numerics.primitives import primitive
 from lossd.spec import (
     Content,
     InputWarning,
@@ -134,10 +135,19 @@ def ctc_loss(
         checkpoint()
         ready = _merge_paths(on_blank, on_label + to_next_label)
         on_blank = on_blank.where(ended, _merge_paths(ready + blank, on_label + blank + to_blank))
-        on_label = on_label.where(ended, torch.logaddexp(ready[:, :-1] + emission, on_label + emission))
+        on_label = on_label.where(ended, _logaddexp(ready[:, :-1] + emission, on_label + emission))
     likelihoods = at_most(_merge_paths(on_blank, on_label), 0)
     return at_least(-likelihoods.gather(1, (~label_paddings).sum(1, keepdim=True))[:, 0], 0)
 
 
 def _merge_paths(on_blank: Tensor, from_label: Tensor) -> Tensor:
-    return torch.cat([on_blank[:, :1], torch.logaddexp(on_blank[:, 1:], from_label)], 1)
+    return torch.cat([on_blank[:, :1], _logaddexp(on_blank[:, 1:], from_label)], 1)
+
+
+@primitive
+def _logaddexp(one: Tensor, other: Tensor) -> Tensor:
+    """Its slopes are `exp(x - result)`, as JAX's are, and so lose the digits that a tolerance must allow for."""
+    return torch.stack([one, other]).logsumexp(0)
+
+
+_logaddexp.stable(torch.logaddexp)

@@ -1,6 +1,7 @@
 """From requests to vectors: the right numbers, and the error that each is allowed."""
 
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -25,6 +26,7 @@ from lossd_client.wire.json_form import Document
 
 # The text of a loss's vectors, within which those above a certain size are taken in order.
 _MOST_BYTES, _SMALL_BYTES, _ALLOWED_BYTES = 18e6, 5e4, 8
+_POWERS = range(-308, 307)
 _COST = Cost(memory=400 * MOST_ELEMENTS, work=3 * tolerance.PASSES * MOST_WORK, reply=_MOST_BYTES)
 
 
@@ -130,10 +132,13 @@ def _rounded_up(allowed: Array) -> Array:
     """To two digits, which keeps the text short."""
     usable = np.clip(np.nan_to_num(allowed), 1e-306, 1e306)
     powers = np.floor(np.log10(usable)) - 1
-    codes, places = np.unique(1000 * powers + np.ceil(usable / 10**powers), return_inverse=True)
-    return np.array([float(f"{code % 1000:.0f}e{code // 1000:.0f}") for code in codes])[places.ravel()].reshape(
-        usable.shape
-    )
+    places = 101 * (powers - _POWERS.start) + np.ceil(usable / 10**powers)
+    return np.asarray(_short_decimals()[places.astype(np.intp)])
+
+
+@cache
+def _short_decimals() -> Array:
+    return np.array([float(f"{digits}e{power}") for power in _POWERS for digits in range(101)])
 
 
 def _tolerances(answer: Document, dtype: np.dtype[Any]) -> Document:

@@ -10,10 +10,11 @@ from lossd.engine.evaluation import evaluate
 from lossd.limits import Limits
 from lossd.spec import Kind, Params
 from lossd.spec.declaration import Loss
+from lossd.verify.grading import AnswerError, candidate_of, worst_miss
+from lossd.verify.python_function import PythonFunction
 from lossd.verify.user_function import FunctionLoss, example_array
 from lossd.verify.vectors.answers import answered, check_choices
 from lossd.verify.vectors.requests import Sample, upstream
-from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import DTYPES, FLOATS, Array
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import UntypedTensor, read_tensor
@@ -42,10 +43,10 @@ def of_call(
     request["grad"] = usual if grad is None else list(call.grad)
     if own and not own.differentiable:
         if grad:
-            raise InvalidError(f"autograd cannot go through the reference {loss.name}, so it has no gradient", "grad")
+            own.require_gradients()
         request["grad"] = []
     random = np.random.default_rng(seed)
-    samples = [Sample("given", "ordinary", request, any_answer=True)]
+    samples = [Sample("given", "given", request, any_answer=True)]
     if request["grad"]:
         shape = evaluate(bind(loss, request | {"grad": []}, limits, "cpu")).outputs[loss.outputs[0]].shape
         upstreams = {loss.outputs[0]: upstream(shape, arrays[loss.prediction].dtype, random)}
@@ -71,12 +72,21 @@ def _variations(
             key: _varied(array, scale, random) if loss.inputs[key].role.kind is Kind.PREDICTION else array
             for key, array in request["inputs"].items()
         }
-        if loss.copes_with(inputs, request["params"], request["grad"]):
-            sample = Sample(name, "extreme" if scale > 1 else "ordinary", request | {"inputs": inputs})
-            try:
-                yield from answered(loss, [sample], limits)
-            except (RuntimeError, ValueError):  # the reference refuses such numbers
-                continue
+        sample = Sample(name, "extreme" if scale > 1 else "ordinary", request | {"inputs": inputs})
+        try:
+            made = list(answered(loss, [sample], limits))
+        except (RuntimeError, ValueError):  # the reference refuses such numbers
+            continue
+        yield from (vector for vector in made if _is_fair(loss, vector))
+
+
+def _is_fair(loss: FunctionLoss, vector: Document) -> bool:
+    """Whether the function passes in the inputs' own types. No candidate need do better than that."""
+    try:
+        answer = PythonFunction(loss.original, loss, "torch", constants=loss.constants).answer(vector)
+        return answer is None or worst_miss(vector, candidate_of(vector, answer)).excess <= 1
+    except AnswerError:  # it need only run in float64
+        return True
 
 
 @np.errstate(over="ignore")
