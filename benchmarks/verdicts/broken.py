@@ -13,6 +13,7 @@ class Broken(NamedTuple):
     source: str | None  # on GitHub; None for one of our own
     loss: str = "cross_entropy"
     types: tuple[str, ...] = TYPES  # in which it is a fault
+    strict: bool = False  # only the strict vectors have the input that it needs
 
 
 BROKEN = (
@@ -20,7 +21,8 @@ BROKEN = (
     Broken("maximum-of-first-block", "Infatoshi/cuda-course#10"),
     Broken("maximum-from-0", "NVIDIA/TransformerEngine#2009"),
     Broken("fixed-maximum", "HabanaAI/vllm-fork#275"),
-    Broken("masked-block", "Dao-AILab/flash-attention#1930"),
+    Broken("masked-block", "Dao-AILab/flash-attention#1930", strict=True),
+    Broken("masked-block", "flashinfer-ai/flashinfer#1178", "softmax"),
     Broken("spare-lanes-read-0", "m0at/rvllm#1"),
     Broken("reads-next-row", "ggml-org/llama.cpp#3194"),
     Broken("grid-of-65535-rows", "ggml-org/llama.cpp#3921"),
@@ -53,9 +55,10 @@ BROKEN = (
 LOSSES = tuple(dict.fromkeys(each.loss for each in BROKEN))
 
 
-def failure(loss: str, kernels: Kernels, dtype: str, seed: int = 0) -> str | None:
+def passes(loss: str, fault: str, dtype: str, *, strict: bool = False, seed: int = 0) -> bool:
     try:
-        assert_loss(getattr(kernels, loss), loss, dtype=dtype, seed=seed)
+        return assert_loss(getattr(Kernels(fault), loss), loss, dtype=dtype, strict=strict, seed=seed).ok
     except AssertionError as error:
-        return str(error)
-    return None
+        if " raised " in str(error):  # a mistake of the study's, which must not count as a fault found
+            raise
+        return False

@@ -1,4 +1,4 @@
-"""Losses worked through in blocks, as GPU kernels are, with hand-written backward passes. Each can have one fault."""
+"""Losses worked through in blocks, as GPU kernels are, with backward passes of their own. Each can have one fault."""
 
 import math
 from collections.abc import Callable
@@ -155,6 +155,9 @@ class Kernels:
 
     def log_softmax(self, x: Tensor) -> Tensor:
         return x - self.logsumexp(x)[..., None]
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        return self.log_softmax(_wide(x).movedim(dim, -1)).exp().movedim(-1, dim).to(x.dtype)
 
     def distillation_loss(self, student: Tensor, teacher: Tensor, temperature: float = 1) -> Tensor:
         def kernel(student: Tensor) -> tuple[Tensor, Backward]:

@@ -1,10 +1,10 @@
-from functools import cache
 
 import pytest
 
-from lossd.engine.catalogue import losses
+from lossd.engine.catalogue import find, losses
 from lossd.limits import Limits
-from lossd.verify import diagnosis, vectors
+from lossd.testing import _declared
+from lossd.verify import diagnosis
 
 LIMITS = Limits()
 
@@ -17,11 +17,9 @@ def slugs(reply):
     return [cause["slug"] for cause in reply["causes"]]
 
 
-@cache
 def vectors_of(name, dtype="float32", *, strict=False):
-    """By the part of the id after the loss's name."""
-    made = vectors.prepare(name, dtype, 0, LIMITS, strict=strict).run()["vectors"]
-    return {vector["id"].partition("/")[2]: vector for vector in made}
+    """By the part of the id after the loss's name. They come from the cache that `assert_loss` keeps."""
+    return {vector["id"].partition("/")[2]: vector for vector in _declared(find(name), dtype, 0, strict, None)}
 
 
 def every_loss(*quick):

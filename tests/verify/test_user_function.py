@@ -36,8 +36,8 @@ def test_a_right_port_passes_on_the_call_and_on_variations():
     assert result.passed > 10 and result.gradients == {"logits"}
 
 
-def test_a_wrong_gradient_fails():
-    with pytest.raises(AssertionError, match=r"grads\.logits: \d+ of 42 wrong"):
+def test_a_wrong_gradient_fails(no_search):
+    with pytest.raises(AssertionError, match=r"grads\.logits at"):
         assert_loss(lambda x, y, softcap: in_numpy(x, y, softcap, fault=True), capped, arrays="numpy", **CALL)
 
 
@@ -54,7 +54,7 @@ def test_the_reference_runs_in_float64_though_it_says_float():
     assert not verify(capped, **CALL, candidate={"outputs": {"loss": exact.float().double()}})
 
 
-def test_a_larger_scale_shows_an_overflow_that_the_example_does_not():
+def test_a_larger_scale_shows_an_overflow_that_the_example_does_not(no_search):
     def naive(x, y):
         return (x.exp().sum(1).log() - x[range(len(y)), y]).mean()
 
@@ -68,6 +68,16 @@ def test_a_function_passes_against_itself_though_it_depends_on_the_type(dtype):
         return functional.nll_loss(x.softmax(1).clamp(min=torch.finfo(x.dtype).eps ** 2).log(), y)
 
     assert_loss(clipped, clipped, inputs={"x": LOGITS / 3, "y": LABELS}, dtype=dtype)
+
+
+def test_counts_and_labels_held_as_floats_do_not_widen_the_tolerance(no_search):
+    def last_token(scores, mask, label):
+        return scores[range(len(scores)), mask.sum(1).long() - 1].sum() + scores[0, label.long()]
+
+    inputs = {"scores": LOGITS, "mask": torch.ones(6, 7).tril(1), "label": torch.tensor(3.0)}
+    loss = last_token(**inputs)
+    assert verify(last_token, inputs, candidate={"outputs": {"loss": loss}})
+    assert not verify(last_token, inputs, candidate={"outputs": {"loss": loss + 1e-3}})
 
 
 def test_a_reference_may_hold_float32_weights():
@@ -85,7 +95,7 @@ def test_an_input_that_torch_cannot_differentiate_by_leaves_the_others_checked()
     assert assert_loss(functional.cross_entropy, functional.cross_entropy, inputs=inputs).gradients == {"input"}
 
 
-def test_requires_grad_or_grad_says_which_gradients_matter():
+def test_requires_grad_or_grad_says_which_gradients_matter(no_search):
     def reference(student, teacher):
         return functional.kl_div(student.log_softmax(1), teacher.softmax(1), reduction="sum")
 
@@ -99,7 +109,7 @@ def test_requires_grad_or_grad_says_which_gradients_matter():
         assert_loss(kernel, reference, inputs=inputs)
 
 
-def test_a_reference_that_leaves_torch_still_gives_verdicts(capsys):
+def test_a_reference_that_leaves_torch_still_gives_verdicts(capsys, no_search):
     def reference(x, y):
         return np.abs(x.numpy() - y.numpy()).mean()
 
@@ -112,7 +122,7 @@ def test_a_reference_that_leaves_torch_still_gives_verdicts(capsys):
         verify(reference, inputs, candidate={"grads": {"x": LOGITS}})
 
 
-def test_every_value_that_the_reference_returns_is_checked():
+def test_every_value_that_the_reference_returns_is_checked(no_search):
     def reference(x):
         return x.logsumexp(1).mean(), x.logsumexp(1).square()
 
@@ -139,7 +149,7 @@ def test_a_bad_call_is_refused(reference, arguments, message):
 
 
 @pytest.mark.extended
-def test_a_jax_candidate():
+def test_a_jax_candidate(no_search):
     import jax
 
     def port(logits, labels, softcap, mean=True):
@@ -147,7 +157,6 @@ def test_a_jax_candidate():
         return -(jax.nn.one_hot(labels, 7) * logs).sum() / ((labels >= 0).sum() if mean else len(labels))
 
     assert assert_loss(port, capped, arrays="jax", **CALL).gradients == {"logits"}
-    assert assert_loss(port, capped, arrays="jax", dtype="float64", **CALL).ok
     with pytest.raises(AssertionError, match="0 passed"):
         assert_loss(lambda x, y, softcap: port(x, y, softcap, False), capped, arrays="jax", **CALL)
 

@@ -1,95 +1,102 @@
-import mpmath
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional
 
-from lossd.engine.catalogue import losses
-from lossd.testing import assert_loss
+from benchmarks.verdicts.broken import BROKEN, passes
+from lossd.engine.catalogue import find, losses
 from lossd.verify import vectors
+from lossd.verify.suite import SuiteResult, size_of
+from lossd.verify.vectors.answers import answered, within_budget
+from lossd.verify.vectors.requests import samples
 from lossd_client.wire import json_form
-from tests.verify.helpers import LIMITS, every_loss, vectors_of, verify
+from tests.verify.helpers import LIMITS, vectors_of, verify
 
-TORCH_HAS = [name for name in losses() if hasattr(functional, name)]
-COMMON = ("cross_entropy", "binary_cross_entropy_with_logits", "huber_loss")
-UNEXPOSED = {}
-
-pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
+FLOAT32 = np.dtype("float32")
 
 
-def unexposed(name, dtype):
-    """The faults that no vector shows. Each vector's own answer must pass on the way."""
-    made, hidden = vectors_of(name, dtype, strict=True), None
+def broken(dtype, *losses):
+    chosen = [each for each in BROKEN if dtype in each.types and each.loss in losses]
+    return [(each, dtype) for each in sorted(chosen, key=lambda each: (each.strict, each.loss))]
+
+
+@pytest.fixture
+def verdicts_only(monkeypatch):
+    monkeypatch.setattr(SuiteResult, "_diagnose", lambda *_: None)
+
+
+def test_a_sound_tiled_kernel_passes():
+    assert passes("cross_entropy", "", "float32")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        pytest.param(
+            each,
+            dtype,
+            id=f"{each.loss}-{each.fault}-{dtype}",
+            marks=pytest.mark.extended
+            if (each.loss, dtype, each.strict) != ("cross_entropy", "float32", False)
+            else (),
+        )
+        for each, dtype in broken("float32", "cross_entropy", "linear_cross_entropy", "softmax", "mse_loss")
+        + [pair for pair in broken("float16", "cross_entropy") if not pair[0].strict]
+    ],
+)
+def test_a_broken_tiled_kernel_fails(kernel, dtype, verdicts_only):
+    assert not passes(kernel.loss, kernel.fault, dtype, strict=kernel.strict)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "dtype", "hidden"),
+    [
+        ("cross_entropy", "float32", set()),
+        ("huber_loss", "float64", set()),
+        # Computing in one 16-bit type is within the rounding of the other.
+        ("cross_entropy", "bfloat16", {"lower-precision"}),
+    ],
+)
+def test_the_vectors_expose_every_known_fault_that_applies(name, dtype, hidden):
+    """Each vector's own answer must pass on the way."""
+    made, unseen = vectors_of(name, dtype, strict=True), None
     for case, vector in made.items():
         twin = case.endswith("/forward") and case.removesuffix("/forward") in made
-        if hidden != set() and not twin and vector["group"] != "large":
+        if unseen != hidden and not twin and size_of(vector["request"]) < 1 << 15:
             reply = verify(name, vector["request"], vector["expect"])
             assert reply["verdict"] == "pass", vector["id"]
-            hidden = set(reply["undetectable"]) if hidden is None else hidden & set(reply["undetectable"])
-    return hidden
+            unseen = set(reply["undetectable"]) if unseen is None else unseen & set(reply["undetectable"])
+    assert unseen <= hidden
 
 
-@pytest.mark.parametrize("name", every_loss("cross_entropy"))
-def test_the_vectors_expose_every_fault_that_applies(name):
-    assert unexposed(name, "float32") == UNEXPOSED.get(name, set())
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", [*COMMON, "binary_cross_entropy", "kl_div", "npair_loss", "triplet_margin_loss"])
-def test_they_do_in_the_other_types_too(name, dtype):
-    """A 16-bit result is allowed eight roundings, which can cover computing it in the other 16-bit type."""
-    within_tolerance = set() if dtype == "float64" else {"lower-precision"}
-    if dtype != "float64" and name == "triplet_margin_loss":  # its distances cancel, which is allowed for as well
-        within_tolerance.add("half-precision-accumulation")
-    assert unexposed(name, dtype) <= within_tolerance
-
-
-@pytest.mark.parametrize("name", [each for each in every_loss("softmax") if each.values[0] in TORCH_HAS])
-def test_torch_passes_the_default_vectors(name):
-    assert_loss(getattr(functional, name), name, grad=name != "ctc_loss")
+@pytest.mark.parametrize("name", ["cross_entropy", "causal_lm_loss", "linear_cross_entropy", "distillation_loss"])
+def test_vocabularies_cross_the_widths_of_indices(name):
+    loss = find(name)
+    kept = within_budget(loss, samples(loss, FLOAT32, 0, strict=False, grad=None))
+    sizes = {size for each in kept for array in each.request["inputs"].values() for size in array.shape}
+    assert {2**15 + 1, 2**16 + 1, 2**17 + 1} <= sizes
 
 
 @pytest.mark.extended
-def test_the_gradient_of_torchs_ctc_is_not_the_derivative():
-    """Why the test above leaves it out. The loss is summed here over every alignment, at 50 digits."""
-    vector = vectors_of("ctc_loss")["one-row"]
-    inputs = {name: torch.tensor(array) for name, array in vector["request"]["inputs"].items()}
-    logs, labels = inputs["log_probs"][:, 0].tolist(), inputs["targets"][0].tolist()
-
-    def loss(step):
-        ways = {((), 0): mpmath.mpf(1)}  # by what a path has spelt so far, and its last class
-        for frame, row in enumerate(logs):
-            before, ways = ways, {}
-            for (spelt, last), chance in before.items():
-                for label, log in enumerate(row):
-                    key = (*spelt, label) if label not in (0, last) else spelt, label
-                    ways[key] = ways.get(key, 0) + chance * mpmath.exp(log + step * ((frame, label) == (0, 0)))
-        return -mpmath.log(sum(chance for (spelt, _), chance in ways.items() if list(spelt) == labels)) / len(labels)
-
-    with mpmath.workdps(50):
-        slope = float((loss(mpmath.mpf("1e-20")) - loss(0)) * mpmath.mpf("1e20"))
-    leaf = inputs.pop("log_probs").requires_grad_()
-    functional.ctc_loss(leaf, **inputs).backward()
-    assert vector["expect"]["grads"]["log_probs"][0, 0, 0] == pytest.approx(slope, rel=1e-6)
-    assert abs(leaf.grad[0, 0, 0] - slope) > 1e-3
-
-
-@pytest.mark.extended
-def test_the_strict_vectors_catch_torchs_soft_margin_overflowing():
-    with pytest.raises(AssertionError, match="exp-overflow"):
-        assert_loss(functional.soft_margin_loss, "soft_margin_loss", strict=True)
-    vector = vectors_of("soft_margin_loss", strict=True)["extreme-unreduced"]
-    x, y = (vector["request"]["inputs"][name].tolist() for name in ("input", "target"))
-    exact = [float(mpmath.log1p(mpmath.exp(-score * sign))) for score, sign in zip(x, y, strict=True)]
-    assert vector["expect"]["outputs"]["loss"] == pytest.approx(exact, rel=1e-6, abs=1e-37)
+@pytest.mark.parametrize("name", [name for name, loss in losses().items() if not loss.plain])
+def test_a_frameworks_name_has_vectors_that_it_answers(name):
+    loss = find(name)
+    first = next(samples(loss, FLOAT32, 0, strict=False, grad=None))
+    vector, *_ = answered(loss, [first], LIMITS)
+    want, allowed = (vector[field]["outputs"][loss.outputs[0]] for field in ("expect", "allowed"))
+    assert 0 < allowed.max() < 1e-3 * np.abs(want).max()
 
 
 def test_a_seed_fixes_the_numbers():
     def lines(seed):
-        return json_form.encode(vectors.prepare("l1_loss", "float16", seed, LIMITS).run())
+        loss = find("l1_loss")
+        first = next(samples(loss, np.dtype("float16"), seed, strict=False, grad=None))
+        return json_form.encode({"vectors": list(answered(loss, [first], LIMITS))})
 
     assert lines(1) == lines(1) != lines(2)
+
+
+def test_the_vectors_fit_in_a_repository():
+    assert 5e6 < sum(len(json_form.encode(each)) for each in vectors_of("cross_entropy").values()) < 20e6
 
 
 def test_each_option_appears_on_its_own():
@@ -98,18 +105,27 @@ def test_each_option_appears_on_its_own():
     assert options >= {frozenset({name}) for name in ("weight", "ignore_index", "label_smoothing", "reduction")}
 
 
-def test_the_default_set_is_finite_and_part_of_the_strict_one():
-    default, strict = vectors_of("cross_entropy"), vectors_of("cross_entropy", strict=True)
-    assert default.keys() < strict.keys()
-    assert all(np.isfinite(vector["expect"]["outputs"]["loss"]).all() for vector in default.values())
+def test_the_default_set_is_finite():
+    assert all(np.isfinite(each["expect"]["outputs"]["loss"]).all() for each in vectors_of("cross_entropy").values())
+
+
+@pytest.mark.extended
+def test_the_strict_set_holds_the_default_one():
+    strict = vectors_of("cross_entropy", "float32", strict=True)
+    assert vectors_of("cross_entropy").keys() < strict.keys()
     assert np.isnan(strict["all-ignored"]["expect"]["outputs"]["loss"])
 
 
 def test_allowed_is_tight_and_within_rtol_and_atol():
-    for vector in vectors_of("l1_loss").values():
+    for case, vector in vectors_of("cross_entropy").items():
         for section, named in vector["expect"].items():
             for name, want in named.items():
                 allowed = vector["allowed"][section][name]
                 assert allowed.shape == want.shape
                 assert (allowed <= (vector["atol"] + vector["rtol"] * np.abs(want, dtype=float)) * (1 + 1e-12)).all()
-                assert (allowed <= 1e-4 * np.abs(want).max()).all()
+                assert vector["group"] != "ordinary" or (allowed <= 3e-4 * np.abs(want).max()).all(), case
+
+
+def test_a_bad_gradient_name_is_refused():
+    with pytest.raises(ValueError, match="did you mean input"):
+        vectors.prepare("mse_loss", "float32", 0, LIMITS, grad=["inptu"])

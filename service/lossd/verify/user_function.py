@@ -185,7 +185,9 @@ def _saved(tensor: Tensor) -> Tensor:
 
 def _outputs(result: Any) -> list[Tensor]:
     parts = result if isinstance(result, tuple) else (result,)
-    if odd := [type(part).__name__ for part in parts if not isinstance(part, Tensor | np.ndarray | np.number | float | int)]:
+    if odd := [
+        type(part).__name__ for part in parts if not isinstance(part, Tensor | np.ndarray | np.number | float | int)
+    ]:
         raise TypeError(f"it returned a {odd[0]}, where a tensor or a tuple of tensors is due")
     return [part if isinstance(part, Tensor) else torch.as_tensor(part, dtype=torch.float64) for part in parts]
 

@@ -41,7 +41,7 @@ def prepare(
     check_choices(loss, dtype, seed, grad)
     limits.admit(_COST)
     chosen = samples(loss, DTYPES[dtype], seed, strict=strict, grad=grad)
-    return Task(_COST, lambda: {"vectors": list(answered(loss, _within_budget(loss, chosen), LIMITS))})
+    return Task(_COST, lambda: {"vectors": list(answered(loss, within_budget(loss, chosen), LIMITS))})
 
 
 def check_choices(loss: Loss, dtype: str, seed: int, grad: Collection[str] | None) -> None:
@@ -55,13 +55,15 @@ def check_choices(loss: Loss, dtype: str, seed: int, grad: Collection[str] | Non
             raise InvalidError(f"{loss.name} has no gradient by {clip(name)}; {suggest(name, able)}", "grad", "grad")
 
 
-def _within_budget(loss: Loss, chosen: Iterable[Sample]) -> Iterator[Sample]:
-    """A sample whose gradients do not fit may still do without them."""
+def within_budget(loss: Loss, chosen: Iterable[Sample]) -> Iterator[Sample]:
+    """None takes over a third of the room. A sample whose gradients do not fit may still do without them."""
     left = _MOST_BYTES
     for sample in chosen:
         forward = {"inputs": sample.request["inputs"], "params": sample.request["params"], "grad": []}
         for each in (sample, sample._replace(request=forward)):
-            if (size := _bytes(loss, each.request)) <= max(left, _SMALL_BYTES) or sample.any_answer:
+            if (size := _bytes(loss, each.request)) <= max(
+                min(left, _MOST_BYTES / 3), _SMALL_BYTES
+            ) or sample.any_answer:
                 left -= size * (not sample.any_answer)
                 yield each
                 break

@@ -73,7 +73,7 @@ def _small_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     yield Case("odd", rows=7, classes=13)
     yield Case("wide", rows=3, classes=131)
     # A running sum takes longer to stall in float16.
-    yield Case("long", rows=37 if loss.coupled else 4099 if dtype == np.float16 else 1031, params=mean)
+    yield Case("long", rows=37 if loss.coupling(defaults(loss)) else 4099 if dtype == np.float16 else 1031, params=mean)
     yield Case("more-axes", depth=6, params=mean)
     if content is Content.REAL:
         yield Case("column", rows=7, classes=1, depth=1)
@@ -81,10 +81,10 @@ def _small_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
 
 def _large_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     """Sizes at and one off the powers of two at which kernels tile, chunk and narrow their indices."""
-    mean, unreduced = _mean(loss), _unreduced(loss)
+    mean, unreduced, coupled = _mean(loss), _unreduced(loss), loss.coupling(defaults(loss))
 
     def sized(axis: str, size: int, suffix: str = "", **traits: Any) -> Case:
-        others = {"rows": 3 if size < 2**13 else 2, "params": mean if axis != "classes" else {}}
+        others = {"rows": 3 if size < 2**13 or coupled else 2, "params": mean if axis != "classes" else {}}
         return Case(f"{axis}-{size}{suffix}", **{**others, axis: size, "large": size > 2**14, **traits})
 
     yield from (sized("classes", 2**10 - 1), sized("classes", 2**12 + 1), sized("length", 2**8 + 1))
@@ -95,13 +95,13 @@ def _large_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     yield sized("classes", 2**12 + 3, "-masked", rows=2, edge="masked", upstream=True, strict=_is_loss(loss))
     yield sized("rows", 2**10, classes=8)
     yield sized("rows", 2**13 - 1, ignored=_IGNORED)
-    if loss.coupled:  # every row meets every other
+    if coupled:  # every row meets every other
         yield sized("rows", 2**9 - 1, large=True)
+    yield sized("classes", 2**17 + 1, rows=3 if coupled else 1)
     yield sized("classes", 2**16 + 1, gradient=False)
     # The gradient of a softmax's plain sum is 0.
     yield sized("classes", 2**15 + 1, upstream=not _is_loss(loss))
     yield sized("rows", 2**16 + 1, classes=2, gradient=False)
-    yield sized("classes", 2**17 + 1, rows=1)
     yield sized("rows", 2**15 + 1, classes=2)
     if unreduced and dtype.itemsize == 2:  # a mean of so many hides the last rows in its rounding
         yield sized("rows", 2**16 + 1, "-unreduced", classes=2, params=unreduced, gradient=False)
@@ -109,7 +109,7 @@ def _large_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     yield sized("length", 2**12 + 1)
     yield sized("depth", 2**15 - 1, classes=2, gradient=False)
     for name, traits in _each_alone(loss).items():
-        yield sized("classes", 2**11 + 1, f"-{name}", rows=2, **traits)
+        yield sized("classes", 2**11 + 1, f"-{name}", **traits)
         yield sized("rows", 2**11 + 1, f"-{name}", classes=2, ignored=_IGNORED, **traits)
     for name, traits in _each_alone(loss).items():
         yield sized("classes", 2**15 + 1, f"-{name}", gradient=False, **traits)
@@ -201,8 +201,14 @@ def _unreduced(loss: Loss) -> Params:
 
 def _mean(loss: Loss) -> Params:
     """Some losses reduce only when asked to, and the faults of a mean need one."""
-    defaults = {name: param.default for name, param in loss.params.items()}
-    return _reduction(loss, "mean") if loss.option(Option.REDUCTION, defaults) in ("none", "sum") else {}
+    return _reduction(loss, "mean") if loss.option(Option.REDUCTION, defaults(loss)) in ("none", "sum") else {}
+
+
+def defaults(loss: Loss) -> dict[str, Any]:
+    """The example gives the options that have none."""
+    return {
+        name: loss.example[name] if each.default is each.empty else each.default for name, each in loss.params.items()
+    }
 
 
 def optional_inputs(loss: Loss) -> tuple[str, ...]:

@@ -104,7 +104,7 @@ class Draw:
                 return self._logits(name, role)
             case Content.EMBEDDINGS:
                 # A softmax of their dot products is to overflow when they are extreme, and not merely when long.
-                size = (16 if self.loss.coupled else 5) if extreme else min((8 / shape[-1]) ** 0.25, 1)
+                size = (16 if self.loss.coupling(self.params) else 5) if extreme else min((8 / shape[-1]) ** 0.25, 1)
                 return self._rescaled(self.random.normal(0, 1.2 * size, shape))
             case Content.WEIGHTS:
                 return self.random.uniform(0.25, 2.5, shape)
@@ -131,7 +131,7 @@ class Draw:
 
     def _bits(self, shape: Shape) -> Array:
         """0 and 1 in equal numbers, so that even a small input has both."""
-        return self.random.permutation(np.arange(math.prod(shape)) % 2).reshape(shape)
+        return self.random.permutation(np.arange(1, 1 + math.prod(shape)) % 2).reshape(shape)
 
     def _probabilities(self, shape: Shape, predicted: bool) -> Array:
         if self.case.edge == "saturated" or not (predicted or self.case.soft):

@@ -11,7 +11,7 @@ from lossd.engine.evaluation import evaluate
 from lossd.limits import Limits
 from lossd.spec import Kind, Option, Role
 from lossd.spec.declaration import Loss
-from lossd.verify.vectors.cases import Case, cases, option_values, optional_inputs
+from lossd.verify.vectors.cases import Case, cases, defaults, option_values, optional_inputs
 from lossd.verify.vectors.drawing import Draw
 from lossd.verify.vectors.shaping import proposals
 from lossd_client.errors import InvalidError, LimitError
@@ -74,14 +74,14 @@ def _first_accepted(loss: Loss, case: Case, dtype: np.dtype[Any], seed: int) -> 
 
 
 def _request(loss: Loss, case: Case, dtype: np.dtype[Any], seed: int) -> tuple[Document, Call] | None:
-    defaults = {name: param.default for name, param in loss.params.items() if param.default is not param.empty}
-    params = {name: loss.example[name] for name in loss.params if name not in defaults} | _spelt(loss) | {**case.params}
+    required = {name: loss.example[name] for name, param in loss.params.items() if param.default is param.empty}
+    params = required | _spelt(loss) | {**case.params}
     for shapes in proposals(loss, case):
         try:
-            layout = loss.layout(defaults | params, shapes)
+            layout = loss.layout(defaults(loss) | params, shapes)
             if layout.elements > MOST_ELEMENTS or not _has_its_size(case, shapes.values()):
                 return None
-            draw = Draw(loss, case, defaults | params, shapes, layout, dtype, _generator(seed, case))
+            draw = Draw(loss, case, defaults(loss) | params, shapes, layout, dtype, _generator(seed, case))
             inputs = draw.inputs()
             if _is_ordinary(draw, inputs, seed):
                 return None
