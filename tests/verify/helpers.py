@@ -1,4 +1,3 @@
-
 import pytest
 
 from lossd.engine.catalogue import find, losses
