@@ -21,6 +21,7 @@ from benchmarks.catalogue_cases import Case, cases, draw, in_torch
 from benchmarks.rounds import interleaved
 from lossd.devices import to_torch
 from lossd.server.admission import heap
+from lossd_client.wire.buffers import KEPT_SECONDS
 from lossd_client.wire.dtypes import Array
 
 Call = Callable[[], Any]
@@ -64,17 +65,19 @@ def milliseconds(call: Call, clock: Callable[[], float]) -> float:
     return 1000 * (clock() - start)
 
 
-def growth(case: Case) -> None:
+def growth(case: Case, clock: Callable[[], float]) -> None:
     """numpy's allocations are all that a kernel makes."""
     for times in (1, 10):
         shapes = {name: (times * shape[0], *shape[1:]) for name, shape in case.shapes.items()}
         inputs, trained = draw(replace(case, shapes=shapes, usual=(times * case.usual[0], *case.usual[1:])))
         call = partial(lossd.compute, case.name, inputs, case.params, grad=trained, device="cpu")
+        call()
+        time.sleep(KEPT_SECONDS + 1)  # or the gradient would take the last one's memory
         tracemalloc.start()
         gradients = sum(grad.nbytes for grad in call().grads.values())
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        took = interleaved({"lossd": partial(milliseconds, call, time.perf_counter)}, 5)["lossd"]
+        took = interleaved({"lossd": partial(milliseconds, call, clock)}, 5)["lossd"]
         print(f"{case.label}, {times}x the rows: {took:.1f} ms, {peak / gradients:.2f}x its gradient's memory")
 
 
@@ -130,7 +133,7 @@ def main() -> None:
         chart(ratios, arguments.chart)
     for case in cases() if arguments.growth else ():
         if case.label in ("cross_entropy", "huber_loss", "cosine_embedding_loss"):
-            growth(case)
+            growth(case, clock)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from lossd.engine import catalogue, evaluation
+from lossd.engine import catalogue, evaluation, plan
 from lossd.engine.backends.compiled import disk_cache, library, machine, warming
+from lossd.engine.compute import prepare
+from lossd.limits import Limits
 from lossd_client import Client
-from tests.engine.kernels import counting_blocks, in_blocks, on_kernels
-from tests.losses.calls import compute
+from lossd_client.errors import LimitError
+from tests.engine.kernels import counting_blocks, in_blocks, on_autograd, on_kernels
+from tests.losses.calls import assert_same_reply, compute
 from tests.servers import serving
 
 LARGE = {"input": np.full((512, 512), 3, np.float32), "target": np.zeros((512, 512), np.float32)}
@@ -154,3 +157,19 @@ def test_a_server_loads_llvm_only_for_its_first_kernel(tmp_path, folder):
         while not list(folder.glob("*")) and time.monotonic() < deadline:
             assert client.compute("huber_loss", LARGE).loss == 2.5
         assert "llvmlite" in maps.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"), [("causal_lm_loss", ["logits"]), ("generalized_jsd_loss", ["student_logits", "teacher_logits"])]
+)
+def test_one_long_sequence_is_priced_as_a_kernel_and_waits_for_it(kernels, monkeypatch, name, keys):
+    monkeypatch.setattr(plan, "LONG_BLOCK", 50_000)
+    kernels.waits, random = False, np.random.default_rng(0)
+    inputs = {key: random.standard_normal((1, 50, 1000), np.float32) for key in keys}
+    request = {"inputs": inputs | {"labels": np.arange(50)[None]}, "grad": keys[:1]}
+    with on_autograd():
+        want = compute(name, **request)
+    assert_same_reply(prepare(name, request, Limits(max_memory="1MB")).run(), want, 2e-7)
+    inputs[keys[0]][0, 7, 7] = np.nan
+    with pytest.raises(LimitError, match="no compiled kernel takes it"):
+        prepare(name, request, Limits(max_memory="1MB")).run()

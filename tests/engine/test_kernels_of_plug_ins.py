@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from lossd.spec import ClassIds, Prediction, Target, Terms
+from lossd_client.errors import InvalidError
 from tests.engine import random_formulas
 from tests.engine.kernels import assert_both_agree, in_blocks, on_autograd, on_kernels, plugged_in
 from tests.losses.calls import assert_close, tensors
@@ -97,6 +98,14 @@ def test_an_index_out_of_range_raises_torchs_error():
     loss = declared(lambda x, y, ids: x.gather(1, ids[:, None] + 1))
     with loss as compute, on_kernels(), pytest.raises(RuntimeError, match="out of bounds"):
         compute(INPUTS)
+
+
+@pytest.mark.parametrize("formula", [lambda x, y: (x * y).T.flatten(), lambda x, y: x[:, :2][y[:, :2] < 9]])
+@pytest.mark.parametrize(("reduction", "row_totals"), [("mean", True), ("none", False)])
+def test_terms_that_are_not_by_rows_are_never_reshaped_into_rows(formula, reduction, row_totals):
+    loss = declared(lambda x, y, ids: Terms(formula(x, y), reduction))
+    with loss as compute, on_kernels(), pytest.raises(InvalidError, match="lack the rows as their first axis"):
+        compute(INPUTS, row_totals=row_totals)
 
 
 def test_a_changed_plug_in_gets_new_code():

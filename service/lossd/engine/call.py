@@ -1,7 +1,8 @@
 """From a request to a `Call`: everything is checked and priced here, on numpy arrays, before torch runs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lossd.engine.inputs import as_float, as_role, check_values, traceable_domains
@@ -21,6 +22,7 @@ class Call(CallPlan):
     grad_outputs: dict[str, Array]
     warnings: list[InputWarning]
     unchecked: tuple[str, ...] = ()  # inputs whose domains are left to `evaluate`
+    admit_autograd: Callable[[], None] | None = None  # refuses the call, if it was admitted at its kernel's price
 
     def blocks(self) -> list[slice | None]:
         """The rows to compute at a time. None stands for the whole call."""
@@ -40,11 +42,16 @@ class Call(CallPlan):
 def bind(
     loss: Loss, document: Mapping[str, Any], limits: Limits, default_device: str = "auto", *, defer: bool = False
 ) -> Call:
-    """With `defer`, a large call's domains are checked as it is evaluated, which spares a pass over its inputs."""
+    """With `defer`, what a kernel can spare a large call is left to `evaluate`: domain checks and autograd's price."""
     options = read_tensors(document)
     tensors = options.pop("inputs") if _names_tensors(options.get("inputs")) else {}
     types = {name: None if tensor is None else _type_of(name, tensor, limits) for name, tensor in tensors.items()}
     planned = plan(loss, types, options, default_device)
+    admit_autograd = None
+    if defer and planned.cost.memory > limits.max_memory and (cost := planned.kernel_cost):
+        what = "this call's working memory, since no compiled kernel takes it (is there a NaN or an infinity?),"
+        admit_autograd = partial(limits.check, "max_memory", planned.cost.memory, what)
+        planned = replace(planned, cost=cost)
     limits.admit(planned.cost)
 
     inputs = {name: as_role(tensors[name], role, planned, name) for name, role in planned.roles.items()}
@@ -52,7 +59,14 @@ def bind(
     warnings = check_values(planned, inputs, unchecked)
     if loss.check and (warning := loss.check(inputs, planned.params)):
         warnings.append(warning)
-    return Call(**vars(planned), inputs=inputs, grad_outputs=_upstream(planned), warnings=warnings, unchecked=unchecked)
+    return Call(
+        **vars(planned),
+        inputs=inputs,
+        grad_outputs=_upstream(planned),
+        warnings=warnings,
+        unchecked=unchecked,
+        admit_autograd=admit_autograd,
+    )
 
 
 def _names_tensors(inputs: object) -> bool:

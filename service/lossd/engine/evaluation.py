@@ -40,12 +40,16 @@ def evaluate(call: Call, *, overwrite: bool = False) -> Evaluation:
     """With `overwrite`, nobody else holds the inputs, and a gradient may take its input's memory."""
     run, blocks = _Run(call), call.blocks()
     kernel = LIBRARY.kernel_for(call)
+    if kernel and call.admit_autograd and kernel.scratch_bytes(call.layout.rows) > call.cost.memory - call.cost.reply:
+        kernel = None
     if kernel or call.block_rows:
         run.allocate_grads(overwrite and call.block_rows is not None)
     if kernel:
         blocks = run.add_compiled(kernel, blocks)
     for name in call.unchecked if blocks else ():  # a kernel declines a block that has a value outside its domain
         check_domain(call.loss, call.roles[name], name, call.inputs[name])
+    if blocks and call.admit_autograd:
+        call.admit_autograd()
     for rows in blocks:
         checkpoint()
         run.add_by_autograd(rows)
@@ -164,6 +168,8 @@ class _Run:
         if rows is None:
             self.outputs[name] = part
             return
+        if part.shape[:1] != (rows.stop - rows.start,):
+            raise autograd.not_by_rows(self.call.loss, "params")
         if name not in self.outputs:
             self.outputs[name] = allocate((self.call.layout.rows, *part.shape[1:]), part.dtype)
         self.outputs[name][rows] = part

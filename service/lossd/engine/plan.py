@@ -12,7 +12,7 @@ import torch
 
 from lossd import devices
 from lossd.engine.requests import request_model
-from lossd.limits import STEP_WORK, Cost
+from lossd.limits import ELEMENT_WORK, STEP_WORK, Cost
 from lossd.spec import Kind, Layout, Option, Params, Role, elementwise_cost
 from lossd.spec.declaration import Loss
 from lossd.spec.shapes import Shape
@@ -23,6 +23,7 @@ from lossd_client.wire.tensors import WireTensor
 
 # Elements in a block of rows: on the CPU few enough to stay in cache, on a GPU enough to hide the launches.
 BLOCK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
+LONG_BLOCK = 1 << 23  # as one long sequence is; autograd takes longer over it than compiling does
 _FLOAT_KINDS = (Kind.PREDICTION, Kind.TARGET, Kind.CONSTANT)
 _PLAIN_JSON = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
 _MOST_REMEMBERED_BYTES = 1024
@@ -56,6 +57,15 @@ class CallPlan:
     @property
     def output_dtype(self) -> np.dtype[Any]:
         return DTYPES.get(self.loss.option(Option.OUTPUT_TYPE, self.params), self.dtype)
+
+    @property
+    def kernel_cost(self) -> Cost | None:
+        """The price on a compiled kernel, of a call whose blocks are too long for autograd to be a good stand-in."""
+        elements, rows, work = self.layout.elements, max(self.layout.rows, 1), self.cost.work
+        if elements * (self.block_rows or rows) < LONG_BLOCK * rows or work > 10 * ELEMENT_WORK * elements:
+            return None
+        able = self.loss.widened and self.device.type == "cpu" and not self.hessian
+        return Cost(self.cost.reply + 8 * elements, work, self.cost.reply) if able else None
 
 
 def plan(loss: Loss, types: dict[str, TensorType | None], options: dict[str, Any], default_device: str) -> CallPlan:

@@ -64,8 +64,15 @@ def row_totals(loss: Loss, terms: Terms, rows: int) -> dict[str, Tensor]:
         message = f"{loss.name} has no totals by row: on these inputs its rows interact"
         raise InvalidError(message, "row_totals", "coupled")
     parts = terms.mean_summands, torch.ones_like(terms.values) if terms.weights is None else terms.weights
+    if loss.plain and rows != 1 and any(part.shape[:1] != (rows,) for part in parts):
+        raise not_by_rows(loss, "row_totals")
     by_row = (part.reshape(rows, part.numel() // max(rows, 1)).sum(1, dtype=torch.float64) for part in parts)
     return dict(zip(ROW_TOTALS, by_row, strict=True))
+
+
+def not_by_rows(loss: Loss, field: str) -> InvalidError:
+    message = f"the terms of {loss.name} lack the rows as their first axis; it should weigh by a mask, not index by it"
+    return InvalidError(message, field, "coupled")
 
 
 def seeds(

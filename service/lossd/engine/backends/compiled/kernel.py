@@ -60,6 +60,9 @@ class Kernel:
         del self.source
         return self
 
+    def scratch_bytes(self, rows: int) -> int:
+        return max(each.scratch_bytes(rows) for each in self._functions)
+
     def identity(self) -> object:
         return self.digest, [each.identity() for each in self._functions], self.count, self.reduction, self.outputs
 
@@ -84,6 +87,9 @@ class Function:
         types = (ctypes.c_int64, ctypes.c_char_p, *[ctypes.py_object] * len(self._buffers))
         self._run = ctypes.CFUNCTYPE(ctypes.c_int32, *types)(address)
         del self.code  # its graph is far larger than all the rest
+
+    def scratch_bytes(self, rows: int) -> int:
+        return 8 * sum(scratch[0] + scratch[1] * rows for _, _, scratch in self._buffers if scratch)
 
     def identity(self) -> object:
         return self._numbers, [constant.tobytes() for _, constant, _ in self._buffers if constant is not None]

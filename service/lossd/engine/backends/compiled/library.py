@@ -40,7 +40,10 @@ class _Entry:
 
 
 class Library:
-    """With `waits`, a large call compiles its own kernel. Any other call takes autograd until a thread has done so."""
+    """A call takes autograd until a thread has compiled its kernel.
+
+    One with very long blocks compiles its own, which is quicker. With `waits`, so does any large call.
+    """
 
     def __init__(self) -> None:
         self.waits = True
@@ -60,17 +63,20 @@ class Library:
         key = (call.loss, params, call.grad, call.row_totals, call.dtype, *arrays)
         if (entry := self._entries.get(key)) and entry.kernel:
             return entry.kernel
+        long = call.kernel_cost is not None
         with self._lock:
             entry = self._entries.get(key) or self._add(key)
             entry.elements += call.layout.elements + _ELEMENTS_PER_CALL
-            if entry.begun or entry.elements < LARGE or self._waiting >= _MOST_WAITING:
+            if not long and (entry.begun or entry.elements < LARGE or self._waiting >= _MOST_WAITING):
                 return entry.kernel
             entry.begun = True
-        large, make = call.layout.elements >= LARGE, partial(self._trace, _signature(call, arrays))
+        make, large = partial(self._trace, _signature(call, arrays)), call.layout.elements >= LARGE
+        if long or (large and self.waits):
+            return _load(entry, make)
         # A large call takes less time to trace than to run on autograd, and its code may be loaded already.
-        if large and (self.waits or call.loss in self._traced):
+        if large and call.loss in self._traced:
             kernel = make()
-            if kernel is None or self.waits or machine.is_loaded(kernel.digest):
+            if kernel is None or machine.is_loaded(kernel.digest):
                 return _load(entry, lambda: kernel)
             make = partial(lambda: kernel)
         self._later(entry, make)
