@@ -37,6 +37,8 @@ class Verdict:
         for cause in self.causes:
             detail = f" ({cause['detail']})" if cause["detail"] else ""
             lines += [f"cause: {cause['slug']}{detail}", f"  {cause['explanation']}", f"  Fix: {cause['fix']}"]
+        if self.tiebreak:
+            lines.append("different causes fit; tiebreak has a small call that tells them apart")
         if self.undetectable:
             lines.append(f"this input could not have shown: {', '.join(self.undetectable)}")
         return "\n".join(lines)

@@ -26,7 +26,7 @@ EXAMPLE = re.compile(
         "docs/client.md",
         "docs/cli.md",
         "docs/plugins.md",
-        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.extended) for name in ("networks", "onnx")),
+        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.extended) for name in ("networks", "onnx", "explaining")),
     ],
 )
 def test_the_examples_print_what_the_page_says(page, server, tmp_path, monkeypatch, capfd):

@@ -147,6 +147,7 @@ def by_pieces(logits, labels, rows):
         (lambda x, y: next_token(x, y, 2), "target-shifted", "twice"),
         (lambda x, y: by_pieces(x, y, 1), "mean-of-batch-means", "Each sequence was averaged"),
         (lambda x, y: by_pieces(x, y, 3), "mean-of-batch-means", "means of several batches"),
+        (lambda x, y: next_token(x, y, reduction="none").mean(), "ignored-counted-in-mean", "ignored ones"),
         (lambda x, y: next_token(x, y, reduction="sum"), "sum-for-mean", "added up"),
     ],
 )
@@ -193,6 +194,14 @@ def test_too_few_digits_give_a_guess_and_no_cause():
     (cause,) = verify("huber_loss", inputs, params, candidate={"outputs": {"loss": round(float(wrong), 4)}}).causes
     assert (cause["slug"], cause["detail"]) == ("unexplained", "too few digits")
     assert "delta * (size - delta)" in cause["explanation"]
+
+
+def test_printed_terms_are_enough_where_their_mean_is_not():
+    inputs, params = calls.draw("huber_loss", 0)
+    size = (inputs["input"] - inputs["target"]).abs()
+    printed = [round(term, 4) for term in torch.where(size <= 1.3, size**2 / 2, 1.3 * (size - 1.3)).tolist()]
+    verdict = verify("huber_loss", inputs, params | {"reduction": "none"}, candidate={"outputs": {"loss": printed}})
+    assert slugs(verdict)[0] == "one-edit"
 
 
 def test_a_factor_that_is_not_plain_is_no_cause_but_is_pointed_out():

@@ -16,6 +16,7 @@ _SCREEN_ROUNDINGS, _SCREEN_SHARE = 32, 1e-3
 _WITNESSES, _CONSIDERED = 3, 64
 _HONEST_SHARE = 0.1  # of the allowed error, which an honest result is off by
 _LUCK_OF_A_PATTERN = 1e-4  # that NaN, infinity or 0 stands in the same places
+_LUCK_OF_SPARING, _CLEARLY_WRONG = 0.1, 100  # that a change spares the very elements that are right
 
 
 class Witness(NamedTuple):
@@ -172,6 +173,10 @@ class Evidence:
         got = self.got[path]
         return got.isfinite() & (got.abs() > (self.allowed[path] / 4 if path in self.excess else 0))
 
+    def _is_partly_right(self, path: str) -> bool:
+        failed = _CLEARLY_WRONG < self.worst[path] < math.inf
+        return failed and bool((self._is_telling(path) & (self.excess[path] <= 1)).any())
+
     def _luck(self, numbers: Numbers, paths: Collection[str], variant: Variant) -> float:
         counted: list[Witness] = []
         luck = 1.0
@@ -185,6 +190,8 @@ class Evidence:
                     luck *= _LUCK_OF_A_PATTERN if patterned or variant.degenerate else 1
                 elif math.isfinite(value):
                     luck *= min(max(abs(value - witness.got), witness.blur) / witness.reach, 1)
+        if any(self._is_partly_right(path) for path in paths):
+            luck *= _LUCK_OF_SPARING
         return luck
 
     def _misfit(self, path: str, faulty: Tensor, variant: Variant) -> float:

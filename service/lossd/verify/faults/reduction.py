@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lossd.spec import Content, Option, Params, Terms
-from lossd.verify.edits.steps import Edit, Value, on_operand
-from lossd.verify.faults.parts import divided_by, each_term, reduced_as, with_inputs
+from lossd.verify.edits.steps import Edit, Step, Value, on_operand
+from lossd.verify.faults.parts import divided_by, each_term, reduced_as, with_inputs, with_steps
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.faults.traits import either, has_input, has_option, has_rows_apart, reduces
 from lossd.verify.reference import Reference
@@ -84,16 +84,27 @@ def _counted(reference: Reference) -> Tensor | None:
     return right.weights != 0
 
 
+def _can_leave_out_terms(reference: Reference) -> bool:
+    declared = either(has_option(Option.IGNORE_INDEX), has_input(Content.MASK))(reference) and reduces(reference)
+    return bool(declared) and (reference.right.weights is not None or not reference.holding(Content.CLASS_IDS))
+
+
+def _ignoring_calls(reference: Reference) -> tuple[Step, ...]:
+    """The calls of a user's function to one of torch's that takes a mean over the ids that are not ignored."""
+    steps = (step for step in reference.trace.steps if "ignore_index" in step.operands and not reference.built_in)
+    return tuple(step for step in steps if step.operands.get("reduction", Value()).constant == "mean")
+
+
 @fault(
     "ignored-counted-in-mean",
-    reduces,
-    either(has_option(Option.IGNORE_INDEX), has_input(Content.MASK)),
-    lambda reference: reference.right.weights is not None or not reference.holding(Content.CLASS_IDS),
+    either(_can_leave_out_terms, _ignoring_calls),
     fix="Divide by the number of positions that are not ignored.",
 )
 def ignored_counted_in_mean(reference: Reference) -> Iterator[Variant]:
     """The mean divides by all positions, the ignored ones included."""
-    if (counted := _counted(reference)) is not None and not counted.all():
+    if steps := _ignoring_calls(reference):
+        yield with_steps(steps, lambda call: call.run({"reduction": "none"}).mean())
+    elif (counted := _counted(reference)) is not None and not counted.all():
         yield divided_by(counted.numel())
         if any(role.shifted for role in reference.call.roles.values()):
             yield divided_by(counted[..., 1:].numel(), "all but the last, which predicts nothing")
