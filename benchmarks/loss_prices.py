@@ -70,7 +70,7 @@ def _counted_axis(example: Call, name: str) -> str | None:
 
 def cases(loss: Loss, work: float) -> Iterator[tuple[str, Document]]:
     """Requests that are priced at about this much work."""
-    request = catalogue.example(loss) | {"grad": True}
+    request: Document = catalogue.example(loss) | {"grad": True}
     example = bind(loss, request, _LIMITS)
     names = sorted({axis for axes in example.layout.axes.values() for axis in axes if axis})
     for axes in dict.fromkeys([*(frozenset([name]) for name in names), frozenset(names)]):

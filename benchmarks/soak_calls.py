@@ -34,8 +34,8 @@ class Caller:
     def __init__(self, port: int) -> None:
         self.port = port
         self.written: list[tuple[int, int]] = []  # each acknowledged version, and the slope that it was given
-        self.calls: list[Callable[[Random], None]] = [self.small] * 4 + [self.large, self.compressed, self.bad] * 2
-        self.calls += [self.write, self.read, self.leave_early, self.leave_training]
+        self.calls: list[Callable[[Random], None]] = [self.write, self.read, self.leave_early, self.leave_training]
+        self.calls += [self.small, self.small, self.large, self.compressed, self.bad] * 2
         for network in (_WRITTEN, _UNTRAINED):
             self._send("PUT", network, _LINE)
 
