@@ -58,12 +58,12 @@ LIBRARIES: dict[str, Callable[[], Iterator[Real]]] = {
 }
 
 _SUM = "a float16 sum overflows before it is divided"
-# By name and type: the true faults of a library, each shown in tests/verify/test_libraries.py.
+# By name and type. tests/verify/test_libraries.py shows that these faults are real.
 FAULTS = {
     **{("ctc_loss", dtype): "the gradient assumes a log_softmax" for dtype in ("float64", "float32")},
     **{("soft_margin_loss", dtype): "exp overflows" for dtype in ("float64", "float32", "float16", "bfloat16")},
     **{(name, "float16"): _SUM for name in ("cross_entropy", "linear_cross_entropy", "nll_loss")},
-    **{(name, "float16"): _SUM for name in ("multilabel_soft_margin_loss", "poisson_nll_loss")},
+    ("multilabel_soft_margin_loss", "float16"): _SUM,
     ("binary_cross_entropy", "float16"): "the gradient is NaN at a probability of 0 or 1",
     ("cosine_embedding_loss", "float16"): "the product of the squared lengths overflows",
     ("gaussian_nll_loss", "float16"): "the gradient overflows on the way at a small variance",

@@ -108,13 +108,28 @@ def compare(
     inputs: Mapping[str, Any],
     params: Mapping[str, Any] | None = None,
     *,
+    candidate: Mapping[str, Mapping[str, Any]] | None = None,
     grad: Sequence[str] | bool = False,
     dtype: Any = None,
     device: str | None = None,
+    decimals: int | None = None,
+    input_decimals: int | None = None,
     timeout: Timeout = ...,
 ) -> Call[Document]:
-    """The same loss in every framework that has it: the translated call, its value and why that differs."""
-    request = request_of(inputs=inputs, params=params, grad=grad, dtype=dtype, device=device)
+    """The same loss in every framework that has it: the translated call, its value and why that differs.
+
+    With a `candidate`, as `verify` takes it, each result says whether it `matches`.
+    """
+    request = request_of(
+        inputs=inputs,
+        params=params,
+        candidate=candidate,
+        grad=grad,
+        dtype=dtype,
+        device=device,
+        decimals=decimals,
+        input_decimals=input_decimals,
+    )
     return Call("POST /v1/losses/{name}/compare", whole_reply, timeout, name, request)
 
 

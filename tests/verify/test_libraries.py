@@ -24,8 +24,7 @@ CALLS = {
     "cross_entropy": {"input": [[0.0, 1.0]], "target": [0]},
     "nll_loss": {"input": [[-1.5, -0.25]], "target": [0]},
     "linear_cross_entropy": {"input": [[1.0]], "linear_weight": [[0.0], [1.0]], "target": [0]},
-    "multilabel_soft_margin_loss": {"input": [2.0], "target": [0.0]},
-    "poisson_nll_loss": {"input": [1.0], "target": [1.0]},
+    "multilabel_soft_margin_loss": {"input": [[2.0]], "target": [[0.0]]},
     "binary_cross_entropy": {"input": [1.0], "target": [1.0]},
     "cosine_embedding_loss": {"input1": [[16.0, 12.0]], "input2": [[12.0, 16.0]], "target": [1.0]},
     "gaussian_nll_loss": {"input": [0.5] * 16, "target": [0.0] * 16, "var": [2.0**-9] * 16},
@@ -41,7 +40,8 @@ def test_each_listed_fault_of_torchs_is_real(name, dtype):
     assert lossd.compute(name, inputs).loss == pytest.approx(value, rel=1e-12)
 
     summed = "sum" in FAULTS[name, dtype].split()
-    rows = {key: it.repeat(MANY, 0) if summed and key != "linear_weight" else it for key, it in inputs.items()}
+    axis = 1 if name == "multilabel_soft_margin_loss" else 0
+    rows = {key: it.repeat(MANY, axis) if summed and key != "linear_weight" else it for key, it in inputs.items()}
     tensors = {
         key: torch.tensor(it, dtype=getattr(torch, dtype) if it.dtype == float else None) for key, it in rows.items()
     }
@@ -75,3 +75,14 @@ def test_a_real_loss_passes(library, name, dtype):
     """`python -m benchmarks.verdicts` runs them all."""
     real = next(each for each in LIBRARIES[library]() if each.name == name)
     assert not assert_loss(real.function, name, arrays=real.arrays, dtype=dtype).skipped
+
+
+@pytest.mark.extended
+def test_the_listed_faults_of_keras_are_real():
+    of_keras = {each.name.removeprefix("keras."): each.function for each in LIBRARIES["keras"]()}
+    third = torch.tensor([[1 / 3]], dtype=torch.float64)
+    assert 1e-10 < abs(of_keras["Huber"](0 * third, third).item() - mpmath.mpf(1) / 18) < 1e-7
+    ones = torch.ones(MANY, 1, dtype=torch.float16)
+    assert of_keras["Poisson"](ones, ones).item() != pytest.approx(1, rel=0.1)
+    sure = 100 * functional.one_hot(torch.tensor([257]), 300).bfloat16()
+    assert of_keras["SparseCategoricalCrossentropy"](torch.tensor([257]), sure, from_logits=True) > 99  # 0 is right

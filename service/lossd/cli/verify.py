@@ -91,9 +91,8 @@ def compare(name: Name, case: Case, url: Url = None, as_json: AsJson = False) ->
     Example:
       lossd compare cross_entropy case.json
     """
-    request = _read(case, required=("inputs",))
-    # So that a case written for `verify` serves here too.
-    request = {field: value for field, value in request.items() if field not in ("candidate", "grad_outputs")}
+    fields = [field for field in _FIELDS if field not in ("grad_outputs", "hessian")]
+    request = _read(case, required=("inputs",), fields=fields)
     with common.connect(url) as client:
         reply = client.compare(name, **request)
     if as_json:
@@ -265,7 +264,8 @@ def _print_result(result: Document) -> None:
     shown = ", ".join(f"{value:.7g}" for value in array.ravel()[:_VALUES_SHOWN].astype(np.float64))
     if array.ndim:
         shown = f"[{shown}{', ...' * (array.size > _VALUES_SHOWN)}] of shape {list(array.shape)}"
-    print(f"{result['name']}: {shown}{'' if result['agrees'] else '  DIFFERS'}")
+    marks = "  DIFFERS" * (not result["agrees"]) + "  (your result)" * bool(result.get("matches"))
+    print(f"{result['name']}: {shown}{marks}")
     print(f"  {result['call']['text']}")
     for reason in result["reasons"]:
         print(f"  because: {reason}")

@@ -87,7 +87,11 @@ def answered(loss: Loss, chosen: Iterable[Sample], limits: Limits) -> Iterator[D
         checkpoint()
         call = bind(loss, sample.request, limits, "cpu")
         limits.admit(price(call, tolerance.PASSES))
-        answer = _answer(call, sample, limits)
+        reference = _reference(call, sample, limits)
+        # A mean may fit the type though one of its terms does not.
+        if not sample.any_answer and (reference.right.values.abs() > tolerance.format_of(call.dtype).largest).any():
+            continue
+        answer = _answer(reference)
         finite = {
             section: all(np.isfinite(each).all() for each in named.values())
             for section, named in answer["expect"].items()
@@ -105,15 +109,19 @@ def answered(loss: Loss, chosen: Iterable[Sample], limits: Limits) -> Iterator[D
             yield {"id": f"{name}/forward", **heading, "request": request, **answer, **_tolerances(answer, call.dtype)}
 
 
-def _answer(call: Call, sample: Sample, limits: Limits) -> Document:
-    """`expect`, `allowed` and `allowed_sums`, each with `outputs` and `grads` by name."""
+def _reference(call: Call, sample: Sample, limits: Limits) -> Reference:
     paths = [*(f"outputs.{name}" for name in call.loss.outputs), *(f"grads.{name}" for name in call.grad)]
     # A kernel that takes 16-bit predictions beside float32 weights is a 16-bit kernel.
     predictions = [sample.request["inputs"][name] for name, role in call.roles.items() if role.kind is Kind.PREDICTION]
     dtype = min((array.dtype for array in predictions), key=lambda each: each.itemsize)
-    expected = tolerance.expected(Reference(call, dict.fromkeys(paths, dtype), limits))
+    return Reference(call, dict.fromkeys(paths, dtype), limits)
+
+
+def _answer(reference: Reference) -> Document:
+    """`expect`, `allowed` and `allowed_sums`, each with `outputs` and `grads` by name."""
+    call, expected = reference.call, tolerance.expected(reference)
     answer: Document = {field: {"outputs": {}, "grads": {}} for field in ("expect", "allowed", "allowed_sums")}
-    for path in paths:
+    for path, dtype in reference.precisions.items():
         section, _, name = path.partition(".")
         exact = to_numpy(expected.want[path])
         with np.errstate(all="ignore"):
