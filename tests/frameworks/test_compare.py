@@ -193,3 +193,19 @@ def test_over_http(http):
     reply = http.post("/v1/losses/paddle.huber_loss/compare", json=example(losses()["paddle.huber_loss"])).json()
     assert {result["framework"] for result in reply["results"]} == {None, "torch", "paddle", "keras", "optax"}
     assert reply["results"][0]["outputs"]["loss"]["data"] == pytest.approx([0.045, 2, 3.4, 0.125, 0.03125, 1.125])
+
+
+@pytest.mark.parametrize(
+    ("fields", "prefixes"),
+    [
+        ({"candidate": {"outputs": {"loss": 57}}}, {"paddle"}),
+        ({"candidate": {"outputs": {"loss": 68.668}}}, {"singa"}),
+        ({"candidate": {"outputs": {"loss": 69}}}, set()),
+        ({"candidate": {"outputs": {"loss": 69}}, "decimals": 0}, {"singa"}),
+        ({"candidate": {"outputs": {"loss": [57, 57]}}}, set()),
+        ({"candidate": {"outputs": {"loss": 57}, "grads": {"input": [[0, 0], [0, 0]]}}, "grad": ["input"]}, set()),
+    ],
+)
+def test_a_candidate_matches_only_the_frameworks_that_give_its_numbers(fields, prefixes):
+    reply = compare("cross_entropy", EXTREME, dtype="float32", **fields)
+    assert {result["framework"] for result in reply["results"] if result["matches"]} == prefixes

@@ -23,7 +23,8 @@ def curve(loss, shift=0.0, **request):
 def switches(loss):
     """The example's options, and with each that changes what an input holds."""
     cases = [case for declared in loss.inputs.values() for case in declared.role.when if isinstance(case.value, bool)]
-    return [loss.example_params, *(loss.example_params | {case.option: case.value} for case in cases)]
+    params = {name: value for name, value in loss.example_params.items() if name != "reduction"}
+    return [params, *(params | {case.option: case.value} for case in cases)]
 
 
 @pytest.mark.parametrize("loss", PLOTTED, ids=lambda loss: loss.name)
@@ -115,9 +116,16 @@ def test_a_loss_that_nobody_listed_has_a_curve(loss, request_, values, slopes):
         ("dpo_loss", {"params": {"loss_type": "aot"}}, "sorts the batch"),
         ("mse_loss", {"held": {"targt": 1}}, "did you mean target"),
         ("huber_loss", {"params": {"delta": -1}}, "delta"),
+        ("mse_loss", {"params": {"reduction": "sum"}}, "takes no reduction"),
         ("mse_loss", {"points": 10**6}, "points"),
     ],
 )
 def test_refusals(name, request_, cause):
     with pytest.raises(InvalidError, match=cause):
         curve(name, **request_)
+
+
+def test_over_http_what_is_not_finite_is_spelt_out_and_warned_of(http):
+    reply = http.post("/v1/losses/binary_cross_entropy/curve", json={"start": -1000, "stop": 0, "points": 2}).json()
+    assert curves.CurveReply(**reply).values == ["Infinity", pytest.approx(np.log(2))]
+    assert [warning["code"] for warning in reply["warnings"]] == ["not_finite"]

@@ -155,6 +155,7 @@ def test_a_comma_between_class_ids_is_no_decimal_comma(paste):
         ("hello", "“hello” is not a number"),
         ("0,5\n1,5", "one number or several"),
         ("1,234.5\n2", "one number or several"),
+        ('2.5,"1,234.25"', "thousands or decimals"),
         ("1,234\t5", "thousands or decimals"),
         ("(1.5)\n(2.5)", "minus"),
         ("1\u202f234,5\n2\u202f000,0", "not a number"),

@@ -131,6 +131,16 @@ def test_one_edit_shows_the_line_before_and_after(visit, http):
     assert page.locator(".edit mark").all_text_contents()[:2] == ["hull", "union"]
 
 
+def test_where_two_causes_fit_an_input_is_given_that_tells_them_apart(visit):
+    page = visit("losses/mse_loss/why")
+    paste(page, {"input": "[1.5, 3.25]", "target": "[0.25, 0]", "Your loss": 12.125})
+    results = dict(rows(page, "What each cause would give"))
+    lines = (line.split(" = ") for line in page.locator(".result pre").text_content().splitlines())
+    inputs = {name: torch.tensor(json.loads(value)) for name, value in lines}
+    assert float(results["sum-for-mean"]) == pytest.approx(functional.mse_loss(**inputs, reduction="sum").item())
+    assert float(results["half-factor"]) == pytest.approx(2 * functional.mse_loss(**inputs).item())
+
+
 def test_second_derivatives_are_checked(visit):
     page = visit("losses/mse_loss/why")
     page.get_by_text("Other derivatives").click()

@@ -80,6 +80,8 @@ def prepare(loss: Loss, document: Mapping[str, Any], limits: Limits, device: str
     rows = _Rows(loss, contents_of(loss, params), request.held)
     inputs = {name: rows.tensor(name, x).numpy() for name in rows.contents}
     unreduced = _unreduced(loss)
+    for name in unreduced.keys() & request.params.keys():
+        raise InvalidError(f"a curve takes no {name}, since each point has its own loss", f"params.{name}", "param")
     asked = {"inputs": inputs, "params": request.params | unreduced, "grad": [loss.prediction]}
     asked |= {"dtype": "float64" if loss.plain else "float32", "row_totals": _is_always_reduced(loss)}
     call = bind(loss, asked | {"hessian": asked["grad"] if loss.plain else False}, limits, device)
@@ -135,7 +137,7 @@ def _trace(call: Call, rows: _Rows, x: Tensor) -> Document:
         reply = answer(replace(call, hessian=()))
     name = call.loss.prediction
     losses, scale = _row_losses(reply, len(x)) if call.row_totals else (reply["outputs"]["loss"], 1.0)
-    if losses.size % len(x) or not losses.size:
+    if len(x) not in losses.shape:
         raise InvalidError(f"{call.loss.name} does not give a loss for each row, so it has no curve", "inputs", "curve")
 
     def by_row(array: Array | Tensor) -> Tensor:
@@ -155,7 +157,7 @@ def _trace(call: Call, rows: _Rows, x: Tensor) -> Document:
         curvature = (scale * by_row(reply["hessians"][name]) * first**2 + grads * second)[:, moving].sum(1).tolist()
     return {
         "x": x.tolist(),
-        "values": losses.astype(np.float64).reshape(len(x), -1).sum(1).tolist(),
+        "values": np.moveaxis(losses, losses.shape.index(len(x)), 0).reshape(len(x), -1).sum(1, np.float64).tolist(),
         "slopes": (grads * first)[:, moving].sum(1).tolist(),
         "second_derivatives": curvature,
         "given": _PREDICTIONS.get(rows.contents[name], (None, None))[1],

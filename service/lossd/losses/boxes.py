@@ -25,7 +25,7 @@ _SYMBOLS = {"I": "the area of the intersection", "U": "that of the union", r"\ep
 _DISTANCE = r" + \frac{\|\text{centre}_1 - \text{centre}_2\|^2}{\text{hull diagonal}^2 + \epsilon}"
 
 
-def _box_loss(formula: str, source: str, **traits: Unpack[LossTraits]) -> Callable[[LossFunction], LossFunction]:
+def _box_loss(formula: str, source: str, /, **traits: Unpack[LossTraits]) -> Callable[[LossFunction], LossFunction]:
     traits["source"], traits["symbols"] = source, {**_SYMBOLS, **traits.get("symbols", {})}
     traits["cost"] = lambda layout: elementwise_cost(3 * layout.elements)
     return loss(

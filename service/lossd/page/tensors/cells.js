@@ -56,7 +56,7 @@ function separatorOf(lines, whole) {
     const example = cited(numeric.find((line) => line.includes(",")));
     throw new Unreadable(`${example} may be one number or several; write decimals with a point, and lists in brackets`);
   }
-  return /,(?!\d+")/; // but for one inside a quoted number
+  return /,(?!\d+(?:\.\d+)?")/; // but for one inside a quoted number
 }
 
 const unquoted = (cell) => cell.trim().replace(/^"(.*)"$/, "$1");

@@ -16,6 +16,7 @@ export function tensorField(path, label, description, draft, example) {
   box.value = draft.get(path) ?? exampleText;
   const fit = () => (box.rows = box.value.split("\n", 8).length);
   box.addEventListener("input", fit);
+  box.addEventListener("blur", () => (box.scrollLeft = 0));
   fit();
   const made = field(label, box, description);
 

@@ -12,7 +12,8 @@ export const FLOAT_TYPES = ["float64", "float32", "float16", "bfloat16"];
  * the inputs by name, and the candidate's by section and name.
  */
 export function printingFields(draft) {
-  const count = (name) => h("input", { name, value: draft.get(name), inputmode: "numeric", autocomplete: "off" });
+  const count = (name) =>
+    h("input", { name, value: draft.get(name), placeholder: "automatic", inputmode: "numeric", autocomplete: "off" });
   const fields = {
     dtype: field("Computed in", select(["automatic", ...FLOAT_TYPES], draft.get("computed"), "computed")),
     decimals: field("Your decimals", count("decimals")),

@@ -1,7 +1,7 @@
 // A port's values beside the network's: the first layer that is wrong, and why.
 
 import { Refusal, verifyNetwork } from "../api.js";
-import { badge, code, h, hint, table } from "../dom.js";
+import { badge, code, fill, h, hint, table } from "../dom.js";
 import { draftOf } from "../drafts.js";
 import { elements, field } from "../fields.js";
 import { defined, mapValues, under } from "../objects.js";
@@ -29,7 +29,11 @@ export function portView(network) {
   function addBox(name) {
     const path = `candidate.outputs.${name}`;
     fields[path] = values[name] = box(path, `Your ${name}`, shapes[name]);
-    valueBoxes.append(values[name].element);
+    const inOrder = Object.keys(shapes).filter((each) => values[each]);
+    fill(
+      valueBoxes,
+      inOrder.map((each) => values[each].element),
+    );
   }
 
   function addChosen() {
@@ -113,7 +117,9 @@ function replyView(reply) {
   const [path, check] = failed.find(([each]) => each === `outputs.${first}`) ?? failed[0] ?? [];
   const lines = [
     first && ["The first wrong layer is ", code(first), "."],
-    path ? checkText(path, check) : `Checked: ${entries.length} ${entries.length === 1 ? "tensor" : "tensors"}.`,
+    path
+      ? checkText(path, check, path === `outputs.${first}` ? "Its value" : undefined)
+      : `Checked: ${entries.length} ${entries.length === 1 ? "tensor" : "tensors"}.`,
   ];
   const row = ([each, { ok, wrong, count, got, want }]) => [
     code(each.replace(/^outputs\./, "").replace(/^grads\./, "gradient by ")),

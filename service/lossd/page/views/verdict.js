@@ -31,9 +31,8 @@ export function verdictView(reply, lines = Object.entries(reply.checks).map(([pa
 
 const subjectOf = (path) => path.replace(/^(\w+)\./, (_, section) => SUBJECTS[section]);
 
-export function checkText(path, check) {
+export function checkText(path, check, what = subjectOf(path)) {
   const { ok, dtype, shape, want_shape: wanted, index, wrong, count, allowed, sum } = check;
-  const what = subjectOf(path);
   if (!ok && !index)
     return `${what} ${shapeClause(shape, "is", "has")}, but should ${shapeClause(wanted, "be", "have")}.`;
   if (ok)
@@ -56,7 +55,7 @@ function causeView({ slug, explanation, fix, detail, layer, before, after }) {
   // The explanation quotes both lines, for readers who get only text.
   const words = explanation.replace(
     `the formula has \`${before}\`; your numbers come from \`${after}\`.`,
-    "one line differs.",
+    "this line differs:",
   );
   return h(
     "div",
@@ -85,12 +84,16 @@ function editView(before, after) {
 function tiebreakView({ request, results }) {
   const paths = Object.keys(results[0] ?? {}).filter((key) => key.includes("."));
   const rounded = (_, value) => (typeof value === "number" ? Number(value.toPrecision(7)) : value);
+  const { inputs, params, ...others } = request;
+  const settings = Object.entries({ ...inputs, ...params, ...others }).map(
+    ([name, value]) => `${name} = ${JSON.stringify(value)}`,
+  );
   const row = (result) => [code(result.slug), ...paths.map((path) => code(JSON.stringify(result[path], rounded)))];
   return h(
     "details",
     { open: true },
     h("summary", {}, "Run your code on this, to tell the causes apart"),
-    scroller("The input that tells them apart", h("pre", {}, JSON.stringify(request))),
-    table("What each cause would give", ["Cause", ...paths], results.map(row), "stacking tiebreak"),
+    scroller("The input that tells them apart", h("pre", {}, settings.join("\n"))),
+    table("What each cause would give", ["Cause", ...paths.map(subjectOf)], results.map(row), "stacking tiebreak"),
   );
 }
