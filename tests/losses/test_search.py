@@ -9,9 +9,12 @@ from lossd.engine import catalogue
 from lossd.spec.symbols import legend, letters
 from lossd_client import NotFoundError
 
+# Other tests declare losses of their own in this process.
+BUILT_IN = {name: loss for name, loss in catalogue.losses().items() if loss.function.__module__.startswith("lossd.")}
+
 
 def found(query):
-    return [loss["name"] for loss in catalogue.listing(query)["losses"]]
+    return [loss["name"] for loss in catalogue.listing(query)["losses"] if loss["name"] in BUILT_IN]
 
 
 @pytest.mark.parametrize(
@@ -57,11 +60,11 @@ def test_every_loss_module_of_torch_finds_the_function_that_it_calls():
 
 @pytest.mark.parametrize(("query", "prefix"), [("jax", "optax."), ("TensorFlow", "keras."), ("paddle.", "paddle.")])
 def test_a_framework_is_found_by_the_names_of_its_users(query, prefix):
-    assert found(query) == [name for name in catalogue.losses() if name.startswith(prefix)]
+    assert found(query) == [name for name in BUILT_IN if name.startswith(prefix)]
 
 
 def test_every_loss_is_the_first_found_by_its_own_name():
-    assert [name for name in catalogue.losses() if found(name)[0] != name] == []
+    assert [name for name in BUILT_IN if found(name)[0] != name] == []
 
 
 def test_a_word_is_not_found_inside_another():
@@ -78,7 +81,7 @@ def test_an_unknown_name_is_answered_with_what_the_search_finds(typed, meant):
 def test_every_letter_of_a_formula_is_explained():
     greek = {rf"\{name}" for name in ("alpha", "beta", "gamma", "delta", "epsilon", "lambda", "mu", "sigma", "tau")}
     unexplained = {}
-    for name, loss in catalogue.losses().items():
+    for name, loss in BUILT_IN.items():
         formula = re.sub(r"_(\{[^}]*\}|\w)", " ", loss.formula)  # without the indices
         defined = " ".join(re.findall(r"\\quad\s+([^=]{1,10})=", formula))
         used = {letter for letter in letters(formula) if len(letter) == 1 or letter in greek} - {"e", "c"}
