@@ -204,6 +204,12 @@ def test_printed_terms_are_enough_where_their_mean_is_not():
     assert slugs(verdict)[0] == "one-edit"
 
 
+def test_one_float16_number_that_fits_bfloat16_proves_nothing():
+    inputs = {"input": torch.tensor([1.0, 2.25]).half(), "target": torch.tensor([0.1, 0.4]).half()}
+    verdict = verify("l1_loss", inputs, candidate={"outputs": {"loss": torch.tensor(1.3984375).half()}})
+    assert verdict.verdict == "fail" and "lower-precision" not in slugs(verdict)
+
+
 def test_a_factor_that_is_not_plain_is_no_cause_but_is_pointed_out():
     inputs = {"input": normal(5).requires_grad_(), "target": normal(5, seed=1)}
     (cause,) = judged("mse_loss", inputs, {}, 1.2345 * functional.mse_loss(*inputs.values()), "input").causes

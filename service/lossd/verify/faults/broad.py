@@ -18,7 +18,7 @@ from lossd.verify.tolerance import format_of
 from lossd.verify.variants import Numbers, Variant
 from lossd_client.wire.dtypes import DTYPES, NAMES
 
-_NOISY_ELEMENTS, _MOST_ROUNDINGS = 8, 24
+_NOISY_ELEMENTS, _MOST_ROUNDINGS, _MOST_LUCK = 8, 24, 0.002
 
 
 def _has_defaults(reference: Reference) -> bool:
@@ -59,16 +59,18 @@ def lower_precision(reference: Reference) -> Iterator[Variant]:
         if format_of(dtype).roundoff > format_of(reference.claimed).roundoff:
             narrowed, name = partial(rounded, dtype=dtype), NAMES[dtype]
             inputs = with_inputs(reference.floats, narrowed, f"inputs rounded to {name}")
-            yield Variant(f"in {name}", precision=dtype, symptom=partial(_looks_rounded, dtype))
+            yield Variant(f"in {name}", precision=dtype, symptom=partial(_looks_rounded, reference.claimed, dtype))
             yield inputs
             yield replace(inputs + each_term(narrowed), detail=f"terms in {name}")
 
 
-def _looks_rounded(dtype: np.dtype[Any], got: Numbers, want: Numbers) -> bool:
+def _looks_rounded(claimed: np.dtype[Any], dtype: np.dtype[Any], got: Numbers, want: Numbers) -> bool:
     """Being close is no evidence. The numbers must fit the narrow type exactly, or scatter as its roundings would."""
     for path, tensor in got.items():
         # Zeros and short numbers such as 1.5 fit every type.
-        if torch.equal(rounded(tensor, dtype), tensor) and (tensor.frexp().mantissa * 8).frac().any():
+        long = int((tensor.frexp().mantissa * 8).frac().count_nonzero())
+        luck = (format_of(claimed).roundoff / format_of(dtype).roundoff) ** long
+        if torch.equal(rounded(tensor, dtype), tensor) and luck < _MOST_LUCK:
             return True
         deviations = (tensor / want[path] - 1)[want[path] != 0].nan_to_num(0) / format_of(dtype).roundoff
         visible = deviations[deviations.abs() > 1 / 16]
