@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeAlias
@@ -49,6 +49,9 @@ class Values(dict[str, Tensor]):
         self[name] = self.fetched(name, claim.got if claim else self.runner.tensors[name])
         return self[name]
 
+    def noisy(self) -> AbstractContextManager[object]:
+        return self.noise if self.noise and not self.noise.depth else nullcontext()
+
     def fetched(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
@@ -88,7 +91,7 @@ class Application:
         if any(name not in step.inputs or each.shape != specs[name].shape for name, each in scope.items()):
             return self._replanned(operands, step.node)
         values.work += step.work
-        with values.noise or nullcontext():
+        with values.noisy():
             if step.operation.random:
                 mask = values.runner.masks[step.position]
                 return [scope[step.inputs[0]] * mask.to(values.dtype), mask != 0]
@@ -118,11 +121,12 @@ class Application:
         if plan.random or plan.cost.work > _MOST_GROWTH * self.step.work + 1e7:
             raise ValueError("the change makes the node random, or far larger")
         values.work += plan.cost.work + 4e6
-        with values.noise or nullcontext():
+        with values.noisy():
             return list(plan.run(tensors, CPU).outputs.values())
 
     def apply(self, change: Change | None = None) -> dict[str, Tensor]:
-        results = change(self) if change else self.results()
+        with self.values.noisy() if change else nullcontext():
+            results = change(self) if change else self.results()
         return dict(zip(self.step.outputs, [results] if isinstance(results, Tensor) else results, strict=False))
 
 
@@ -200,7 +204,7 @@ class GraphRunner(Runner):
                         tensor = tensor + (values[name] - tensor.detach()).nan_to_num(0, 0, 0)
                     values[name] = tensor
         pairs = [(values[name], up if up is None else values.fetched("", up)) for name, up in self.upstream]
-        with values.noise or nullcontext():
+        with values.noisy():
             return gradients(pairs, leaves)
 
     @cached_property

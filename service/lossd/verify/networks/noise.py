@@ -12,15 +12,28 @@ from lossd.verify.rounding import RandomRounding, format_of
 
 _ROUNDINGS, _ROUNDINGS_IN_16_BITS = 7, 3.5
 _PRINT_ERRORS = 3  # times the most that printing does to a number, since few runs have to cover many elements
+# Ports compute these from a sum such as 1 + tanh(x), or from a fitted ratio, so small results have few right digits.
+_SATURATING = {"elu", "erf", "sigmoid", "tanh"}
+_GATED = {"gelu", "mish", "silu", *(f"{name}_backward" for name in ("elu", "gelu", "mish", "sigmoid", "silu", "tanh"))}
 
 
 class Noise(RandomRounding):
     """`printed` is half a last digit for those inputs and layers whose numbers were printed."""
 
+    depth = 0  # how many times over it is in force
+
     def __init__(self, dtype: DType, seed: int, printed: Mapping[str, Tensor]) -> None:
         roundings = _ROUNDINGS if dtype.itemsize > 2 else _ROUNDINGS_IN_16_BITS
         super().__init__(dtype, format_of(dtype).roundoff, roundings, seed)
         self.printed, self._generator = printed, torch.Generator().manual_seed(seed)
+
+    def __enter__(self) -> Any:
+        self.depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.depth -= 1
+        super().__exit__(*error)
 
     def moved(self, name: str, values: Tensor) -> Tensor:
         """An input, a weight or a given layer's value, as the port may really have held it."""
@@ -32,6 +45,8 @@ class Noise(RandomRounding):
 
     def _further_errors(self, name: str, size: Tensor, args: Sequence[Any], func: Any) -> Iterator[Tensor | float]:
         yield from super()._further_errors(name, size, args, func)
+        if name in _GATED or name in _SATURATING:
+            yield self.error / 2 * (args[0].abs() if name in _GATED else 1)
         if name == "convolution":  # a sum in any order, whose terms may cancel
             spread = size.mean([0, *range(2, size.ndim)], keepdim=True)
             yield 2 * self.sum_roundoff * math.sqrt(args[1][0].numel()) * (size + spread)
