@@ -31,7 +31,9 @@ _erf = np.vectorize(math.erf)
 def cnn_weights(seed=0):
     random = np.random.default_rng(seed)
     shapes = {"conv1": (8, 3, 3, 3), "conv2": (8, 8, 3, 3), "fc1": (16, 72), "fc2": (16, 16), "out": (5, 16)}
-    weights = {f"{name}.weight": random.normal(0, math.prod(shape[1:]) ** -0.5, shape) for name, shape in shapes.items()}
+    weights = {
+        f"{name}.weight": random.normal(0, math.prod(shape[1:]) ** -0.5, shape) for name, shape in shapes.items()
+    }
     weights |= {f"{name}.weight": random.uniform(0.5, 1.5, size) for name, size in (("bn", 8), ("norm", 16))}
     weights |= {name.replace("weight", "bias"): random.normal(0, 0.3, len(each)) for name, each in weights.items()}
     weights |= {"bn.running_mean": random.normal(0, 0.5, 8), "bn.running_var": random.uniform(0.2, 2, 8)}
@@ -62,7 +64,11 @@ def gelu(x, bug=""):
 
 def cnn(x, weights, bug="", dtype=np.float32):
     w, x, v = {name: each.astype(dtype) for name, each in weights.items()}, x.astype(dtype), {}
-    x = {"bgr": x[:, ::-1], "pixels to 255": x * 255, "image channels last": x.transpose(0, 2, 3, 1).reshape(x.shape)}.get(bug, x)
+    x = {
+        "bgr": x[:, ::-1],
+        "pixels to 255": x * 255,
+        "image channels last": x.transpose(0, 2, 3, 1).reshape(x.shape),
+    }.get(bug, x)
     pad = {"tensorflow padding": (0, 1), "no padding": (0, 0)}.get(bug, (1, 1))
     v["conv1"] = conv(x, w["conv1.weight"], w["conv1.bias"], 2, pad)
     mean, variance = w["bn.running_mean"], w["bn.running_var"]
@@ -73,7 +79,10 @@ def cnn(x, weights, bug="", dtype=np.float32):
     v["bn"] = v["conv1"] * scale[:, None, None] + (w["bn.bias"] - mean * scale)[:, None, None]
     v["relu"] = v["bn"] if bug == "no relu" else np.maximum(v["bn"], 0)
     kernel = w["conv2.weight"]
-    kernel = {"flipped kernel": kernel[:, :, ::-1, ::-1], "hwio": kernel.transpose(2, 3, 1, 0).reshape(kernel.shape)}.get(bug, kernel)
+    kernel = {
+        "flipped kernel": kernel[:, :, ::-1, ::-1],
+        "hwio": kernel.transpose(2, 3, 1, 0).reshape(kernel.shape),
+    }.get(bug, kernel)
     v["conv2"] = conv(v["relu"], kernel, w["conv2.bias"], mode="edge" if bug == "edge padding" else "constant")
     v["add"] = v["conv2"] + {"no residual": 0, "residual before the relu": v["bn"]}.get(bug, v["relu"])
     if bug == "no padding":
@@ -88,7 +97,9 @@ def cnn(x, weights, bug="", dtype=np.float32):
     kept = (np.random.default_rng(1).random(v["gelu"].shape) > 0.25).astype(dtype)
     v["drop"] = v["gelu"] * kept / 0.75 if bug == "dropout" else v["gelu"]
     second = w["fc2.weight"] if bug == "transposed" else w["fc2.weight"].T
-    second = second * np.random.default_rng(2).normal(1, 0.1, (16, 16)).astype(dtype) if bug == "stale weights" else second
+    second = (
+        second * np.random.default_rng(2).normal(1, 0.1, (16, 16)).astype(dtype) if bug == "stale weights" else second
+    )
     v["fc2"] = v["drop"] @ second + w["fc2.bias"]
     v["out"] = v["fc2"] @ w["out.weight"].T + w["out.bias"]
     if bug == "softmax":
@@ -102,8 +113,8 @@ class Attention(nn.Module):
         self.qkv, self.proj = nn.Linear(32, 96), nn.Linear(32, 32)
 
     def forward(self, x, mask):
-        q, k, v = (each.unflatten(-1, (4, 8)).transpose(1, 2) for each in self.qkv(x).split(32, -1))
-        scores = (q @ k.mT / 8**0.5).masked_fill(mask[:, None, None] == 0, -1e9)
+        q, k, v = (each.reshape(-1, 7, 4, 8).transpose(1, 2) for each in self.qkv(x).split(32, -1))
+        scores = (q @ k.transpose(2, 3) / 8**0.5).masked_fill(mask[:, None, None] == 0, -1e9)
         return self.proj((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
@@ -112,7 +123,12 @@ class Block(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.ln1, self.attn, self.ln2 = nn.Embedding(50, 32), nn.LayerNorm(32), Attention(), nn.LayerNorm(32)
+        self.embed, self.ln1, self.attn, self.ln2 = (
+            nn.Embedding(50, 32),
+            nn.LayerNorm(32),
+            Attention(),
+            nn.LayerNorm(32),
+        )
         self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Dropout(0.1))
         with torch.no_grad():
             for parameter in self.parameters():
@@ -133,7 +149,9 @@ def block(ids, mask, weights, bug="", dtype=np.float32):
     def heads(x):
         if bug == "interleaved heads":
             return x.reshape(len(x), -1, 8, 4).transpose(0, 3, 1, 2)
-        return x.reshape(len(x), 4, -1, 8) if bug == "heads not transposed" else x.reshape(len(x), -1, 4, 8).swapaxes(1, 2)
+        return (
+            x.reshape(len(x), 4, -1, 8) if bug == "heads not transposed" else x.reshape(len(x), -1, 4, 8).swapaxes(1, 2)
+        )
 
     x = v["embed"] = w["embed.weight"][ids] * (32**0.5 if bug == "scaled embedding" else 1)
     v["ln1"] = layer_norm(x, w["ln1.weight"], w["ln1.bias"], bug)

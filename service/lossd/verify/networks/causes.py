@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from torch import Tensor
+import torch
 
 from lossd.spec import InputWarning
-from lossd.verify.faults import FAULTS
 from lossd.verify.hypotheses import Hypothesis
 from lossd.verify.networks.graph_runner import first_output
 from lossd.verify.networks.hypotheses import Hypotheses
@@ -21,10 +20,9 @@ from lossd_client.wire.json_form import Document
 
 _MOST_CONFIRMED, _MOST_NAMED = 6, 3
 # To find the causes that coincide with one that fits. Among many layers, one in another layer may.
-_PASSES_AFTER_A_FIT, _WORK_AFTER_A_FIT, _WORK_AMONG_LAYERS = 8, 1e8, 3e9
+_PASSES_AFTER_A_FIT, _WORK_AFTER_A_FIT, _WORK_AMONG_LAYERS = 8, 1e8, 2e9
 _PASSES_OF_PAIRS, _WORK_OF_PAIRS = 20, 4e9
 _SHORT_SEGMENT = 20
-_NOISY_ELEMENTS, _SAMPLE = 8, 1024
 
 
 @dataclass
@@ -36,6 +34,8 @@ class Explanation:
 
 def explain(segment: Segment, work: float, *, suspicious: bool = False) -> Explanation:
     """With `suspicious` the tensor is within tolerance, and only a cause that fits it much better counts."""
+    if not suspicious and (cause := _widened(segment)):
+        return Explanation([cause])
     hypotheses = Hypotheses(segment, only_subtle=suspicious)
     is_short = len(segment.layers) <= _SHORT_SEGMENT and segment.runner.forced.keys() - {segment.target.value}
     after = max(_PASSES_AFTER_A_FIT * segment.pass_work, _WORK_AFTER_A_FIT if is_short else _WORK_AMONG_LAYERS)
@@ -62,8 +62,6 @@ def explain(segment: Segment, work: float, *, suspicious: bool = False) -> Expla
         if len({_layers(segment, hypotheses, fit) for fit in named}) > 1:
             message = "causes in different layers fit these numbers; the values of those layers would tell them apart"
             found.warnings.append(InputWarning("ambiguous", message))
-    elif not suspicious and (cause := _lower_precision(segment)):
-        found.causes.append(cause)
     elif not suspicious:
         found.causes.append(unexplained(segment.target.name, _advice(segment, search)))
         if search.cut_short:
@@ -100,44 +98,34 @@ def _cause(segment: Segment, hypothesis: Hypothesis, slips: Sequence[Slip]) -> D
     fault, slip = hypothesis.fault, slips[0]
     layers = list(dict.fromkeys(each.layer or segment.outline.layer_of(first_output(each.step)) for each in slips))
     more = f" and {len(layers) - 1} more like it" if len(layers) > 1 and not slip.shared else ""
-    explanation = f"In {clip(layers[0], 200)}{more}, {slip.words}."
+    words, lines = slip.words, {}
+    if slip.shown:
+        shown = slip.shown()
+        words += f"{shown.words}. The formula has `{shown.before}`; your numbers come from `{shown.after}`"
+        lines = {"detail": shown.after, "before": shown.before, "after": shown.after}
+    explanation = f"In {clip(layers[0], 200)}{more}, {words}."
     cause = {"slug": fault.slug, "explanation": explanation, "fix": fault.fix, "detail": slip.detail}
-    return cause | {"layer": layers[0]} | (slip.lines or {})
+    return cause | {"layer": layers[0]} | lines
 
 
-def _lower_precision(segment: Segment) -> Document | None:
-    """Being close is no evidence: the error has to be as large as that type's rounding, and as shapeless."""
-    finding = segment.findings[segment.target.path]
-    got, want = segment.target.got, finding.want
-    if want is None or want.shape != got.shape or want.numel() < _NOISY_ELEMENTS:
-        return None
-    error = (got.to(want.dtype) - want).nan_to_num(0, 0, 0)
-    share = float(error.norm() / want.nan_to_num(0, 0, 0).norm())
-    for dtype in (DTYPES[name] for name in ("float32", "float16", "bfloat16")):
-        roundoff = format_of(dtype).roundoff
-        if roundoff > format_of(finding.precision).roundoff and 1 / 16 < share / roundoff < 64:
-            narrow = replace(RIGHT, precision=dtype)
-            if _is_shapeless(error, want) and segment.reproduces(narrow):
-                fault, layer = FAULTS["lower-precision"], segment.target.name
-                also = ", or TF32 on a GPU," * (dtype == DTYPES["float16"])
-                explanation = f"{clip(layer, 200)} is off by what rounding to {NAMES[dtype]}{also} does."
-                fix = f'Compute in {NAMES[finding.precision]}, or verify with dtype="{NAMES[dtype]}".'
-                return {
-                    "slug": fault.slug,
-                    "explanation": explanation,
-                    "fix": fix,
-                    "detail": f"in {NAMES[dtype]}",
-                    "layer": layer,
-                }
+def _widened(segment: Segment) -> Document | None:
+    """Being close is no evidence of a narrower type. The numbers have to be of that type, and right for it."""
+    got, held, layer = segment.got[segment.target.path], segment.precisions[segment.target.path], segment.target.name
+    for name in ("bfloat16", "float16", "float32"):
+        narrower = format_of(DTYPES[name]).roundoff > format_of(held).roundoff
+        # Zeros and short numbers such as 1.5 fit every type.
+        exact = torch.equal(got.to(getattr(torch, name)).double(), got) and (got.frexp().mantissa * 8).frac().any()
+        if narrower and exact and segment.reproduces(replace(RIGHT, precision=DTYPES[name])):
+            explanation = f"The numbers of {clip(layer, 200)} are {name} values, and are right for that type."
+            fix = f'Compute in {NAMES[held]}, or verify with dtype="{name}".'
+            return {
+                "slug": "lower-precision",
+                "explanation": explanation,
+                "fix": fix,
+                "detail": f"in {name}",
+                "layer": layer,
+            }
     return None
-
-
-def _is_shapeless(error: Tensor, want: Tensor) -> bool:
-    """Elements of nearly the same value are off in unrelated ways, as they are not for a wrong formula."""
-    step = want.numel() // _SAMPLE + 1
-    signs = error.reshape(-1)[::step][want.reshape(-1)[::step].argsort()].sign()
-    signs = signs[signs != 0]
-    return len(signs) >= _NOISY_ELEMENTS and abs(float((signs[1:] * signs[:-1]).mean())) < 0.1 + 3 / len(signs) ** 0.5
 
 
 def _advice(segment: Segment, search: Search[Segment]) -> str:
@@ -147,7 +135,8 @@ def _advice(segment: Segment, search: Search[Segment]) -> str:
         return "The backward pass reaches this gradient first of the wrong ones; check the steps just before."
     layers = list(dict.fromkeys(segment.outline.layer_of(first_output(step)) for step in segment.layers))
     if len(layers) > 1:
-        return f"Give the values of the layers from {clip(layers[0], 200)} on, to narrow it down."
+        narrower = "If the port uses autocast or TF32, verify with a 16-bit dtype."
+        return f"Give the values of the layers from {clip(layers[0], 200)} on, to narrow it down. {narrower}"
     return "Compare this layer's weights on both sides, and then its worst element."
 
 

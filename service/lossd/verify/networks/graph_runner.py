@@ -16,7 +16,7 @@ from lossd.networks.execution import ExecutionPlan
 from lossd.networks.execution.plan import Step
 from lossd.networks.execution.planner import Planner
 from lossd.networks.graph import Node
-from lossd.networks.operators import RunContext, Spec
+from lossd.networks.operators import OPERATORS, RunContext, Spec
 from lossd.networks.passes import Pass, Upstream
 from lossd.numerics.backward import gradients
 from lossd.verify.networks.noise import Noise
@@ -113,6 +113,7 @@ class Application:
         }
         specs, call = {name: Spec.of(tensor) for name, tensor in tensors.items()}, values.runner.call
         training = call.request.training and "training_mode" not in node.attributes
+        OPERATORS[node.op].check(node.inputs, node.outputs, node.attributes)
         planner = Planner(specs, tensors, {}, call.network.limits, training, values.dtype)
         try:
             plan = planner.plan([replace(node, inputs=names)], list(filter(None, node.outputs)))

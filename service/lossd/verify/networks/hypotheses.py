@@ -23,6 +23,7 @@ _FIXES = {
     "layout": "Transpose or permute it to the order that the network has; a reshape does not move the numbers.",
     "other-option": "",
     "other-input": "Check what the layer is given: each value and each weight in its place.",
+    "lower-precision": "Keep it in the type of the result, or verify with that narrower dtype.",
     "constant-factor": "",
     "one-edit": "Find this step in your code, and write it as the network does.",
 }
@@ -31,7 +32,7 @@ _COMMON: Sequence[Family] = (
     *(wiring.other_inputs, wiring.other_weights, wiring.other_values, edits.siblings),
 )
 _WITH_SUBTLE: Sequence[Family] = (activations.slips, options.slips)
-_GENERAL: Sequence[Family] = (edits.factors, edits.in_formulas, edits.transforms)
+_GENERAL: Sequence[Family] = (edits.narrowed, edits.factors, edits.in_formulas, edits.transforms)
 
 
 class Hypotheses:

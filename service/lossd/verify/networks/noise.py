@@ -43,10 +43,11 @@ class Noise(RandomRounding):
         shares = torch.empty_like(moved).uniform_(-_PRINT_ERRORS, _PRINT_ERRORS, generator=self._generator)
         return moved.addcmul_(shares, half.to(moved.dtype))
 
-    def _further_errors(self, name: str, size: Tensor, args: Sequence[Any], func: Any) -> Iterator[Tensor | float]:
-        yield from super()._further_errors(name, size, args, func)
+    def _further_errors(self, name: str, result: Tensor, args: Sequence[Any], func: Any) -> Iterator[Tensor]:
+        yield from super()._further_errors(name, result, args, func)
         if name in _GATED or name in _SATURATING:
-            yield self.error / 2 * (args[0].abs() if name in _GATED else 1)
+            yield self.error / 2 * (args[0].abs() if name in _GATED else result.new_ones(()))
         if name == "convolution":  # a sum in any order, whose terms may cancel
+            size = result.abs()
             spread = size.mean([0, *range(2, size.ndim)], keepdim=True)
-            yield 2 * self.sum_roundoff * math.sqrt(args[1][0].numel()) * (size + spread)
+            yield size.add_(spread).mul_(2 * self.sum_roundoff * math.sqrt(args[1][0].numel()))

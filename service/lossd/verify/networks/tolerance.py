@@ -26,7 +26,8 @@ from lossd_client.wire.json_form import Document
 RUNS = 16
 _OWN_ROUNDINGS, _TYPICAL_ROUNDINGS, _SUM_ROUNDINGS = 3, 3, 1
 _SAMPLE = 512
-_NEEDED_NOISE = 1.0  # stands for the mean excess of a tensor that did not pass at first sight
+_NEEDED_MORE = 1.0  # added to the mean excess for each widening of the tolerance that a tensor needed
+_MOST_LOCAL = 32  # times the typical size, since a row may hold a mask
 _DECISIVE = 1e3  # the odds against further runs moving a tensor as far as the candidate is off
 # A mask is "minus a lot", and each port and each type has its own idea of that.
 _MASK, _LEAST_MASK = -1e30, -1e3
@@ -87,7 +88,7 @@ class Judge:
         by_key = _by_key(claims)
         for key, want in self.runner.run(by_key, working_type(map(self.precision, claims)), None, changes):
             for claim in by_key[key]:
-                if finding := self._at_first_sight(claim, want):
+                if finding := self._at_sight(claim, want, False) or self._at_sight(claim, want, True):
                     found[claim] = finding
                 else:
                     doubtful[self.precision(claim)].append(claim)
@@ -101,20 +102,24 @@ class Judge:
         [(_, want)] = self.runner.run([claim.key], _wider(finding.precision))
         return replace(finding, want=want, allowed=self.least_allowed(claim, want).nan_to_num_(1, 1))
 
-    def least_allowed(self, claim: Claim, want: Tensor) -> Tensor:
+    def least_allowed(self, claim: Claim, want: Tensor, *, by_row: bool = False) -> Tensor:
         span, form = self.span(claim), format_of(self.precision(claim))
         # Sums of 16-bit numbers are to be kept in float32.
         sums = _SUM_ROUNDINGS * min(form.roundoff, 2.0**-24) * math.sqrt(span.terms)
         own = _OWN_ROUNDINGS * form.roundoff + sums
         shared = _TYPICAL_ROUNDINGS * form.roundoff * math.sqrt(span.steps) + 4 * sums
-        allowed = want.abs().mul_(own).add_(shared * typical(want) + form.negligible)
+        sizes, usual = want.abs(), typical(want)
+        local = _local_sizes(sizes, usual) if by_row and want.ndim > 1 else None
+        allowed = sizes.mul_(own).add_(shared * usual + form.negligible)
+        if local is not None:
+            allowed.add_(local, alpha=shared)
         return allowed if claim.printed is None or claim.printed.shape != want.shape else allowed.add_(claim.printed)
 
-    def _at_first_sight(self, claim: Claim, want: Tensor) -> Finding | None:
+    def _at_sight(self, claim: Claim, want: Tensor, by_row: bool) -> Finding | None:
         precision = self.precision(claim)
         if claim.got.shape != want.shape or not want.numel():
             return _finding(claim, want, torch.ones((), dtype=torch.float64).expand(want.shape), precision)
-        allowed = self._least(claim, want)
+        allowed = self._least(claim, want, by_row)
         excess = torch.sub(_like(claim.got, allowed), _like(want, allowed)).abs_().div_(allowed)
         position = int(excess.numpy().argmax())  # NaN counts as the largest
         worst = float(excess.reshape(-1)[position])
@@ -124,11 +129,11 @@ class Judge:
         index = tuple(map(int, np.unravel_index(position, want.shape)))
         one = _finding(claim, want[index], allowed[index], precision, claim.got[index]).check
         whole = {"shape": list(want.shape), "want_shape": list(want.shape), "count": want.numel(), "index": list(index)}
-        return Finding(claim, one | whole, float(excess.mean()), precision)
+        return Finding(claim, one | whole, _NEEDED_MORE * by_row + float(excess.mean()), precision)
 
-    def _least(self, claim: Claim, want: Tensor) -> Tensor:
+    def _least(self, claim: Claim, want: Tensor, by_row: bool = True) -> Tensor:
         if want.is_floating_point():
-            return self.least_allowed(claim, want)
+            return self.least_allowed(claim, want, by_row=by_row)
         return torch.full(want.shape, 1e-300, dtype=torch.float64)
 
     def _with_noise(self, claims: list[Claim], precision: DType, changes: Mapping[str, Any]) -> dict[Claim, Finding]:
@@ -185,6 +190,14 @@ def _wider(precision: DType) -> torch.dtype:
     return torch.float64 if precision.itemsize > 2 else torch.float32
 
 
+def _local_sizes(sizes: Tensor, usual: float) -> Tensor:
+    """What each element's channel and position, or row and column, suggest for the terms that it was made of."""
+    table = sizes.flatten(2 if sizes.ndim > 3 else -1)
+    rows, columns = table.mean(-1, keepdim=True), table.mean(-2, keepdim=True)
+    local = (rows / rows.mean(-2, keepdim=True)).nan_to_num_(0, 0) * columns.nan_to_num_(0, 0)
+    return local.clamp_(max=_MOST_LOCAL * usual).reshape(sizes.shape)
+
+
 def typical(tensor: Tensor) -> float:
     """The median among the distinct sizes in a sample, which neither zeros nor a mask can sway."""
     flat = tensor.reshape(-1).numpy()
@@ -203,7 +216,7 @@ def _finding(claim: Claim, want: Tensor, allowed: Tensor, precision: DType, got:
     result["dtype"] = str(claim.got.dtype).removeprefix("torch.") if whole_numbers else NAMES[precision]
     if not result["ok"]:
         return Finding(claim, result, math.inf, precision, want, allowed)
-    return Finding(claim, result, _NEEDED_NOISE, precision)
+    return Finding(claim, result, 2 * _NEEDED_MORE, precision)
 
 
 def _unmasked(got: Tensor, want: Tensor) -> Tensor:

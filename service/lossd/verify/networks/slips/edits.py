@@ -17,6 +17,8 @@ from lossd.verify.networks.segment import Segment
 from lossd.verify.networks.slips import formulas
 from lossd.verify.networks.slips.slip import Slip, as_node, on_result
 from lossd.verify.networks.slips.wiring import swapping
+from lossd.verify.rounding import format_of
+from lossd_client.wire.dtypes import DTYPES
 
 _SIBLINGS = (
     ("Add", "Sub", "Mul", "Div"),
@@ -27,9 +29,13 @@ _SIBLINGS = (
     ("Softmax", "LogSoftmax"),
     ("Sin", "Cos"),
 )
+_ROUNDED: dict[str, Callable[[Tensor], Tensor]] = {
+    "float16": Tensor.half,
+    "bfloat16": Tensor.bfloat16,
+    "TF32": lambda x: (x.float().view(torch.int32) + (1 << 12) & -(1 << 13)).view(torch.float32),
+}
 _WINDOW = ("auto_pad", "ceil_mode", "kernel_shape", "pads", "strides")
 _SCALED_BY_SIZES = {"AveragePool", "Gather", "GlobalAveragePool", "MatMul", "ReduceMean", "ReduceSum", "Einsum"}
-_ELEMENT_WORK = 15
 
 
 class Formula(NamedTuple):
@@ -86,22 +92,40 @@ def transforms(segment: Segment) -> Iterator[Slip]:
 
 
 def in_formulas(segment: Segment) -> Iterator[Slip]:
-    """Layers of one kind and rank have the same steps, so one trace serves them all."""
-    traced: dict[object, list[tuple[Callable[[Application], Tensor], bool, source.Shown]]] = {}
+    """Layers of one kind and shape have the same steps, so one trace serves them all."""
+    traced: dict[object, tuple[Trace[Tensor], list[Any]]] = {}
     for step in segment.layers:
         if formula := _formula(Application(step, segment.right)):
             kind = formula.function, str(formula.options), *(tensor.shape for tensor in formula.tensors.values())
             if kind not in traced:
                 with torch.no_grad():
                     trace = record(partial(_call, formula.function), formula.tensors, formula.options)
-                traced[kind] = [
-                    (partial(_replayed, trace, edit), rare, source.show(trace, edit))
-                    for edit, rare, _ in catalogue.slips(trace, gradients=segment.differentiates)
-                ]
-            for change, rare, shown in traced[kind]:
-                words = f"{shown.words}. The formula has `{shown.before}`; your numbers come from `{shown.after}`"
-                lines = {"before": shown.before, "after": shown.after}
-                yield Slip("one-edit", step, shown.after, words, change, rare, lines=lines)
+                traced[kind] = trace, list(catalogue.slips(trace, gradients=segment.differentiates))
+            trace, edits = traced[kind]
+            for edit, rare, *_ in edits:
+                change, shown = partial(_replayed, trace, edit), partial(source.show, trace, edit)
+                yield Slip("one-edit", step, str(hash(edit.identity)), "", change, rare, shown=shown)
+
+
+def narrowed(segment: Segment) -> Iterator[Slip]:
+    """Autocast and TF32 round the operands of a product, and a checkpoint may have been saved in 16 bits."""
+    held = format_of(segment.precisions[segment.target.path]).roundoff
+    for name, rounded in _ROUNDED.items() if held < format_of(DTYPES["float16"]).roundoff else ():
+        for step in segment.layers:
+            weights, data = (list(segment.float_operands(step, data=each)) for each in (False, True))
+            if weights and (data or step.operation.sparse) and name != "TF32":
+                change = partial(_with_rounded, rounded, weights)
+                yield Slip("lower-precision", step, f"weights in {name}", f"the weights are rounded to {name}", change)
+            if segment.runner.terms[first_output(step)]:
+                words = f"the product is of numbers that are rounded to {name}"
+                yield Slip(
+                    "lower-precision", step, f"product in {name}", words, partial(_with_rounded, rounded, [0, 1])
+                )
+
+
+def _with_rounded(rounded: Callable[[Tensor], Tensor], positions: list[int], applied: Application) -> list[Tensor]:
+    operands = {place: applied.operand(place) for place in positions}
+    return applied.results({place: rounded(each).to(each.dtype) for place, each in operands.items()})
 
 
 def _call(function: Callable[..., Tensor], tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
@@ -111,7 +135,7 @@ def _call(function: Callable[..., Tensor], tensors: dict[str, Tensor], options: 
 def _replayed(trace: Trace[Tensor], edit: Edit, applied: Application) -> Tensor:
     formula = _formula(applied)
     assert formula
-    applied.values.work += 1e5 * trace.calls + _ELEMENT_WORK * trace.elements
+    applied.values.work += trace.work
     return trace.replay([edit], formula.tensors, formula.options).reshape(applied.shape)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lossd.networks.execution.plan import Step
+from lossd.verify.edits.source import Shown
 from lossd.verify.networks.graph_runner import Application, Change
 
 
@@ -21,7 +22,7 @@ class Slip(NamedTuple):
     shared: bool = False
     layer: str = ""  # the candidate's name for it, where the network has no such layer
     subtle: bool = False  # it often stays within tolerance
-    lines: dict[str, str] | None = None  # for an edit to a formula, `before` and `after`
+    shown: Callable[[], Shown] | None = None  # for an edit to a formula, which then has no words of its own
 
 
 def on_operand(position: int, function: Callable[[Tensor], Tensor]) -> Change:
