@@ -85,7 +85,7 @@ def _refuse_for_onnxruntime(call: Pass, request: PortRequest, obstacle: str) -> 
     }
     if field := next((field for field, asked in unavailable.items() if asked), None):
         raise onnx_runtime.refusal(field, obstacle, field)
-    check_inputs(call.network.graph.inputs, call.inputs, call.network.limits, named_axes=False)
+    check_inputs(call.network.graph.inputs, call.inputs, call.network.limits)
 
 
 def _nothing_matched(request: PortRequest, outline: Outline, network: StoredNetwork) -> InvalidError:

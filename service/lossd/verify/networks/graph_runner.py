@@ -55,6 +55,9 @@ class Values(dict[str, Tensor]):
     def fetched(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
+        if self.runner.vector_type and tensor.ndim == 1 and name in self.runner.weights:
+            rounded = tensor.to(self.runner.vector_type)
+            tensor = tensor.where(rounded.isinf(), rounded)
         return self.noise.moved(name, tensor.to(self.dtype)) if self.noise else tensor.to(self.dtype)
 
 

@@ -29,7 +29,7 @@ _FIXES = {
 }
 _COMMON: Sequence[Family] = (
     *(modes.slips, wiring.skips, layout.slips, activations.slips, options.slips),
-    *(wiring.other_inputs, wiring.other_weights, wiring.other_values, edits.siblings),
+    *(wiring.other_inputs, wiring.other_weights, wiring.other_layers, wiring.other_values, edits.siblings),
 )
 _WITH_SUBTLE: Sequence[Family] = (activations.slips, options.slips)
 _GENERAL: Sequence[Family] = (edits.narrowed, edits.factors, edits.in_formulas, edits.transforms)

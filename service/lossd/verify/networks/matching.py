@@ -48,6 +48,7 @@ class Matching:
             (self.claims if certain else guesses).extend(claims)
         guesses = self._follow_channels_last(guesses)
         self._drop_overwritten()
+        self._follow_relu_in_place()
         self.force()
         self._reshape(self.claims)
         self.force()
@@ -138,6 +139,21 @@ class Matching:
             names = f"{clip(wrong[0].name)} holds" if len(wrong) == 1 else f"{clip(wrong[0].name)} and others hold"
             fix = "as if overwritten in place, and went unchecked; copy each value when it is made"
             self._warn("overwritten", f"{names} a later layer's numbers, {fix}")
+
+    def _follow_relu_in_place(self) -> None:
+        """A value that only a ReLU reads, and that has plainly been through it, is judged as the ReLU's."""
+        readers: dict[str, list[Node]] = {}
+        for node in self.runner.nodes:
+            for name in node.inputs:
+                readers.setdefault(name, []).append(node)
+        given = {claim.value for claim in self.claims}
+        open_values = self.runner.specs.keys() - given
+        for place, claim in enumerate(self.claims if len(given) > 1 else ()):
+            nodes = readers.get(claim.value, [])
+            hidden = [node.op for node in nodes] == ["Relu"] and nodes[0].outputs[0] in open_values
+            if hidden and claim.value not in self.outputs and claim.got.numel() and claim.got.min() == 0:
+                self.claims[place] = _on(claim, nodes[0].outputs[0])
+                self._warn("overwritten", "some values have been through the ReLU after them, and are judged as its")
 
     def _reshape(self, claims: list[Claim]) -> None:
         """A tensor with as many numbers as are due is put in the due shape, so that its numbers can be judged."""

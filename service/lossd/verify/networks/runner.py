@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lossd.devices import TORCH_DTYPES
 from lossd.networks.graph import Node
 from lossd.networks.operators import Spec
 from lossd.verify.networks.noise import Noise
-from lossd.verify.networks.request import Claim, Key
+from lossd.verify.networks.request import Claim, DType, Key
 
 
 class Runner(ABC):
@@ -22,6 +24,19 @@ class Runner(ABC):
     terms: Mapping[str, float]  # by value: about how many terms its node adds up for each element
     smooth = False  # a slight change to a value always makes a slight change to the next
     forced: Mapping[str, Claim] = {}  # by value: the candidate's numbers, which later layers read in its place
+
+    vector_type: torch.dtype | None = None
+
+    @contextmanager
+    def with_vectors_in(self, precisions: Collection[DType]) -> Iterator[None]:
+        """A 16-bit port most likely holds a norm's weights rounded, which would hide what else moves its numbers."""
+        only = next(iter(precisions)) if len(precisions) == 1 else None
+        before = self.vector_type
+        self.vector_type = TORCH_DTYPES[only] if only is not None and only.itemsize == 2 else None
+        try:
+            yield
+        finally:
+            self.vector_type = before
 
     @abstractmethod
     def run(

@@ -86,12 +86,14 @@ class Judge:
         found: dict[Claim, Finding] = {}
         doubtful: dict[DType, list[Claim]] = defaultdict(list)
         by_key = _by_key(claims)
-        for key, want in self.runner.run(by_key, working_type(map(self.precision, claims)), None, changes):
-            for claim in by_key[key]:
-                if finding := self._at_sight(claim, want, False) or self._at_sight(claim, want, True):
-                    found[claim] = finding
-                else:
-                    doubtful[self.precision(claim)].append(claim)
+        precisions = set(map(self.precision, claims))
+        with self.runner.with_vectors_in(precisions):
+            for key, want in self.runner.run(by_key, working_type(precisions), None, changes):
+                for claim in by_key[key]:
+                    if finding := self._at_sight(claim, want, False) or self._at_sight(claim, want, True):
+                        found[claim] = finding
+                    else:
+                        doubtful[self.precision(claim)].append(claim)
         for precision, group in doubtful.items():
             found |= self._with_noise(group, precision, changes)
         return {claim: found[claim] for claim in claims}

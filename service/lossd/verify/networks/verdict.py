@@ -188,8 +188,9 @@ class Case:
         for finding in list(kinds.values())[:_MOST_SUSPECTED]:
             steps = self.runner.steps_to([finding.claim.value], torch.float32)
             if any(step.node.op in _MAY_BE_SLIGHTLY_OFF for step in steps):
-                segment = Segment(self.runner, self.judge, self.outline, [self.judge.closely(finding)], {})
-                found = causes.explain(segment, _SUSPICION_PASSES * segment.pass_work, suspicious=True)
+                with self.runner.with_vectors_in({finding.precision}):
+                    segment = Segment(self.runner, self.judge, self.outline, [self.judge.closely(finding)], {})
+                    found = causes.explain(segment, _SUSPICION_PASSES * segment.pass_work, suspicious=True)
                 if found.causes:
                     return self._name_of_first(finding.claim, found.slip), found
         return None, Explanation()
@@ -217,9 +218,10 @@ class Case:
         if not self.outline.exported:
             return claim.name if layer == claim.value else layer
         if any(each.value not in self.matching.outputs for each in self.matching.claims):
-            return (
-                layer if layer in self.readings and layer not in {c.name for c in self.matching.claims} else claim.name
-            )
+            own = self.readings[claim.name].module if claim.name in self.readings else None
+            inside = not own or layer not in self.outline.modules or f"{layer}.".startswith(f"{own}.")
+            names = (name for name, reading in self.readings.items() if reading.module == layer)
+            return claim.name if inside or claim.value in self.outline.folded else next(names, layer)
         module = self.outline.modules.get(self.outline.owners.get(faulty, ""))
         value = module.outputs[-1] if module and module.outputs and not module.has_children else faulty
         return claim.name if value == claim.value else value

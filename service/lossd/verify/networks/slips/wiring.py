@@ -1,6 +1,7 @@
 """Layers that are skipped, and those that read the wrong value or the wrong weight."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
@@ -102,6 +103,31 @@ def other_weights(segment: Segment) -> Iterator[Slip]:
         if step.node.op == "BatchNormalization":
             words = "the running statistics are not loaded: the mean counts as 0, and the variance as 1"
             yield Slip("other-input", step, "statistics not loaded", words, _without_statistics)
+
+
+def other_layers(segment: Segment) -> Iterator[Slip]:
+    """All of a layer's weights are those of another, as when an index is off by one."""
+    runner, layers = segment.runner, defaultdict[str, dict[str, tuple[int, ...]]](dict)
+    for name in (name for node in runner.nodes for name in node.inputs if name in runner.weights and "." in name):
+        layer, _, role = name.rpartition(".")
+        layers[layer][role] = segment.shape(name)
+    for step in segment.steps:
+        weights = {place: name for place, name in enumerate(step.node.inputs) if name in runner.weights and "." in name}
+        for own in {name.rpartition(".")[0] for name in weights.values()}:
+            alike = [layer for layer, roles in layers.items() if roles == layers[own]]
+            for other in alike[max(alike.index(own) - _NEAREST, 0) : alike.index(own) + _NEAREST + 1]:
+                names = {
+                    place: other + name.removeprefix(own)
+                    for place, name in weights.items()
+                    if name.startswith(f"{own}.")
+                }
+                words = f"the weights of {clip(other, 200)} are used in place of those of {clip(own, 200)}"
+                if other != own:
+                    yield Slip("other-input", step, words, words, partial(_reading_all, names), rare=True, shared=True)
+
+
+def _reading_all(names: dict[int, str], applied: Application) -> list[Tensor]:
+    return applied.results({position: applied.values[name] for position, name in names.items()})
 
 
 def other_values(segment: Segment) -> Iterator[Slip]:
