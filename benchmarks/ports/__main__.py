@@ -11,8 +11,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +36,7 @@ class Trial(NamedTuple):
     layer: str
     verdict: NetworkVerdict
     passes: float
+    roundings: float = 0  # by which a fault that passed moves its layer's values, in root mean square
 
     @property
     def names_layer(self) -> bool:
@@ -50,18 +52,27 @@ def timed(function: Callable[[], T]) -> tuple[T, float]:
     return function(), time.process_time() - started
 
 
+def roundings(faulty: Any, right: Any) -> float:
+    one, other = torch.as_tensor(faulty), torch.as_tensor(right)
+    return float((one.double() - other.double()).norm() / other.double().norm()) / (torch.finfo(one.dtype).eps / 2)
+
+
 def trials(client: LocalClient, model: models.Model, port: Any, options: argparse.Namespace) -> Iterator[Trial]:
     random = np.random.default_rng(options.seed)
     inputs = model.draw_inputs(random)
     forward = statistics.median(timed(lambda: client.forward("model", inputs))[1] for _ in range(4))
 
-    def judged(fault: str = "", slug: str = "", layer: str = "") -> Trial:
+    def judged(fault: Any = None, layer: str = "") -> Trial:
         inputs = model.draw_inputs(random)
-        values = port.values(inputs)
+        with port.planted(fault, layer, random) if fault else nullcontext():
+            values = given = port.values(inputs)
         if options.only_output:
-            values = {name: values[name] for name in client.describe_network("model")["outputs"] if name in values}
-        verdict, seconds = timed(lambda: client.verify_network("model", inputs, candidate={"outputs": values}))
-        return Trial(fault, slug, layer, verdict, seconds / forward)
+            given = {name: values[name] for name in client.describe_network("model")["outputs"] if name in values}
+        verdict, seconds = timed(lambda: client.verify_network("model", inputs, candidate={"outputs": given}))
+        if not fault:
+            return Trial("", "", layer, verdict, seconds / forward)
+        moved = roundings(values[layer], port.values(inputs)[layer]) if verdict else 0
+        return Trial(fault.name, fault.slug, layer, verdict, seconds / forward, moved)
 
     yield from (judged() for _ in range(options.right))
     kinds: dict[str, list[tuple[Any, str]]] = defaultdict(list)
@@ -72,8 +83,7 @@ def trials(client: LocalClient, model: models.Model, port: Any, options: argpars
     for turn in range(options.faults if kinds else 0):
         sites = kinds[order[turn % len(order)]]
         fault, layer = sites[random.integers(len(sites))]
-        with port.planted(fault, layer, random):
-            yield judged(fault.name, fault.slug, layer)
+        yield judged(fault, layer)
 
 
 def row(label: str, done: list[Trial]) -> str:
@@ -125,8 +135,9 @@ def main() -> None:
                 everything += done
                 options.seed += 1
     print(row("All", everything))
-    missed = Counter(each.fault for each in everything if each.fault and each.verdict)
-    print("faults that passed:", ", ".join(f"{fault} ({count})" for fault, count in missed.items()) or "none")
+    for each in everything:
+        if each.fault and each.verdict:
+            print(f"passed: {each.fault} in {each.layer}, which moves its values by {each.roundings:.2g} roundings")
 
 
 if __name__ == "__main__":

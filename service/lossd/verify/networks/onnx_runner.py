@@ -41,6 +41,8 @@ class OnnxRunner(Runner):
                 (noise.moved(name, tensor.to(dtype)) if noise and due.is_floating_point else tensor).to(due)
             )
 
+        if not keys:
+            return
         read = {name for node in self.nodes for name in node.inputs}
         forced = tuple(name for name in self.forced if name in read and name in self.terms)
         inputs = {name: fetched(name, tensor, tensor.dtype) for name, tensor in self.call.inputs.items()}
