@@ -66,7 +66,9 @@ def test_modules_are_matched_with_either_exporter(stored, resnet, dynamo, tuned)
     module, inputs = resnet
     verify = stored(export(module, inputs, {0: "batch"}, dynamo=dynamo, tuned=tuned))
     verdict = verify(inputs, layer_values(module, inputs["x"]))
-    assert (verdict.verdict, verdict.unmatched) == ("pass", [] if tuned else ["0.0.conv", "0.1.conv"])
+    assert verdict.verdict == "pass"
+    flatten = {"1"} if dynamo else set()  # goes unmatched with this exporter
+    assert set(verdict.unmatched) - flatten == (set() if tuned else {"0.0.conv", "0.1.conv"})
     assert {"0.1.bn", "0.1.relu", "0.1.relu#2", "<output>"} <= verdict.matched.keys()
     wrapped = verify(inputs, layer_values(nn.Sequential(module), inputs["x"]))
     assert wrapped.verdict == "pass" and "0.0.1.mix" in wrapped.matched

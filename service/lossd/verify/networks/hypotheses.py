@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, islice, takewhile
 
+from lossd.limits import share_of_time_used
 from lossd.verify.faults import FAULTS, Fault, Scope
 from lossd.verify.networks.graph_runner import first_output
 from lossd.verify.networks.segment import Segment
@@ -13,6 +14,7 @@ from lossd.verify.variants import Variant
 
 Family = Callable[[Segment], Iterable[Slip]]
 
+_MOST_OF_A_FAMILY, _SHARE_OF_TIME = 20_000, 0.7
 # Of causes that fit equally well, the earlier here is named first.
 _FIXES = {
     "training-mode": "Put both sides in one mode: call eval() on the port, or verify with training.",
@@ -69,12 +71,20 @@ class Hypotheses:
     def _slips(self, scope: Scope) -> Iterable[Slip]:
         segment = self.segment
         if self._only_subtle:
-            return (slip for family in _WITH_SUBTLE for slip in family(segment) if slip.subtle)
-        forward = chain.from_iterable(family(segment) for family in (_GENERAL if scope is Scope.GENERAL else _COMMON))
+            return (slip for slip in self._of_families(_WITH_SUBTLE) if slip.subtle)
+        forward = self._of_families(_GENERAL if scope is Scope.GENERAL else _COMMON)
         if not segment.differentiates:
             return forward
-        own = () if scope is Scope.GENERAL else chain(backward.of_outputs(segment), backward.of_steps(segment))
-        return chain(own, backward.only_backward(segment, forward))
+        own = self._of_families(() if scope is Scope.GENERAL else (backward.of_outputs, backward.of_steps))
+        return chain(own, backward.only_backward(forward))
+
+    def _of_families(self, families: Sequence[Family]) -> list[Slip]:
+        """A family that cannot make sense of some node keeps what it has found, and takes nothing from the others."""
+        slips: list[Slip] = []
+        for family in families:
+            in_time = takewhile(lambda _: share_of_time_used() < _SHARE_OF_TIME, family(self.segment))
+            self.segment.attempt(slips.extend, islice(in_time, _MOST_OF_A_FAMILY))
+        return slips
 
     def _variant(self, slips: Sequence[Slip]) -> Variant:
         changes = {first_output(slip.step): slip.change for slip in slips}

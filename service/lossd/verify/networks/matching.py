@@ -121,18 +121,18 @@ class Matching:
         """A hook that keeps a tensor without copying it ends up with the result of the next in-place operation."""
         producers = {name: node for node in self.runner.nodes for name in node.outputs}
         by_value = {claim.value: claim for claim in self.claims}
-        pairs = [
-            (earlier, later)
+        overwritten = {
+            value
             for later in self.claims
             for value in _changed_in_place(later.value, producers)
             if (earlier := by_value.get(value)) and value not in self.outputs and _are_equal(earlier.got, later.got)
-        ]
-        if not pairs:
+        }
+        if not overwritten:
             return
         # Equal numbers are also what a skipped layer leaves, but then the earlier ones are right.
         self.force()
-        suspects = [claim for claim in self.claims if any(claim.value == earlier.value for earlier, _ in pairs)]
-        self.runner.forced = {value: claim for value, claim in self.runner.forced.items() if claim not in suspects}
+        suspects = [claim for claim in self.claims if claim.value in overwritten]
+        self.runner.forced = {value: claim for value, claim in self.runner.forced.items() if value not in overwritten}
         wrong = [claim for claim, finding in Judge(self.runner).findings(suspects).items() if not finding.ok]
         self.claims = [claim for claim in self.claims if claim not in wrong]
         if wrong:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lossd.networks.execution.plan import Step
 from lossd.verify.networks.graph_runner import Application, GraphRunner, Values, first_output
 from lossd.verify.networks.outline import Outline
-from lossd.verify.networks.request import Claim, DType
+from lossd.verify.networks.request import Claim
 from lossd.verify.networks.tolerance import Finding, Judge, working_type
 from lossd.verify.printing import Printing
 from lossd.verify.reference import Precisions, Reference
@@ -123,8 +123,7 @@ class Segment:
         return first_output(step) in self.data and step.outputs[first_output(step)].dtype.is_floating_point
 
     def _as_seen(self, claim: Claim, variant: Variant) -> Claim:
-        precision: DType | None = variant.precision
-        return replace(claim, precision=precision) if precision else claim
+        return replace(claim, precision=variant.precision) if variant.precision else claim
 
     def _rerun(self, changes: Mapping[str, Any], values: Values) -> None:
         for step in self.steps:

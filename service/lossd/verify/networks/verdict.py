@@ -39,6 +39,7 @@ class Case:
     gradients: Mapping[str, tuple[str, bool]]
     work: float  # that the search has left
     warnings: list[InputWarning] = field(default_factory=list)
+    _unchecked: set[Key] = field(default_factory=set)  # by the candidate's names
 
     def verdict(self) -> Document:
         given, self.warnings = claims_of(self.request, self.call)
@@ -118,26 +119,18 @@ class Case:
 
     def _without_other_sizes(self, findings: list[Finding]) -> list[Finding]:
         """The layers after one of another size cannot be computed from it."""
-        odd = [
-            each
-            for each in findings
-            if each.claim.key[0] == "outputs" and each.check["shape"] != each.check["want_shape"]
-        ]
-        if not odd:
+        layers = [each for each in findings if each.claim.key[0] == "outputs"]
+        if not (odd := [each for each in layers if each.check["shape"] != each.check["want_shape"]]):
             return findings
         after = self.runner.after({each.claim.value for each in odd})
-        later = [each for each in findings if each.claim.value in after]
+        later = [each for each in layers if each.claim.value in after]
         # A module may return more than the network uses, as an LSTM does.
-        if (
-            later
-            and all(each.ok for each in later)
-            and all(self.readings[each.claim.name].module for each in odd)
-            and self.outline.exported
-        ):
+        by_module = all((reading := self.readings.get(each.claim.name)) and reading.module for each in odd)
+        if self.outline.exported and by_module and later and all(each.ok for each in later):
             return [each for each in findings if each not in odd]
         lost = [each for each in later if not each.ok]
         self._leave([each.claim for each in lost], f"it follows {clip(odd[0].claim.name)}, whose shape is wrong")
-        return [each for each in findings if not any(each is other for other in lost)]
+        return [each for each in findings if each not in lost]
 
     def _leave(self, claims: Sequence[Claim], why: str) -> None:
         if claims:

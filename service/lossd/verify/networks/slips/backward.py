@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lossd.networks.execution.plan import Step
 from lossd.verify.networks.graph_runner import Application, Change, Values
 from lossd.verify.networks.segment import Segment
 from lossd.verify.networks.slips.slip import Slip, on_operand, on_result
@@ -42,7 +41,7 @@ def of_outputs(segment: Segment) -> Iterator[Slip]:
             yield Slip(slug, step, f"every gradient {words}", f"every gradient is {words}", change, shared=True)
 
 
-def only_backward(segment: Segment, slips: Iterable[Slip]) -> Iterator[Slip]:
+def only_backward(slips: Iterable[Slip]) -> Iterator[Slip]:
     """Any slip of the forward pass can be made in the backward pass alone."""
     for slip in slips:
         slug = "one-edit" if slip.slug == "layer-skipped" else slip.slug
@@ -92,7 +91,7 @@ class _Detached(Values):
 
 def _in_backward(change: Change, applied: Application) -> list[Tensor]:
     """The right result, with the right gradient for the weights and the changed step's for the data."""
-    step: Step = applied.step
+    step = applied.step
     right = Application(step, _Detached(applied.values, weights=False)).results()
     changed = Application(step, _Detached(applied.values, weights=True)).apply(change).values()
     return [one + (other - other.detach()) for one, other in zip(right, changed, strict=False)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ _ROUNDED: dict[str, Callable[[Tensor], Tensor]] = {
     "bfloat16": Tensor.bfloat16,
     "TF32": lambda x: (x.float().view(torch.int32) + (1 << 12) & -(1 << 13)).view(torch.float32),
 }
+_WITH_FORMULAS = ("Attention", "Normalization", "ReduceMean", "Softmax")
 _WINDOW = ("auto_pad", "ceil_mode", "kernel_shape", "pads", "strides")
 _SCALED_BY_SIZES = {"AveragePool", "Gather", "GlobalAveragePool", "MatMul", "ReduceMean", "ReduceSum", "Einsum"}
 
@@ -60,7 +62,7 @@ def _as_operator(op: str, applied: Application) -> Any:
     step = applied.step
     if op.endswith("Pool") and step.node.attributes:  # each pool has attributes that the other lacks
         window = {name: value for name, value in step.node.attributes.items() if name in _WINDOW}
-        return applied.results(node=type(step.node)(op, step.node.inputs, step.node.outputs[:1], window))
+        return applied.results(node=replace(step.node, op=op, attributes=window))
     return as_node(step, op)(applied)
 
 
@@ -141,7 +143,7 @@ def _replayed(trace: Trace[Tensor], edit: Edit, applied: Application) -> Tensor:
 
 def _formula(applied: Application) -> Formula | None:
     step, attributes = applied.step, applied.step.node.attributes
-    if step.node.op not in _WITH_FORMULAS:
+    if not step.node.op.endswith(_WITH_FORMULAS):
         return None
     x, eps = applied.operand(0), float(attributes.get("epsilon", 1e-5))
 
@@ -183,9 +185,3 @@ def _formula(applied: Application) -> Formula | None:
             tensors = {"query": x, "key": operand(1), "value": operand(2), "mask": mask}
             return Formula(formulas.attention, tensors, {"scale": attributes.get("scale") or x.shape[-1] ** -0.5})
     return None
-
-
-_WITH_FORMULAS = {
-    *("Attention", "BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
-    *("ReduceMean", "Softmax"),
-}
