@@ -74,6 +74,7 @@ def trials(client: LocalClient, model: models.Model, port: Any, options: argpars
         moved = roundings(values[layer], port.values(inputs)[layer]) if verdict else 0
         return Trial(fault.name, fault.slug, layer, verdict, seconds / forward, moved)
 
+    judged()  # the first call plans the graph
     yield from (judged() for _ in range(options.right))
     kinds: dict[str, list[tuple[Any, str]]] = defaultdict(list)
     for fault, layers in port.sites:

@@ -57,7 +57,7 @@ class Layer(NamedTuple):
 
     @property
     def x(self) -> str:
-        return self.nodes[0].input[0]
+        return str(self.nodes[0].input[0])
 
 
 class Fault(NamedTuple):

@@ -46,23 +46,32 @@ def _is_gelu(module: Any) -> bool:
     return "GELU" in type(module).__name__
 
 
-_WIDE, _SQUARE = (lambda m: m.kernel_size[0] > 1), (lambda m: m.weight.shape[0] == m.weight.shape[1])
+def _is_wide(module: Any) -> bool:
+    return bool(module.kernel_size[0] > 1)
+
+
+def _is_square(module: Any) -> bool:
+    return bool(module.weight.shape[0] == module.weight.shape[1])
+
+
 FAULTS = (
     Fault("epsilon", "other-option", _is(nn.BatchNorm2d), lambda m, x: _batch_norm(m, x, False, 1e-3)),
     Fault(
         "epsilon", "other-option", _is(nn.LayerNorm), lambda m, x: torch.layer_norm(x, x.shape[-1:], m.weight, m.bias)
     ),
-    Fault("padding", "other-option", _is(nn.Conv2d, _WIDE), lambda m, x: _padded(m, x, [m.padding[0]] * 2, "reflect")),
+    Fault(
+        "padding", "other-option", _is(nn.Conv2d, _is_wide), lambda m, x: _padded(m, x, [m.padding[0]] * 2, "reflect")
+    ),
     Fault(
         "padding",
         "other-option",
-        _is(nn.Conv2d, lambda m: _WIDE(m) and m.stride[0] == 2),
+        _is(nn.Conv2d, lambda m: _is_wide(m) and m.stride[0] == 2),
         lambda m, x: _padded(m, x, [m.padding[0] - 1, m.padding[0]]),
     ),
     Fault("activation", "other-option", _is_gelu, lambda m, x: functional.gelu(x, approximate="tanh")),
     Fault("activation", "other-option", _is(nn.ReLU), lambda m, x: functional.leaky_relu(x)),
-    Fault("transposed", "layout", _is(nn.Conv2d, _WIDE), lambda m, x: _conv(m, x, m.weight.mT)),
-    Fault("transposed", "layout", _is(nn.Linear, _SQUARE), lambda m, x: x @ m.weight + m.bias),
+    Fault("transposed", "layout", _is(nn.Conv2d, _is_wide), lambda m, x: _conv(m, x, m.weight.mT)),
+    Fault("transposed", "layout", _is(nn.Linear, _is_square), lambda m, x: x @ m.weight + m.bias),
     Fault("channels last", "layout", _is(nn.Conv2d), lambda m, x: _conv(m, x.permute(0, 2, 3, 1).reshape(x.shape))),
     Fault("training mode", "training-mode", _is(nn.BatchNorm2d), lambda m, x: _batch_norm(m, x, True, m.eps)),
     Fault("training mode", "training-mode", _is(nn.Dropout), lambda m, x: functional.dropout(x, m.p)),

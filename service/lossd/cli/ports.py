@@ -63,7 +63,8 @@ def verify(
             if field not in _FIELDS:
                 raise InvalidError(f"{source} has the unknown field {clip(field)}; {suggest(field, _FIELDS)}")
         flags = {field: value for field, value in (("dtype", dtype), ("training", training)) if value}
-        verdict = client.verify_network(name, **{"inputs": {}} | document | flags, version=version)
+        request: Document = {"inputs": {}} | document | flags
+        verdict = client.verify_network(name, **request, version=version)
     common.print_json(asdict(verdict)) if as_json else print(verdict)
     raise typer.Exit(0 if verdict else 1)
 

@@ -29,11 +29,11 @@ class Noise(RandomRounding):
 
     def __enter__(self) -> Any:
         self.depth += 1
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
         self.depth -= 1
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def moved(self, name: str, values: Tensor) -> Tensor:
         """An input, a weight or a given layer's value, as the port may really have held it."""

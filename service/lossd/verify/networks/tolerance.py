@@ -24,7 +24,7 @@ from lossd_client.wire.dtypes import NAMES
 from lossd_client.wire.json_form import Document
 
 RUNS = 16
-_OWN_ROUNDINGS, _TYPICAL_ROUNDINGS, _SUM_ROUNDINGS = 3, 3, 1
+_ROUNDINGS, _ROUNDINGS_IN_16_BITS = 8, 3  # of an element's own size, and of its tensor's typical one
 _SAMPLE = 512
 _NEEDED_MORE = 1.0  # added to the mean excess for each widening of the tolerance that a tensor needed
 _MOST_LOCAL = 32  # times the typical size, since a row may hold a mask
@@ -107,9 +107,9 @@ class Judge:
     def least_allowed(self, claim: Claim, want: Tensor, *, by_row: bool = False) -> Tensor:
         span, form = self.span(claim), format_of(self.precision(claim))
         # Sums of 16-bit numbers are to be kept in float32.
-        sums = _SUM_ROUNDINGS * min(form.roundoff, 2.0**-24) * math.sqrt(span.terms)
-        own = _OWN_ROUNDINGS * form.roundoff + sums
-        shared = _TYPICAL_ROUNDINGS * form.roundoff * math.sqrt(span.steps) + 4 * sums
+        sums = min(form.roundoff, 2.0**-24) * math.sqrt(span.terms)
+        error = form.roundoff * (_ROUNDINGS if self.precision(claim).itemsize > 2 else _ROUNDINGS_IN_16_BITS)
+        own, shared = error + sums, error * math.sqrt(span.steps) + 4 * sums
         sizes, usual = want.abs(), typical(want)
         local = _local_sizes(sizes, usual) if by_row and want.ndim > 1 else None
         allowed = sizes.mul_(own).add_(shared * usual + form.negligible)
@@ -180,8 +180,8 @@ class _Trial:
         worst = float((self._gaps / self.allowed).max())
         if worst <= 1 or runs < 2:
             return worst <= 1
-        among_all = worst > (_DECISIVE * self.want.numel()) ** (1 / runs)
-        return among_all or float(self._gaps.max() / self.allowed.max()) > _DECISIVE ** (1 / runs)
+        among_all: bool = worst > (_DECISIVE * self.want.numel()) ** (1 / runs)
+        return among_all or bool(self._gaps.max() / self.allowed.max() > _DECISIVE ** (1 / runs))
 
 
 def working_type(precisions: Iterable[DType]) -> torch.dtype:

@@ -85,6 +85,6 @@ def slips(segment: Segment) -> Iterator[Slip]:
     for step in segment.layers[-1:]:
         words = "the result has been through a ReLU, as when the next layer overwrites it in place"
         yield Slip("one-edit", step, "followed by ReLU", words, on_result(torch.relu))
-        for name, function in {"softmax": torch.softmax, "log-softmax": torch.log_softmax}.items():
-            change = on_result(partial(function, dim=-1))
+        for name, softmax in {"softmax": torch.softmax, "log-softmax": torch.log_softmax}.items():
+            change = on_result(partial(softmax, dim=-1))
             yield Slip("one-edit", step, f"followed by {name}", f"the result has been through a {name}", change, True)

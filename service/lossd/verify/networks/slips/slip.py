@@ -42,7 +42,7 @@ def of_value(name: str, function: Callable[[Tensor], Tensor] = lambda x: x) -> C
     return lambda applied: function(applied.values[name])
 
 
-def as_node(step: Step, op: str = "", **attributes: Any) -> Change:
+def as_node(step: Step, op: str = "", /, **attributes: Any) -> Change:
     """With other attributes, or as another operator with the same ones."""
     node = replace(step.node, op=op or step.node.op, attributes=step.node.attributes | attributes)
     return lambda applied: applied.results(node=node)
