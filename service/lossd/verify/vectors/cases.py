@@ -102,9 +102,9 @@ def _large_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     # The gradient of a softmax's plain sum is 0.
     yield sized("classes", 2**15 + 1, upstream=not _is_loss(loss))
     yield sized("rows", 2**16 + 1, classes=2, gradient=False)
-    yield sized("rows", 2**15 + 1, classes=2)
     if unreduced and dtype.itemsize == 2:  # a mean of so many hides the last rows in its rounding
         yield sized("rows", 2**16 + 1, "-unreduced", classes=2, params=unreduced, gradient=False)
+    yield sized("rows", 2**15 + 1, classes=2)
     yield sized("classes", 2**15, gradient=False)
     yield sized("length", 2**12 + 1)
     yield sized("depth", 2**15 - 1, classes=2, gradient=False)
