@@ -24,7 +24,7 @@ class _Fused(torch.autograd.Function):
 
 
 def _fused(kernel: Callable[..., tuple[Tensor, Backward]], *inputs: Tensor) -> Tensor:
-    loss: Tensor = _Fused.apply(kernel, *inputs)
+    loss: Tensor = _Fused.apply(kernel, *inputs)  # type: ignore[no-untyped-call]
     return loss
 
 

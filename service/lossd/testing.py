@@ -60,7 +60,7 @@ def assert_loss(
     own = loss if isinstance(loss, FunctionLoss) else None
     checked = _checked(grad, inputs if own else None)
 
-    chosen = []
+    chosen: list[Document] = []
     if inputs:
         chosen += vectors.of_call(loss, inputs, params or {}, default_limits(), dtype=dtype, seed=seed, grad=checked)
     if not own:

@@ -131,11 +131,12 @@ def vectors(
         return [json_form.encode(vector) + b"\n" for vector in chosen]
 
     if not out:
-        return sys.stdout.writelines(line.decode() for line in lines())
+        sys.stdout.writelines(line.decode() for line in lines())
+        return
     sources = [name.rpartition(":")[0], str(getattr(inputs, "name", ""))]
     with output_file(out, is_ours=_is_vectors, inputs=filter(None, sources), force=force) as draft:
         draft.write_bytes(b"".join(written := lines()))
-    return common.print_written(out, {"vectors": len(written)}, f"wrote {len(written)} vectors to {out}", as_json)
+    common.print_written(out, {"vectors": len(written)}, f"wrote {len(written)} vectors to {out}", as_json)
 
 
 @commands.command()
@@ -227,7 +228,7 @@ def _function(name: str, url: str | None) -> Callable[..., Any] | None:
         names = runpy.run_path(file)
     except Exception as error:
         raise InvalidError(f"{clip(file)} raised {type(error).__name__}: {clip(error, 200)}") from None
-    functions = {key: value for key, value in names.items() if callable(value)}
+    functions: dict[str, Callable[..., Any]] = {key: value for key, value in names.items() if callable(value)}
     if attribute not in functions:
         raise InvalidError(f"{clip(file)} has no function {clip(attribute)}; {suggest(attribute, functions)}")
     return functions[attribute]

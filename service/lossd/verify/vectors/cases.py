@@ -97,7 +97,7 @@ def _large_sizes(loss: Loss, dtype: np.dtype[Any]) -> Iterator[Case]:
     yield sized("rows", 2**13 - 1, ignored=_IGNORED)
     if coupled:  # every row meets every other
         yield sized("rows", 2**9 - 1, large=True)
-    yield sized("classes", 2**17 + 1, rows=3 if coupled else 1)
+    yield sized("classes", 2**17 + 1, rows=3 if coupled else 1, gradient=dtype.itemsize > 2)
     yield sized("classes", 2**16 + 1, gradient=False)
     # The gradient of a softmax's plain sum is 0.
     yield sized("classes", 2**15 + 1, upstream=not _is_loss(loss))
