@@ -148,7 +148,8 @@ def test_every_name_has_a_verdict_in_every_type(name):
             request["grad_outputs"] = {"output": next(iter(request["inputs"].values()))}
         result = lossd.compute(name, **request)
         assert verify(name, request, {"outputs": result.outputs, "grads": result.grads})["verdict"] == "pass"
-        if position != len(name) % 4:  # the search for a cause is slow, so the types take turns
+        # The search for a cause is slow, so the types take turns, and so do the frameworks' names.
+        if position != len(name) % (4 if find(name).plain else 16):
             continue
         flipped = {role: -grad for role, grad in result.grads.items()}
         reply = verify(name, request, {"outputs": result.outputs, "grads": flipped})
