@@ -151,3 +151,39 @@ def test_a_model_that_only_onnxruntime_runs_gets_the_layer_and_no_cause(stored):
     assert (verdict.first, verdict.causes[0]["slug"]) == ("b", "unexplained")
     with pytest.raises(InvalidError, match="Shrink"):
         verify(inputs, grads=inputs)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(6, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[1][0][-1])
+
+
+def test_an_lstm_whose_first_result_is_unused_and_whose_gates_are_in_another_order(stored):
+    torch.manual_seed(0)
+    module, inputs = Recurrent().eval(), {"x": torch.randn(3, 9, 6)}
+    verify = stored(export(module, inputs, {}, 17, dynamo=False))
+    assert verify(inputs, layer_values(module, inputs["x"])).verdict == "pass"
+    for each in module.lstm.parameters():
+        each.data = each.data.unflatten(0, (4, -1))[[0, 2, 1, 3]].flatten(0, 1)
+    verdict = verify(inputs, layer_values(module, inputs["x"]))
+    assert (verdict.first, verdict.causes[0]["slug"]) == ("lstm", "layout")
+
+
+def test_another_interpolation(stored):
+    module, inputs = nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear")), {"x": torch.randn(1, 2, 5, 5)}
+    verify = stored(export(module, inputs, {}, 17, dynamo=False))
+    verdict = verify(inputs, {"0": nn.functional.interpolate(inputs["x"], scale_factor=2)})
+    assert (verdict.first, verdict.causes[0]["detail"]) == ("0", "mode: nearest")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_values_and_gradients_in_16_bits_pass(stored, resnet, dtype):
+    module, inputs = copy.deepcopy(resnet)
+    verify, x = stored(export(module, inputs, {}, dynamo=False)), inputs["x"].to(dtype)
+    module.to(dtype)(x).sum().backward()
+    grads = {name: each.grad for name, each in module.named_parameters()}
+    assert verify(inputs, layer_values(module, x), grads).verdict == "pass"

@@ -80,6 +80,16 @@ def test_no_cause_is_invented_from_the_output_alone(verify, bug):
     assert finding(verify(only(cnn(X, WEIGHTS, bug), "out"))) == ("fail", "out", "unexplained")
 
 
+def test_an_output_of_another_size(verify):
+    values = cnn(X, WEIGHTS)
+    assert finding(verify(values | {"out": values["out"][:, :2]})) == ("fail", "out", "wrong-shape")
+
+
+def test_weights_that_were_saved_in_half_precision(verify):
+    weights = WEIGHTS | {"fc1.weight": WEIGHTS["fc1.weight"].astype(np.float16)}
+    assert finding(verify(cnn(X, weights))) == ("fail", "fc1", "lower-precision")
+
+
 def test_one_wrong_element_fails(verify):
     values = cnn(X, WEIGHTS)
     values["conv2"][1, 2, 3, 4] += 1e-3

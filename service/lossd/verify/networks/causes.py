@@ -62,6 +62,8 @@ def explain(segment: Segment, work: float, *, suspicious: bool = False) -> Expla
         if len({_layers(segment, hypotheses, fit) for fit in named}) > 1:
             message = "causes in different layers fit these numbers; the values of those layers would tell them apart"
             found.warnings.append(InputWarning("ambiguous", message))
+    elif (check := segment.findings[segment.target.path].check)["shape"] != check["want_shape"]:
+        found.causes.append(misshapen(segment.target.name, check["shape"], check["want_shape"], None, right=False))
     elif not suspicious:
         found.causes.append(unexplained(segment.target.name, _advice(segment, search)))
         if search.cut_short:
@@ -147,5 +149,5 @@ def unexplained(layer: str, fix: str, why: str = "No one change to the network r
 
 def misshapen(name: str, shape: list[int], due: list[int], axes: Sequence[int] | None, right: bool) -> Document:
     explanation = f"{clip(name, 200)} has shape {shape} where {due} is due{'; its numbers are right' * right}."
-    slug, fix = ("layout", f"Permute its axes by {tuple(axes)}.") if axes else ("wrong-shape", "Reshape it.")
+    slug, fix = ("layout", f"Permute its axes by {tuple(axes)}.") if axes else ("wrong-shape", "Give it the due shape.")
     return {"slug": slug, "explanation": explanation, "fix": fix, "detail": "shape", "layer": name}

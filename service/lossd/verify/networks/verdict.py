@@ -203,18 +203,20 @@ class Case:
         return found
 
     def _name_of_first(self, claim: Claim, slip: Slip | None) -> str:
-        """The layer that the cause is in. Between an exported model's values there is no telling where layers end."""
+        """The layer that the cause is in. A given module or ONNX value stands for all the steps inside it."""
         if slip is None or slip.layer:
             return slip.layer if slip else claim.name
         faulty = first_output(slip.step)
         layer = self.outline.layer_of(faulty)
         if not self.outline.exported:
             return claim.name if layer == claim.value else layer
+        name = next((name for name, reading in self.readings.items() if reading.module == layer), None)
         if any(each.value not in self.matching.outputs for each in self.matching.claims):
             own = self.readings[claim.name].module if claim.name in self.readings else None
             inside = not own or layer not in self.outline.modules or f"{layer}.".startswith(f"{own}.")
-            names = (name for name, reading in self.readings.items() if reading.module == layer)
-            return claim.name if inside or claim.value in self.outline.folded else next(names, layer)
+            return claim.name if inside or claim.value in self.outline.folded else name or layer
+        if name:
+            return name
         module = self.outline.modules.get(self.outline.owners.get(faulty, ""))
         value = module.outputs[-1] if module and module.outputs and not module.has_children else faulty
         return claim.name if value == claim.value else value

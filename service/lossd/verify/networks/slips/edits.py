@@ -116,8 +116,10 @@ def narrowed(segment: Segment) -> Iterator[Slip]:
         for step in segment.layers:
             weights, data = (list(segment.float_operands(step, data=each)) for each in (False, True))
             if weights and (data or step.operation.sparse) and name != "TF32":
-                change = partial(_with_rounded, rounded, weights)
-                yield Slip("lower-precision", step, f"weights in {name}", f"the weights are rounded to {name}", change)
+                matrices = [place for place in weights if len(segment.shape(step.node.inputs[place])) > 1]
+                for what, places in {"weights": weights, "weights but the bias": matrices}.items():
+                    words, change = f"the {what} are rounded to {name}", partial(_with_rounded, rounded, places)
+                    yield Slip("lower-precision", step, f"{what} in {name}", words, change)
             if segment.runner.terms[first_output(step)]:
                 words = f"the product is of numbers that are rounded to {name}"
                 yield Slip(

@@ -25,6 +25,12 @@ _NO_OPTIONS = {"auto_pad", "flatten", "momentum", "seed", "stash_type", "storage
 _NO_OPTIONS_OF = {"Cast", "CastLike", "Gather", "Gemm", "Reshape"}
 # The defaults of torch, Keras, Flax and transformers. Keras's ResNets have 1.001e-5, and Chainer's 2e-5.
 _USUAL_EPSILONS, _ODD_EPSILONS = (1e-5, 1e-3, 1e-6, 1e-12), (1.001e-5, 2e-5)
+# One of torch's modes is two of ONNX's attributes.
+_RESAMPLINGS = {
+    "nearest": ("nearest", "asymmetric"),
+    "linear": ("linear", "half_pixel"),
+    "linear with aligned corners": ("linear", "align_corners"),
+}
 _PADDING_MODES = {"reflect": "reflected", "replicate": "repeated from the edge", "circular": "wrapped around"}
 
 
@@ -37,6 +43,9 @@ def slips(segment: Segment) -> Iterator[Slip]:
             yield from _attributes(segment, step, options)
         if "pads" in options:
             yield from _windows(segment, step)
+        for name, (mode, places) in _RESAMPLINGS.items() if "nearest_mode" in options else ():
+            change = as_node(step, mode=mode, coordinate_transformation_mode=places, nearest_mode="floor")
+            yield Slip("other-option", step, f"mode: {name}", f"the interpolation is {name}", change)
         for slip in _numbers(segment, step):
             yield slip._replace(rare=slip.rare or first_output(step) in inside_activations)
 
