@@ -23,7 +23,7 @@ SwaggerUIBundle({
   validatorUrl: null,
   defaultModelsExpandDepth: -1,
   showMutatedRequest: false,
-  syntaxHighlight: false, // which freezes the tab on a large reply
+  syntaxHighlight: false, // replies can be megabytes long
   requestInterceptor(request) {
     // A browser sends a header as Latin-1, and the server compares the token as UTF-8.
     const { Authorization: token } = request.headers;
