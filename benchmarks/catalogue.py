@@ -34,7 +34,7 @@ def calls(case: Case) -> tuple[Call, Call]:
     with torch.no_grad():
         shape = in_torch(case, tensors).shape
     upstream = np.random.default_rng(1).random(shape).astype(case.dtype) if shape else None
-    options = {} if upstream is None else {"grad_outputs": {case.loss.outputs[0]: upstream}}
+    options: dict[str, Any] = {} if upstream is None else {"grad_outputs": {case.loss.outputs[0]: upstream}}
     ours = partial(lossd.compute, case.name, inputs, case.params, grad=trained, device="cpu", **options)
 
     def theirs(tensors: Mapping[str, Tensor] = tensors) -> list[Tensor]:

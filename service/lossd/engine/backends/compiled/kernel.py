@@ -99,7 +99,7 @@ class Function:
 
         The arrays must have the types that were traced, and those that are written must be contiguous.
         """
-        totals, arguments = np.zeros(2), []
+        totals, arguments = np.zeros(2), list[Array | None]()
         for key, constant, scratch in self._buffers:
             if key:
                 arguments.append(totals if key is TOTALS else np.ascontiguousarray(arrays[key]))

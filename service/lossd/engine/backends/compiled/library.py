@@ -78,8 +78,9 @@ class Library:
             kernel = make()
             if kernel is None or machine.is_loaded(kernel.digest):
                 return _load(entry, lambda: kernel)
-            make = partial(lambda: kernel)
-        self._later(entry, make)
+            self._later(entry, lambda: kernel)
+        else:
+            self._later(entry, make)
         return None
 
     def settle(self) -> None:

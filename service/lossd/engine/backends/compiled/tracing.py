@@ -28,7 +28,7 @@ class _Memory:
 class Symbol(Tensor):
     """Only the tensor that was written to in place has the new formula, so its views can no longer be read."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
     _formula: Formula
     _memory: _Memory
     _writes_seen: int
@@ -43,7 +43,7 @@ class Symbol(Tensor):
         return symbol
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise UnsupportedError("a traced tensor that is used after its trace")
 
     @property
@@ -67,7 +67,7 @@ class Tracer(TorchDispatchMode):
     """
 
     def __init__(self, space: Space) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.space = space
         self.exceptions: list[Formula] = []
         self.refusal: Exception | None = None  # kept, since the traced code may catch it and carry on another way
@@ -102,8 +102,8 @@ class Tracer(TorchDispatchMode):
         buffer = Buffer(values.dtype.name, values.shape)
 
         def element(index: Index) -> Node:
-            if all(isinstance(place, int) for place in index):
-                return self.space.number(values[index].item())
+            if len(fixed := [place for place in index if isinstance(place, int)]) == len(index):
+                return self.space.number(values.item(*fixed))
             self.space.constants[buffer] = values
             return self.space.load(buffer, index)
 

@@ -1,10 +1,12 @@
 """The operators that are not pointwise, by name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from lossd.engine.backends.compiled.formulas import Formula
 from lossd.engine.backends.compiled.graph import UnsupportedError
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 # These take formulas. The first table's results share their argument's memory.
 VIEWS: dict[str, Callable[..., Any]] = {}
@@ -13,8 +15,8 @@ OTHERS: dict[str, Callable[..., Any]] = {}
 FACTORIES: dict[str, Callable[..., Formula]] = {}
 
 
-def named(table: dict[str, Callable[..., Any]], *names: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def named(table: dict[str, Callable[..., Any]], *names: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
         table.update(dict.fromkeys(names, function))
         return function
 
