@@ -14,7 +14,7 @@ from lossd.engine.backends.compiled import schedule
 from lossd.engine.backends.compiled.library import Library
 from lossd.engine.call import bind
 from lossd_client.wire.tensors import read_tensor
-from tests.engine.kernels import assert_both_agree, on_kernels
+from tests.engine.kernels import assert_both_agree, in_blocks, on_autograd, on_kernels
 from tests.losses import test_magnitudes
 from tests.losses.calls import LIMITS, PLAIN, compute
 from tests.losses.precisions import PRECISIONS, draw_call
@@ -80,7 +80,8 @@ def test_a_kernel_agrees_with_autograd_on_whole_vectors(name):
 
 
 @pytest.mark.parametrize("case", [case for case in HARD if case["loss"] in COMPILED], ids=lambda case: case["id"])
-def test_hard_cases_pass_among_many_rows(case):
+@pytest.mark.parametrize("path", [on_kernels, on_autograd])
+def test_hard_cases_pass_among_many_rows(case, path):
     request, expect, copies = case["request"], case["expect"], 1000
     call = bind(catalogue.find(case["loss"]), request, LIMITS)
     if not call.layout.row_axes or call.coupling:
@@ -90,7 +91,7 @@ def test_hard_cases_pass_among_many_rows(case):
         return np.tile(array, (copies, *[1] * (array.ndim - 1)))
 
     inputs = {name: tiled(array) if name in call.layout.row_axes else array for name, array in call.inputs.items()}
-    with on_kernels():
+    with path(), in_blocks(500):
         reply = compute(case["loss"], inputs, request["params"], grad=request.get("grad", False))
     reduction = call.params.get("reduction", "none")
     for part in ("outputs", "grads"):
