@@ -93,7 +93,7 @@ def test_a_reference_model_is_held_constant_unless_asked(no_search):
         return -functional.logsigmoid(0.1 * (chosen - rejected - (ref_chosen - ref_rejected).detach())).mean()
 
     assert assert_loss(dpo, "dpo_loss").gradients == {"chosen_logps", "rejected_logps"}
-    with pytest.raises(AssertionError, match=r"grads\.ref_chosen_logps"):
+    with pytest.raises(AssertionError, match="cannot differentiate"):
         assert_loss(dpo, "dpo_loss", grad=["ref_chosen_logps"])
 
 
