@@ -113,11 +113,14 @@ class Search(Generic[Searched]):
     def undetectable(self) -> list[str]:
         """The known faults that would have passed on this input too."""
         known = [fault for fault in self.faults if fault.scope < Scope.GENERAL and self._applies(fault)]
-        return [fault.slug for fault in known if not any(map(self._would_show, self._variants(fault)))]
+        return [fault.slug for fault in known if not any(map(self._would_show, self._usual_variants(fault)))]
+
+    def _usual_variants(self, fault: Fault) -> list[Variant]:
+        """Those that are not rare, or else the first."""
+        variants = self._variants(fault)
+        return [variant for variant in variants if not variant.rare] or variants[:1]
 
     def _would_show(self, variant: Variant) -> bool:
-        if variant.rare:
-            return False
         stages = (self.reference.outputs, self.reference.numbers)[: 1 + self.reference.differentiates]
         return any(self.evidence.shows(self.reference.attempt(stage, variant) or {}) for stage in stages)
 
