@@ -80,6 +80,11 @@ def test_no_cause_is_invented_from_the_output_alone(verify, bug):
     assert finding(verify(only(cnn(X, WEIGHTS, bug), "out"))) == ("fail", "out", "unexplained")
 
 
+def test_a_layer_that_is_also_the_modules_result_goes_by_its_own_name(verify):
+    values = cnn(X, WEIGHTS, "softmax")
+    assert verify({"<output>": values["out"], **values}).first == "out"
+
+
 def test_an_output_of_another_size(verify):
     values = cnn(X, WEIGHTS)
     assert finding(verify(values | {"out": values["out"][:, :2]})) == ("fail", "out", "wrong-shape")

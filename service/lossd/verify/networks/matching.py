@@ -16,6 +16,7 @@ from lossd.verify.networks.request import Claim
 from lossd.verify.networks.runner import Runner
 from lossd.verify.networks.tolerance import Judge
 from lossd_client.errors import clip
+from lossd_client.hooks import OUTPUT
 
 Axes = tuple[int, ...]
 
@@ -73,13 +74,11 @@ class Matching:
     def force(self) -> None:
         """Of several names for one value, the outermost module's is what the next layer has read."""
         order = {name: place for place, node in enumerate(self.runner.nodes) for name in node.outputs}
-        self.claims.sort(
-            key=lambda each: (
-                order.get(each.value, -1),
-                each.value in self.outputs and each.name == each.value,
-                -each.name.count("."),
-            )
-        )
+
+        def place(claim: Claim) -> tuple[int, bool, bool, int]:
+            return order.get(claim.value, -1), claim.name == OUTPUT, claim.name in self.outputs, -claim.name.count(".")
+
+        self.claims.sort(key=place)
         specs = self.runner.specs
         self.runner.forced = {
             claim.value: claim

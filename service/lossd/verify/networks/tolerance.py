@@ -26,6 +26,7 @@ from lossd_client.wire.json_form import Document
 RUNS = 16
 _ROUNDINGS, _ROUNDINGS_IN_16_BITS = 8, 3  # of an element's own size, and of its tensor's typical one
 _SAMPLE = 512
+_EXACT = 1e-300  # what a whole number is allowed: nothing, in a form that can be divided by
 _NEEDED_MORE = 1.0  # added to the mean excess for each widening of the tolerance that a tensor needed
 _MOST_LOCAL = 32  # times the typical size, since a row may hold a mask
 _DECISIVE = 1e3  # the odds against further runs moving a tensor as far as the candidate is off
@@ -136,7 +137,7 @@ class Judge:
     def _least(self, claim: Claim, want: Tensor, by_row: bool = True) -> Tensor:
         if want.is_floating_point():
             return self.least_allowed(claim, want, by_row=by_row)
-        return torch.full(want.shape, 1e-300, dtype=torch.float64)
+        return torch.full(want.shape, _EXACT, dtype=torch.float64)
 
     def _with_noise(self, claims: list[Claim], precision: DType, changes: Mapping[str, Any]) -> dict[Claim, Finding]:
         """A tensor takes part in no more runs than it needs to pass, or to fail beyond doubt."""
@@ -216,6 +217,8 @@ def _finding(claim: Claim, want: Tensor, allowed: Tensor, precision: DType, got:
         got, allowed = _unmasked(got, want), allowed.nan_to_num(1, 1)
     result = check(Expected({"": want}, {"": allowed}), "", got, precision)
     result["dtype"] = str(claim.got.dtype).removeprefix("torch.") if whole_numbers else NAMES[precision]
+    if result.get("allowed") == _EXACT:
+        result["allowed"] = 0.0
     if not result["ok"]:
         return Finding(claim, result, math.inf, precision, want, allowed)
     return Finding(claim, result, 2 * _NEEDED_MORE, precision)
