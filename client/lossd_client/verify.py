@@ -49,8 +49,8 @@ class Verdict:
             path: check | {name: float(check[name]) for name in _NUMBERS if name in check}
             for path, check in reply["checks"].items()
         }
-        given = {field.name: reply[field.name] for field in fields(cls) if field.name in reply}
-        return cls(**given | {"checks": checks})
+        whole = reply | {"checks": checks}
+        return cls(**{field.name: whole[field.name] for field in fields(cls) if field.name in whole})
 
 
 def _finding(check: Document) -> str:

@@ -99,4 +99,4 @@ def _half_digits(array: Array, found: list[_Spelling]) -> Array:
     sizes = np.nan_to_num(np.abs(array), posinf=0)
     with np.errstate(divide="ignore"):
         half = np.maximum(half_unit(array, decimals), 0.5 * 10 ** (np.floor(np.log10(sizes)) + 1 - digits))
-    return np.where(sizes < _SCIENTIFIC_FROM, np.minimum(half, 0.5), half)
+    return np.asarray(np.where(sizes < _SCIENTIFIC_FROM, np.minimum(half, 0.5), half))

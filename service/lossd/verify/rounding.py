@@ -82,7 +82,7 @@ class RandomRounding(TorchDispatchMode):
     """
 
     def __init__(self, dtype: np.dtype[Any], roundoff: float, roundings: float, seed: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dtype, self.error, self.random = dtype, roundings * roundoff, random.Random(seed)
         # Sums of 16-bit numbers are to be kept in float32, or made pairwise.
         self.sum_roundoff = min(roundoff, 2.0**-24) if roundings else 0.0

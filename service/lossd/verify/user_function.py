@@ -58,7 +58,7 @@ def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Par
 
     def run(**arguments: Any) -> list[Tensor]:
         tensors = [_widened(arguments.pop(key)).clone() for key in arrays]
-        with _InFloat64(), saved_tensors_hooks(_saved, _saved):
+        with _InFloat64(), saved_tensors_hooks(_saved, _saved):  # type: ignore[no-untyped-call]
             return _outputs(wide(*tensors, **wide_constants, **arguments))
 
     count = _count_outputs(name, run, arrays, options)

@@ -150,4 +150,6 @@ def _logaddexp(one: Tensor, other: Tensor) -> Tensor:
     return torch.stack([one, other]).logsumexp(0)
 
 
-_logaddexp.stable(torch.logaddexp)
+@_logaddexp.stable
+def _(one: Tensor, other: Tensor) -> Tensor:
+    return torch.logaddexp(one, other)

@@ -54,7 +54,7 @@ def _check_query(request: Request, known: dict[str, Any], takes_body: bool) -> N
                 suggest(name, known) if known else "options go in the body" if takes_body else "this route takes none"
             )
             problem = f"is unknown; {hint}"
-        elif name in seen and list not in map(get_origin, (known[name], *get_args(known[name]))):
+        elif name in seen and not _takes_list(known[name]):
             problem = "is given twice"
         elif not value.strip():
             problem = "is empty"
@@ -74,3 +74,7 @@ def _query_types(route: APIRoute) -> dict[str, Any]:
         else:
             types[parameter.alias] = kind
     return types
+
+
+def _takes_list(annotation: object) -> bool:
+    return any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
