@@ -50,7 +50,7 @@ def decode_reply(content: memoryview, media_type: str) -> Document:
 
 
 @dataclass(slots=True)
-class Call(Generic[T]):
+class ApiCall(Generic[T]):
     route: str  # such as "POST /v1/losses/{name}"
     read: Callable[[Document], T]
     timeout: Timeout
@@ -81,14 +81,14 @@ def whole_reply(reply: Document) -> Document:
 
 
 class Sender(Protocol):
-    def _send(self, call: Call[T]) -> T: ...
+    def _send(self, call: ApiCall[T]) -> T: ...
 
 
 class AsyncSender(Protocol):
-    async def _send(self, call: Call[T]) -> T: ...
+    async def _send(self, call: ApiCall[T]) -> T: ...
 
 
-def blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], T]:
+def blocking(describe: Callable[P, ApiCall[T]]) -> Callable[Concatenate[Any, P], T]:
     """The method of `Client` that makes the call."""
 
     def method(client: Sender, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -97,7 +97,7 @@ def blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], T]
     return _documented_as(describe, method)
 
 
-def awaitable(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+def awaitable(describe: Callable[P, ApiCall[T]]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     """The method of `AsyncClient` that makes the call."""
 
     async def method(client: AsyncSender, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -107,7 +107,7 @@ def awaitable(describe: Callable[P, Call[T]]) -> Callable[Concatenate[Any, P], C
 
 
 def _documented_as(describe: Callable[..., Any], method: M) -> M:
-    """For `help` and editors, which would take the call's first argument for `self`, and show a `Call` coming back."""
+    """For `help` and editors, which would take the call's first argument for `self`, and show the wrong result."""
     call = signature(describe)
     update_wrapper(method, describe)
     method.__signature__ = call.replace(  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from lossd_client import errors
-from lossd_client._calls import Call
+from lossd_client._calls import ApiCall
 from lossd_client.errors import InvalidError, LossdError, UnavailableError, clip
 from lossd_client.wire import json_form
 from lossd_client.wire.buffers import allocate, slices
@@ -42,7 +42,7 @@ _ERRORS_BY_CODE: dict[str, type[LossdError]] = {"dtype": errors.DTypeError} | di
 class Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
     """A call, encoded once for all its attempts."""
 
-    def __init__(self, call: Call[Any], timeout: float | None) -> None:
+    def __init__(self, call: ApiCall[Any], timeout: float | None) -> None:
         self._method, path = call.route.split()
         self._path = path.format(name=_path_segment(call.name)) if "{name}" in path else path
         self._query = {name: value for name, value in call.query.items() if value is not None} or None
@@ -96,7 +96,7 @@ class Download:
     def mark_full(self) -> None:
         self._filled = len(self._buffer)
 
-    def reply(self, call: Call[Any]) -> Document:
+    def reply(self, call: ApiCall[Any]) -> Document:
         """Raises the error that the server sent, if it sent one."""
         content, headers = memoryview(self._buffer)[: self._filled], self._response.headers
         if self._response.is_success:

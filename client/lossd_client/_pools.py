@@ -49,7 +49,7 @@ class _Connections(Generic[H]):
             raise InvalidError(f"{problem}; correct it, or for SOCKS install httpx[socks]", "url") from None
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, endpoint: Endpoint, transport: httpx.BaseTransport | None) -> None:
         self._endpoint, self._transport = endpoint, transport
         self._by_process: dict[int, _Connections[httpx.Client]] = {}
@@ -84,7 +84,7 @@ class _LoopConnections(NamedTuple):
     lifetime: AsyncGenerator[None, None]
 
 
-class AsyncPool:
+class AsyncConnectionPool:
     def __init__(self, endpoint: Endpoint, transport: httpx.AsyncBaseTransport | None) -> None:
         self._endpoint, self._transport = endpoint, transport
         self._by_loop: dict[_Owner, _LoopConnections] = {}

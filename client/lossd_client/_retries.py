@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from lossd_client._calls import Call
+from lossd_client._calls import ApiCall
 from lossd_client.errors import UnavailableError
 
 _DEFAULT_RETRIES = 3
@@ -18,7 +18,7 @@ _FIRST_PAUSE, _LONGEST_POLL, _LONGEST_PAUSE = 0.1, 1.0, 30.0
 class Retries:
     """The attempts of one call. `reached` says that the server has answered this client before."""
 
-    def __init__(self, call: Call[Any], timeout: float | None, retries: int | None, reached: bool) -> None:
+    def __init__(self, call: ApiCall[Any], timeout: float | None, retries: int | None, reached: bool) -> None:
         self._call = call
         self._allowed = 0 if call.waits_for_server else _DEFAULT_RETRIES if retries is None else retries
         self._patience = 0.0  # seconds for which a server that is down is polled

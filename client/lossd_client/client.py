@@ -9,10 +9,10 @@ from typing import Any, Generic, Self, TypeVar
 
 import httpx
 
-from lossd_client._calls import Call, WarningHandler, checked_timeout
+from lossd_client._calls import ApiCall, WarningHandler, checked_timeout
 from lossd_client._endpoint import Endpoint
 from lossd_client._http import Download, Upload
-from lossd_client._pools import AsyncPool, Pool
+from lossd_client._pools import AsyncConnectionPool, ConnectionPool
 from lossd_client._retries import Retries
 from lossd_client._socket_reads import read_rest, read_rest_async
 from lossd_client.errors import InvalidError, UnavailableError, warn
@@ -77,7 +77,7 @@ class _HttpClient(Generic[Transport]):
     def _open(self) -> None:
         raise NotImplementedError
 
-    def _prepare(self, call: Call[Any]) -> tuple[Upload, Retries]:
+    def _prepare(self, call: ApiCall[Any]) -> tuple[Upload, Retries]:
         timeout = self._timeout if call.timeout is ... else checked_timeout(call.timeout)
         return Upload(call, timeout), Retries(call, timeout, self._retries, self._reached)
 
@@ -105,10 +105,10 @@ class Client(_HttpClient[httpx.BaseTransport], Methods):
         self.close()
 
     def _open(self) -> None:
-        self._pool = Pool(self._endpoint, self._transport)
+        self._pool = ConnectionPool(self._endpoint, self._transport)
         self.functional = Functional(self)
 
-    def _send(self, call: Call[T]) -> T:
+    def _send(self, call: ApiCall[T]) -> T:
         upload, retries = self._prepare(call)
         while True:
             try:
@@ -142,7 +142,7 @@ class AsyncClient(
         await self.aclose()
 
     def _open(self) -> None:
-        self._pool = AsyncPool(self._endpoint, self._transport)
+        self._pool = AsyncConnectionPool(self._endpoint, self._transport)
         self.functional = Functional(self)
 
     @cached_property
@@ -153,7 +153,7 @@ class AsyncClient(
         twin.__setstate__(self.__getstate__())
         return twin
 
-    async def _send(self, call: Call[T]) -> T:
+    async def _send(self, call: ApiCall[T]) -> T:
         upload, retries = self._prepare(call)
         while True:
             try:

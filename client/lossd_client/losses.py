@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from lossd_client._arguments import request_of
-from lossd_client._calls import Call, Timeout, awaitable, blocking, whole_reply
+from lossd_client._calls import ApiCall, Timeout, awaitable, blocking, whole_reply
 from lossd_client.errors import LossdWarning, warn
 from lossd_client.results import Result
 from lossd_client.wire import safetensors
@@ -25,7 +25,7 @@ def compute(
     device: str | None = None,
     row_totals: bool = False,
     timeout: Timeout = ...,
-) -> Call[Result]:
+) -> ApiCall[Result]:
     """Compute a loss, its gradients by the inputs named in `grad`, and its second derivatives by those in `hessian`.
 
     Inputs are numbers, lists or anything array-like, and results are numpy's; `functional` is for autograd.
@@ -43,7 +43,7 @@ def compute(
     )
     if "grad" not in request and "hessian" not in request:
         _warn_of_detaching(inputs or {})
-    return Call("POST /v1/losses/{name}", Result._of, timeout, name, request, accept=safetensors.MEDIA_TYPE)
+    return ApiCall("POST /v1/losses/{name}", Result._of, timeout, name, request, accept=safetensors.MEDIA_TYPE)
 
 
 def _warn_of_detaching(inputs: Mapping[str, Any]) -> None:
@@ -55,19 +55,19 @@ def _warn_of_detaching(inputs: Mapping[str, Any]) -> None:
     return None
 
 
-def losses(*, timeout: Timeout = ...) -> Call[list[Document]]:
+def losses(*, timeout: Timeout = ...) -> ApiCall[list[Document]]:
     """The name and summary of every loss."""
-    return Call("GET /v1/losses", itemgetter("losses"), timeout)
+    return ApiCall("GET /v1/losses", itemgetter("losses"), timeout)
 
 
-def describe(name: str, *, timeout: Timeout = ...) -> Call[Document]:
+def describe(name: str, *, timeout: Timeout = ...) -> ApiCall[Document]:
     """A loss's formula, inputs, parameters and example."""
-    return Call("GET /v1/losses/{name}", whole_reply, timeout, name)
+    return ApiCall("GET /v1/losses/{name}", whole_reply, timeout, name)
 
 
-def wait_until_ready(timeout: float | None = 60) -> Call[None]:
+def wait_until_ready(timeout: float | None = 60) -> ApiCall[None]:
     """Return once the server takes requests, or raise an `UnavailableError` after `timeout` seconds."""
-    return Call("GET /readyz", lambda _: None, timeout, waits_for_server=True)
+    return ApiCall("GET /readyz", lambda _: None, timeout, waits_for_server=True)
 
 
 class LossMethods:

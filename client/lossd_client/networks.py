@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lossd_client._arguments import option, request_of
-from lossd_client._calls import Body, Call, Timeout, awaitable, blocking, whole_reply
+from lossd_client._calls import ApiCall, Body, Timeout, awaitable, blocking, whole_reply
 from lossd_client.builder import LossChoice, NetworkBuilder
 from lossd_client.errors import InvalidError
 from lossd_client.output_files import FilePath
@@ -24,9 +24,9 @@ Targets: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _ONNX_MEDIA_TYPE = "application/x-onnx"
 
 
-def networks(*, timeout: Timeout = ...) -> Call[list[Document]]:
+def networks(*, timeout: Timeout = ...) -> ApiCall[list[Document]]:
     """The name and newest version of every network."""
-    return Call("GET /v1/networks", itemgetter("networks"), timeout)
+    return ApiCall("GET /v1/networks", itemgetter("networks"), timeout)
 
 
 def put_network(
@@ -35,7 +35,7 @@ def put_network(
     *,
     base_version: int | None = None,
     timeout: Timeout = ...,
-) -> Call[Document]:
+) -> ApiCall[Document]:
     """Store layers, or the bytes of an ONNX model, as a new version. Answers with its description.
 
     With `base_version`, here and in the other writes, a `ConflictError` is raised unless that is the newest version.
@@ -44,24 +44,24 @@ def put_network(
         definition = definition.definition()
     if not isinstance(definition, Mapping | bytes):
         raise InvalidError("a definition is a NetworkBuilder, a dict, or the bytes of an ONNX file", "definition")
-    call = Call("PUT /v1/networks/{name}", whole_reply, timeout, name, option(definition), encode=_encode_definition)
+    call = ApiCall("PUT /v1/networks/{name}", whole_reply, timeout, name, option(definition), encode=_encode_definition)
     return replace(call, query={"base_version": base_version}, repeatable=base_version is not None)
 
 
-def describe_network(name: str, *, version: int | None = None, timeout: Timeout = ...) -> Call[Document]:
+def describe_network(name: str, *, version: int | None = None, timeout: Timeout = ...) -> ApiCall[Document]:
     """A network's definition, its inputs, layers, outputs and parameters with their shapes, and its versions."""
-    return Call("GET /v1/networks/{name}", whole_reply, timeout, name, query={"version": version})
+    return ApiCall("GET /v1/networks/{name}", whole_reply, timeout, name, query={"version": version})
 
 
-def delete_network(name: str, *, timeout: Timeout = ...) -> Call[None]:
+def delete_network(name: str, *, timeout: Timeout = ...) -> ApiCall[None]:
     """Remove every version."""
-    return Call("DELETE /v1/networks/{name}", lambda _: None, timeout, name, repeatable=False)
+    return ApiCall("DELETE /v1/networks/{name}", lambda _: None, timeout, name, repeatable=False)
 
 
-def prune(name: str, keep: int, *, timeout: Timeout = ...) -> Call[list[int]]:
+def prune(name: str, keep: int, *, timeout: Timeout = ...) -> ApiCall[list[int]]:
     """Remove all but the newest `keep` versions. Answers with the numbers removed."""
     request = request_of(keep=keep)
-    return Call("POST /v1/networks/{name}/prune", itemgetter("removed"), timeout, name, request, repeatable=False)
+    return ApiCall("POST /v1/networks/{name}/prune", itemgetter("removed"), timeout, name, request, repeatable=False)
 
 
 def forward(
@@ -77,7 +77,7 @@ def forward(
     device: str | None = None,
     version: int | None = None,
     timeout: Timeout = ...,
-) -> Call[NetworkResult]:
+) -> ApiCall[NetworkResult]:
     """Run a network. `grad` names parameters or inputs, and True means all parameters."""
     request = request_of(
         inputs=inputs,
@@ -107,7 +107,7 @@ def evaluate(
     row_totals: bool = False,
     version: int | None = None,
     timeout: Timeout = ...,
-) -> Call[NetworkResult]:
+) -> ApiCall[NetworkResult]:
     """A network's loss on a batch. `targets` are the loss's other inputs; `loss` replaces the network's own."""
     request = request_of(
         inputs=inputs,
@@ -141,7 +141,7 @@ def train(
     dtype: Any = None,
     device: str | None = None,
     timeout: Timeout = ...,
-) -> Call[Trained]:
+) -> ApiCall[Trained]:
     """Train the parameters named in `grad` and store a new version. `optimizer` is `{"name": "adam", "lr": ...}`."""
 
     def read(reply: Document) -> Trained:
@@ -162,27 +162,27 @@ def train(
         device=device,
     )
     request["grad"] = option(grad)  # even if it is empty, since this route's default is every parameter
-    return Call("POST /v1/networks/{name}/train", read, timeout, name, request, repeatable=base_version is not None)
+    return ApiCall("POST /v1/networks/{name}/train", read, timeout, name, request, repeatable=base_version is not None)
 
 
-def weights(name: str, *, version: int | None = None, timeout: Timeout = ...) -> Call[dict[str, Array]]:
+def weights(name: str, *, version: int | None = None, timeout: Timeout = ...) -> ApiCall[dict[str, Array]]:
     """The parameters and buffers, by name."""
-    call = Call("GET /v1/networks/{name}/weights", itemgetter("weights"), timeout, name, query={"version": version})
+    call = ApiCall("GET /v1/networks/{name}/weights", itemgetter("weights"), timeout, name, query={"version": version})
     return replace(call, accept=safetensors.MEDIA_TYPE, decode=_decode_weights)
 
 
 def set_weights(
     name: str, weights: Mapping[str, Any], *, base_version: int | None = None, timeout: Timeout = ...
-) -> Call[int]:
+) -> ApiCall[int]:
     """Store all the weights, such as a torch `state_dict`, as a new version. Answers with its number."""
-    call = Call("PUT /v1/networks/{name}/weights", itemgetter("version"), timeout, name, request_of(weights=weights))
+    call = ApiCall("PUT /v1/networks/{name}/weights", itemgetter("version"), timeout, name, request_of(weights=weights))
     query = {"base_version": base_version}
     return replace(call, encode=_encode_weights, query=query, repeatable=base_version is not None)
 
 
 def save_weights(
     name: str, path: FilePath, *, version: int | None = None, force: bool = False, timeout: Timeout = ...
-) -> Call[int]:
+) -> ApiCall[int]:
     """Write a pickle if `path` ends in .pickle or .pkl, else safetensors. Answers with the version saved.
 
     Without `force`, the only file that it replaces is one that it wrote.
@@ -192,13 +192,13 @@ def save_weights(
         write_weights(reply["weights"], path, force)
         return int(reply["version"])
 
-    fetch: Call[Any] = weights(name, version=version, timeout=timeout)
+    fetch: ApiCall[Any] = weights(name, version=version, timeout=timeout)
     return replace(fetch, read=write)
 
 
-def _run(route: str, timeout: Timeout, name: str, request: Document, version: int | None) -> Call[NetworkResult]:
+def _run(route: str, timeout: Timeout, name: str, request: Document, version: int | None) -> ApiCall[NetworkResult]:
     query = {"version": version}
-    return Call(route, NetworkResult._of, timeout, name, request, query=query, accept=safetensors.MEDIA_TYPE)
+    return ApiCall(route, NetworkResult._of, timeout, name, request, query=query, accept=safetensors.MEDIA_TYPE)
 
 
 def _encode_definition(definition: Document | bytes) -> Body:

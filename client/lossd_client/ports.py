@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lossd_client._arguments import request_of
-from lossd_client._calls import Call, Timeout, awaitable, blocking
+from lossd_client._calls import ApiCall, Timeout, awaitable, blocking
 from lossd_client.verify import Verdict
 
 _MOST_SHOWN = 5
@@ -52,7 +52,7 @@ def verify_network(
     input_decimals: int | None = None,
     version: int | None = None,
     timeout: Timeout = ...,
-) -> Call[NetworkVerdict]:
+) -> ApiCall[NetworkVerdict]:
     """Judge a port's `outputs`, by layer as `layer_values` gives them, and its `grads`, by parameter or input.
 
     The gradients are those of the sum of each output times its `grad_outputs`, which are ones by default.
@@ -69,7 +69,7 @@ def verify_network(
         decimals=decimals,
         input_decimals=input_decimals,
     )
-    return Call(
+    return ApiCall(
         "POST /v1/networks/{name}/verify", NetworkVerdict._of, timeout, name, request, query={"version": version}
     )
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, Literal, Self
 
 from lossd_client._arguments import option, request_of
-from lossd_client._calls import Call, Timeout, awaitable, blocking, whole_reply
+from lossd_client._calls import ApiCall, Timeout, awaitable, blocking, whole_reply
 from lossd_client.wire import json_form
 from lossd_client.wire.json_form import Document
 
@@ -49,7 +49,7 @@ class Verdict:
             path: check | {name: float(check[name]) for name in _NUMBERS if name in check}
             for path, check in reply["checks"].items()
         }
-        whole = reply | {"checks": checks}
+        whole: Document = reply | {"checks": checks}
         return cls(**{field.name: whole[field.name] for field in fields(cls) if field.name in whole})
 
 
@@ -83,7 +83,7 @@ def verify(
     decimals: int | None = None,
     input_decimals: int | None = None,
     timeout: Timeout = ...,
-) -> Call[Verdict]:
+) -> ApiCall[Verdict]:
     """Judge the `outputs`, `grads` and `hessians` in `candidate`, whose dtype is the precision that they claim.
 
     `decimals` says that the candidate was printed with that many, and `input_decimals` that the inputs were.
@@ -100,7 +100,7 @@ def verify(
         decimals=decimals,
         input_decimals=input_decimals,
     )
-    return Call("POST /v1/losses/{name}/verify", Verdict._of, timeout, name, request)
+    return ApiCall("POST /v1/losses/{name}/verify", Verdict._of, timeout, name, request)
 
 
 def compare(
@@ -115,7 +115,7 @@ def compare(
     decimals: int | None = None,
     input_decimals: int | None = None,
     timeout: Timeout = ...,
-) -> Call[Document]:
+) -> ApiCall[Document]:
     """The same loss in every framework that has it: the translated call, its value and why that differs.
 
     With a `candidate`, as `verify` takes it, each result says whether it `matches`.
@@ -130,7 +130,7 @@ def compare(
         decimals=decimals,
         input_decimals=input_decimals,
     )
-    return Call("POST /v1/losses/{name}/compare", whole_reply, timeout, name, request)
+    return ApiCall("POST /v1/losses/{name}/compare", whole_reply, timeout, name, request)
 
 
 def vectors(
@@ -141,14 +141,14 @@ def vectors(
     strict: bool = False,
     grad: Sequence[str] | None = None,
     timeout: Timeout = ...,
-) -> Call[list[Document]]:
+) -> ApiCall[list[Document]]:
     """Test vectors, as JSON values. Each has a `request`, the numbers to `expect`, and the error `allowed`.
 
     `strict` adds kinks, a mean over nothing, and inputs on which common kernels lose their accuracy. `grad`
     names the inputs whose gradients are asked for, if not the predictions that training changes.
     """
     query = option({"dtype": dtype, "seed": seed, "strict": strict}) | ({"grad": list(grad)} if grad else {})
-    return Call(
+    return ApiCall(
         "GET /v1/losses/{name}/vectors", itemgetter("vectors"), timeout, name, query=query, decode=_decode_lines
     )
 

@@ -33,7 +33,7 @@ def small_blocks():
 @pytest.fixture
 def fenced_buffers():
     """Every buffer stands between fences: of NaN, which a stray load would spread, and a stray store break."""
-    call = kernel.Function.__call__
+    call = kernel.NativeFunction.__call__
 
     def fenced(function, arrays, rows):
         rooms = {key: np.full(each.nbytes + 512, 255, np.uint8) for key, each in arrays.items()}
@@ -47,7 +47,7 @@ def fenced_buffers():
                 arrays[key][...] = copies[key]
         return totals
 
-    with patch.object(kernel.Function, "__call__", fenced):
+    with patch.object(kernel.NativeFunction, "__call__", fenced):
         yield
 
 

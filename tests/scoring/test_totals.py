@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from lossd.scoring import totals
 from lossd.scoring.distribution import Distribution
-from lossd.scoring.totals import Totals, t_quantile
+from lossd.scoring.totals import RunningTotals, t_quantile
 from lossd_client.errors import LimitError
 
 
 def merged(sums, weights=None, cuts=()):
-    whole = Totals()
+    whole = RunningTotals()
     for part in np.split(np.arange(len(sums)), cuts):
-        whole.merge(Totals.of(np.array(sums, float)[part], None if weights is None else weights[part]))
+        whole.merge(RunningTotals.of(np.array(sums, float)[part], None if weights is None else weights[part]))
     return whole.estimates()[()]
 
 
@@ -30,7 +30,7 @@ def test_sum_and_mean_are_rounded_once(sums, cut):
 def test_a_full_block_of_groups_is_exact():
     random = np.random.default_rng(0)
     sums, groups = random.uniform(0.99, 1, 1 << 16) * 10.0 ** random.choice([0, -30], 1 << 16), np.arange(1 << 16) % 2
-    found = Totals.of(sums, None, groups, ["a", "b", "unused"]).estimates()
+    found = RunningTotals.of(sums, None, groups, ["a", "b", "unused"]).estimates()
     assert {name: each["totals"]["sum"] for name, each in found.items()} == {
         "a": math.fsum(sums[::2]),
         "b": math.fsum(sums[1::2]),
@@ -71,7 +71,7 @@ def test_t_quantile(freedom):
 def test_groups_are_limited(monkeypatch):
     monkeypatch.setattr(totals, "MAX_GROUPS", 2)
     with pytest.raises(LimitError, match="over 2 groups"):
-        Totals().merge(Totals.of(np.ones(3), None, np.arange(3), "abc"))
+        RunningTotals().merge(RunningTotals.of(np.ones(3), None, np.arange(3), "abc"))
 
 
 @pytest.mark.parametrize("shape", [np.exp, np.negative, np.zeros_like, np.ones_like, lambda x: x.clip(0), np.sign])

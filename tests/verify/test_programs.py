@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lossd.verify.program import Program
+from lossd.verify.program import ChildProgram
 from lossd.verify.suite import BreakdownError, SuiteResult
 from lossd_client.verify import Verdict
 from tests.programs import program
@@ -34,7 +34,7 @@ def python(body):
 
 def run_suite(command, timeout=60):
     result = SuiteResult()
-    with Program(command, timeout) as running:
+    with ChildProgram(command, timeout) as running:
         result.run(
             vectors_of("l1_loss").values(), running.answer, lambda *given: Verdict._of(verify("l1_loss", *given))
         )
@@ -53,7 +53,7 @@ def test_the_program_gets_no_secret(monkeypatch):
         monkeypatch.setenv(name, "http://me:hunter2@127.0.0.1:1")
     monkeypatch.setenv("LOSSD_DEVICE", "cpu")
     script = "import json, os; input(); print(json.dumps({'outputs': dict(os.environ)}))"
-    with Program([sys.executable, "-S", "-c", script], 60) as running:
+    with ChildProgram([sys.executable, "-S", "-c", script], 60) as running:
         seen = running.answer({"request": {}})["outputs"]
     assert "hunter2" not in str(seen) and seen["LOSSD_DEVICE"] == "cpu"
 
@@ -91,7 +91,7 @@ def test_a_program_that_gives_no_answer_fails(body, message):
 @pytest.mark.parametrize("code", ["import time; time.sleep(600)", "import os\nwhile True: os.write(2, b'x' * 999)"])
 def test_a_hang_ends_even_if_the_request_is_never_read(code):
     with (
-        Program([sys.executable, "-S", "-c", code], 0.3) as running,
+        ChildProgram([sys.executable, "-S", "-c", code], 0.3) as running,
         pytest.raises(BreakdownError, match="no answer within"),
     ):
         running.answer({"request": {"padding": "x" * 1_000_000}})
@@ -106,7 +106,7 @@ def test_a_hang_ends_even_if_the_request_is_never_read(code):
     ],
 )
 def test_a_program_must_end_well(code, timeout, message):
-    with Program([sys.executable, "-c", code], timeout) as running, pytest.raises(BreakdownError, match=message):
+    with ChildProgram([sys.executable, "-c", code], timeout) as running, pytest.raises(BreakdownError, match=message):
         running.finish()
 
 

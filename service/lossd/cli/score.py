@@ -93,9 +93,9 @@ def score(
     """
     # Arrow is slow to import, and no other command needs these.
     from lossd.scoring import choices
-    from lossd.scoring.backend import Backend
-    from lossd.scoring.model import Model
-    from lossd.scoring.network import Network
+    from lossd.scoring.backend import EngineAddress
+    from lossd.scoring.model import ScoredModel
+    from lossd.scoring.network import ScoredNetwork
     from lossd.scoring.request import ScoreRequest
     from lossd.scoring.run import run
     from lossd.scoring.shards import find_shards
@@ -120,7 +120,7 @@ def score(
     specs, constants = _sources(inputs, constant or ())
     baseline_specs, baseline_constants = _sources(against or (), ())
 
-    backend = Backend(url, store)
+    backend = EngineAddress(url, store)
     engine = context.with_resource(backend.open())
     with _importing():
         chosen = ((network, version), (against_network, against_version))
@@ -128,8 +128,10 @@ def score(
         loss = choices.find_loss(engine, name, common.params(param), described[0] or described[1])
     if classes_last:
         choices.check_classes_last(loss)
-    first, second = (Network.feeding(each, loss.name, loss.prediction, output) if each else None for each in described)
-    models = [Model(loss, first, constants, _class_names(classes), classes_last, dtype, device)]
+    first, second = (
+        ScoredNetwork.feeding(each, loss.name, loss.prediction, output) if each else None for each in described
+    )
+    models = [ScoredModel(loss, first, constants, _class_names(classes), classes_last, dtype, device)]
     if against or second:
         models.append(choices.baseline_of(models[0], baseline_specs, baseline_constants, second))
     model, *baseline = choices.with_networks_classes(models, specs.get(loss.labels or "", loss.labels))

@@ -15,7 +15,7 @@ import typer
 from lossd import local
 from lossd.cli import common
 from lossd.cli.common import AsJson, Force, Url
-from lossd.verify.program import Program
+from lossd.verify.program import ChildProgram
 from lossd.verify.suite import BreakdownError, Judge, SuiteResult
 from lossd_client.client import Methods
 from lossd_client.errors import InvalidError, clip, suggest
@@ -166,7 +166,7 @@ def check(
     # The vectors are unusual on purpose, so warnings about them say nothing of the program.
     with local.connect(url, on_warning=lambda _: None) as client:
         chosen, judge = _suite(client, name, _function(name, url), inputs, dtype, seed, strict, grad)
-        with Program(command, timeout) as program:
+        with ChildProgram(command, timeout) as program:
             result.run(chosen, program.answer, judge)
             try:
                 if not result.breakdown:

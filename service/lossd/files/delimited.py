@@ -21,7 +21,7 @@ from lossd.files.arrays import release
 from lossd.files.arrow import from_strings, matches, may_contain, select
 from lossd.files.blocks import ArrowArray, Batch, ReadRequest, Table
 from lossd.files.columns import Header
-from lossd.files.layout import VALUE, Layout, find_layout
+from lossd.files.layout import VALUE, TextLayout, find_layout
 from lossd.files.paths import COMPRESSIONS
 from lossd_client.errors import LimitError
 
@@ -51,7 +51,7 @@ def read_head(file: TextIO, path: Path) -> list[str]:
 class DelimitedFile:
     request: ReadRequest
     location: Path
-    layout: Layout
+    layout: TextLayout
     head: list[str]
 
     @classmethod

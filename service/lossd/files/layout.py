@@ -19,7 +19,7 @@ VALUE = re.compile(rf"{_NUMBER}|nan|true|false|#?n/?a|#[\w/]+[!?]|null|\[.*", re
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     separator: str
     names: list[str]  # a first one that is empty is that of the row names
     lines_above: int  # lines of the file before its first row of data
@@ -36,7 +36,7 @@ class _Record:
     end: int
 
 
-def find_layout(lines: Sequence[str], request: ReadRequest, separators: str) -> Layout:
+def find_layout(lines: Sequence[str], request: ReadRequest, separators: str) -> TextLayout:
     """The header is the first line with the columns asked for. With none named, there need be no header.
 
     Of `separators`, the earlier one wins a tie.
@@ -107,10 +107,10 @@ def _uncommented(cells: list[str]) -> list[str]:
     return cells[1:] if cells[0] == "#" else [cells[0].removeprefix("#").strip(), *cells[1:]]
 
 
-def _layout(lines: Sequence[str], separator: str, header: _Record, rows: Sequence[_Record]) -> Layout:
+def _layout(lines: Sequence[str], separator: str, header: _Record, rows: Sequence[_Record]) -> TextLayout:
     names = ["", *header.cells] if _has_row_names(lines, separator, header, rows) else header.cells
     fields = Counter(row.fields for row in rows).most_common(1)[0][0] if rows and separator != " " else 0
-    return Layout(separator, names, header.end, max(len(names), fields))
+    return TextLayout(separator, names, header.end, max(len(names), fields))
 
 
 def _has_row_names(lines: Sequence[str], separator: str, header: _Record, rows: Sequence[_Record]) -> bool:
@@ -134,7 +134,7 @@ def _refuse_data_above(above: Sequence[_Record], header: _Record, specs: Sequenc
 
 def _layout_of_values(
     lines: Sequence[str], records: list[_Record], separator: str, classes: set[str], path: Path
-) -> Layout:
+) -> TextLayout:
     def has_values(record: _Record) -> bool:
         return any(VALUE.fullmatch(cell) or tidy(cell).lower() in classes for cell in record.cells)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lossd_client import Client, InvalidError
-from lossd_client._calls import Call, WarningHandler
+from lossd_client._calls import ApiCall, WarningHandler
 from lossd_client.client import Methods
 from lossd_client.errors import warn
 from lossd_client.functional import Functional
@@ -36,7 +36,7 @@ class LocalClient(Methods):
 
         return Routes(self._settings)
 
-    def _send(self, call: Call[T]) -> T:
+    def _send(self, call: ApiCall[T]) -> T:
         return call.finish(self._routes.answer(call), self._on_warning)
 
 

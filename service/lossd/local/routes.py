@@ -15,7 +15,7 @@ from lossd.engine.task import Task
 from lossd.precision import FULL_FLOAT32
 from lossd.settings import Settings
 from lossd.store import open_store
-from lossd_client._calls import Call, checked_timeout
+from lossd_client._calls import ApiCall, checked_timeout
 from lossd_client.errors import LimitError, UnavailableError
 from lossd_client.wire.json_form import Document
 
@@ -27,7 +27,7 @@ class Routes:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = Settings(**settings)
 
-    def answer(self, call: Call[Any]) -> Document:
+    def answer(self, call: ApiCall[Any]) -> Document:
         seconds = None if call.timeout is ... else checked_timeout(call.timeout)
         started = time.monotonic()
         with ExitStack() as stack:

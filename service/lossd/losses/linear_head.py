@@ -10,7 +10,7 @@ from lossd.losses.language_models import Softcap, ZLoss
 from lossd.numerics.calculus import weigh
 from lossd.numerics.elementary import soft_cap, square
 from lossd.numerics.indexing import label_weights
-from lossd.numerics.linear_head import FLOAT64_LOGITS, SCRATCH_LOGITS, Head, linear_losses
+from lossd.numerics.linear_head import FLOAT64_LOGITS, SCRATCH_LOGITS, LinearHead, linear_losses
 from lossd.numerics.softmax import logsumexp
 from lossd.spec import (
     ClassTarget,
@@ -96,7 +96,7 @@ def linear_cross_entropy(
         kept = None if truth.is_floating_point() else truth != ignore_index
         return values + lse_square_scale * weigh(square(logsumexp(logits, 1)).squeeze(1), kept)
 
-    head = Head(
+    head = LinearHead(
         linear_weight.shape[:-1],
         of_logits,
         weight,

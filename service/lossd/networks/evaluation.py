@@ -8,7 +8,7 @@ from lossd.engine.task import Task
 from lossd.limits import Cost
 from lossd.networks.objective import Objective
 from lossd.networks.operators import Spec
-from lossd.networks.passes import Pass, Trace, Upstream, given_upstream, not_finite, read_upstream
+from lossd.networks.passes import ForwardPass, Pass, Upstream, given_upstream, not_finite, read_upstream
 from lossd.networks.requests import EvaluateRequest, ForwardRequest, read_loss_request
 from lossd.networks.stored import StoredNetwork
 from lossd.networks.terms import LossOptions
@@ -26,7 +26,7 @@ def forward(network: StoredNetwork, document: Mapping[str, Any], default_device:
         _upstream(outputs, request)
         return Cost(reply=sum(spec.nbytes for spec in outputs.values()))
 
-    def finish(trace: Trace) -> Document:
+    def finish(trace: ForwardPass) -> Document:
         outputs = {name: to_numpy(tensor) for name, tensor in trace.result.outputs.items()}
         specs = {name: Spec.of(tensor) for name, tensor in trace.result.outputs.items()}
         return {"outputs": outputs, **_gradients(trace, _upstream(specs, request), not_finite(outputs))}
@@ -43,14 +43,14 @@ def evaluate(network: StoredNetwork, document: Mapping[str, Any], default_device
     def price(outputs: Mapping[str, Spec]) -> Cost:
         return objective.price(outputs, targets, options)
 
-    def finish(trace: Trace) -> Document:
+    def finish(trace: ForwardPass) -> Document:
         result = objective.compute(trace.result.outputs, targets, options)
         return {**result.reply, **_gradients(trace, result.upstream, result.warnings)}
 
     return Pass.of(network, request).task(objective.outputs, price, finish, default_device)
 
 
-def _gradients(trace: Trace, upstream: Upstream, warnings: list[InputWarning]) -> Document:
+def _gradients(trace: ForwardPass, upstream: Upstream, warnings: list[InputWarning]) -> Document:
     grads = {name: to_numpy(grad.contiguous()) for name, grad in trace.gradients(upstream).items()}
     if not any(warning.code == "not_finite" for warning in warnings):
         warnings = warnings + not_finite(grads, "the gradient of ")

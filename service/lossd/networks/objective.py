@@ -11,14 +11,14 @@ from lossd.networks.loss_choice import LossChoice, Losses, WeightedLoss
 from lossd.networks.operators import Spec
 from lossd.networks.output_choice import Fields
 from lossd.networks.stored import Structure
-from lossd.networks.terms import LossOptions, LossResult, Targets, Term, make_term, set_loss
+from lossd.networks.terms import LossOptions, LossResult, ObjectiveTerm, Targets, make_term, set_loss
 from lossd.spec import InputWarning
 from lossd_client.errors import InvalidError
 
 
 @dataclass(frozen=True)
 class Objective:
-    terms: Sequence[Term]
+    terms: Sequence[ObjectiveTerm]
     weights: Sequence[float] | None  # None for a single loss that was not given as a list
 
     @classmethod

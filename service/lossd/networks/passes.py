@@ -32,7 +32,7 @@ Upstream: TypeAlias = Sequence[tuple[str, Tensor | None]]
 # Checks the rest of a request against the shapes of the outputs, and prices what is then done with them.
 Pricing: TypeAlias = Callable[[Mapping[str, Spec]], Cost]
 # Makes the reply, with at least its `warnings`.
-Finish: TypeAlias = Callable[["Trace"], Document]
+Finish: TypeAlias = Callable[["ForwardPass"], Document]
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class Pass:
             for name in self.grad
         )
 
-    def run(self, plan: ExecutionPlan, weights: Mapping[str, Tensor], device: torch.device) -> "Trace":
+    def run(self, plan: ExecutionPlan, weights: Mapping[str, Tensor], device: torch.device) -> "ForwardPass":
         """Run on all the inputs. Gradients come in the type that the call computes in."""
         tensors = {**weights, **self.inputs}
         tensors |= {name: tensors[name].to(device, self._torch_dtype) for name in self.grad}
         seed = secrets.randbits(63) if self.request.seed is None else self.request.seed
-        return Trace.of(plan, tensors, self.grad, device, seed)
+        return ForwardPass.of(plan, tensors, self.grad, device, seed)
 
     def check_mode(self, plan: ExecutionPlan, *, shuffled: bool = False) -> list[InputWarning]:
         """Refuse a seed that the request itself leaves unused, and warn where the network ignores an option."""
@@ -158,7 +158,7 @@ class Pass:
             arrays |= {name: clipped_probabilities(arrays[name]) for name in arrays.keys() & model.classes}
             tensors = {name: to_torch(array) for name, array in arrays.items()}
             network.limits.admit(price({name: Spec.of(tensor) for name, tensor in tensors.items()}))
-            return self._reply(finish(Trace(RunResult(tensors, {}), {})), CPU, "onnxruntime", [])
+            return self._reply(finish(ForwardPass(RunResult(tensors, {}), {})), CPU, "onnxruntime", [])
 
         return Task(onnx_runtime.nominal_cost(inputs), run)
 
@@ -168,7 +168,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Trace:
+class ForwardPass:
     """A forward pass that has run. Its leaves are its own, so no two threads ever share a gradient."""
 
     result: RunResult
@@ -177,7 +177,7 @@ class Trace:
     @classmethod
     def of(
         cls, plan: ExecutionPlan, tensors: Mapping[str, Tensor], grad: Sequence[str], device: torch.device, seed: int
-    ) -> "Trace":
+    ) -> "ForwardPass":
         leaves = {name: tensors[name].detach().requires_grad_() for name in grad}
         generator = torch.Generator(device).manual_seed(seed) if plan.random else None
         with torch.set_grad_enabled(bool(grad)):

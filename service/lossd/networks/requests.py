@@ -31,19 +31,19 @@ class ForwardRequest(RunRequest):
     grad_outputs: dict[str, TensorField] | None = Field(None, description="By output name. Default: ones for all.")
 
 
-class LossRequest(RunRequest):
+class RunWithLossRequest(RunRequest):
     targets: dict[str, TensorField] | list[dict[str, TensorField]] = Field(
         default_factory=dict, description="The loss's other inputs, by its names. A list, for a list of losses."
     )
     loss: Losses | None = Field(None, description="Instead of the network's own; without a name, on top of it.")
 
 
-class EvaluateRequest(LossRequest):
+class EvaluateRequest(RunWithLossRequest):
     grad_outputs: dict[str, TensorField] | None = Field(None, description="The loss's upstream gradient. Default: 1.")
     row_totals: bool = Field(False, description="Add the outputs row_sum and row_weight: each row's part of totals.")
 
 
-class TrainRequest(LossRequest):
+class TrainRequest(RunWithLossRequest):
     optimizer: Annotated[Optimizer, Field(discriminator="name")]
     base_version: int | None = Field(None, ge=0, description="Refuse with 409 unless this is the newest version.")
     epochs: _Count = 1
@@ -62,7 +62,7 @@ class PruneRequest(Model):
     keep: _Count = Field(description="How many of the newest versions stay.")
 
 
-Request = TypeVar("Request", bound=LossRequest)
+Request = TypeVar("Request", bound=RunWithLossRequest)
 
 
 def read_loss_request(model: type[Request], document: Mapping[str, Any]) -> Request:

@@ -55,7 +55,7 @@ class LossResult:
     warnings: list[InputWarning] = field(default_factory=list)
 
 
-class Term(Protocol):
+class ObjectiveTerm(Protocol):
     @property
     def name(self) -> str | None: ...
 
@@ -75,7 +75,7 @@ class Term(Protocol):
     def compute(self, outputs: Mapping[str, Tensor], targets: Targets, options: LossOptions) -> LossResult: ...
 
 
-def make_term(structure: Structure, choice: LossChoice, at: Fields, limits: Limits) -> Term:
+def make_term(structure: Structure, choice: LossChoice, at: Fields, limits: Limits) -> ObjectiveTerm:
     if choice.name is None:
         return _OutputAsLoss(loss_output(structure, choice, at), at)
     try:

@@ -16,7 +16,7 @@ from lossd.networks.graph import elements_of, holds_floats, type_of
 from lossd.networks.layers import widest
 from lossd.networks.objective import Objective
 from lossd.networks.optimizers import State, read_optimizer
-from lossd.networks.passes import Pass, Trace
+from lossd.networks.passes import ForwardPass, Pass
 from lossd.networks.requests import TrainRequest, read_loss_request
 from lossd.networks.stored import StoredNetwork
 from lossd.networks.terms import LossOptions, LossResult, Targets
@@ -117,7 +117,7 @@ class Training:
         inputs, targets = self._batch(rows)
         plan = self._pass.plan(self._objective.outputs, inputs)
         seed = int(self._random(_DROPOUT, self._network.manifest.steps + done).integers(2**63))
-        trace = Trace.of(plan, weights | inputs, self._trained, self._device, seed)
+        trace = ForwardPass.of(plan, weights | inputs, self._trained, self._device, seed)
         result = self._objective.compute(trace.result.outputs, targets, self._options)
         if result.reply["outputs"]["loss"].ndim:
             raise InvalidError("training needs one loss a step, but these options give several", "loss.params", "param")

@@ -21,7 +21,7 @@ FLOAT64_WORK = 1 << 26  # multiply-adds up to which float64 costs no time worth 
 
 
 @dataclass(frozen=True)
-class Head:
+class LinearHead:
     shape: torch.Size  # of one row's logits
     losses: Callable[[Tensor, Tensor], Tensor]  # the cross-entropy of logits and targets, with the options below
     weight: Tensor | None
@@ -131,13 +131,13 @@ class Head:
 
 
 @primitive
-def linear_losses(hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, head: Head) -> Tensor:
+def linear_losses(hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, head: LinearHead) -> Tensor:
     logits = hidden.double() @ matrix.double().T
     return head.losses((logits if bias is None else logits + bias).unflatten(1, head.shape), target)
 
 
 @linear_losses.stable
-def _(hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, head: Head) -> Tensor:
+def _(hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, head: LinearHead) -> Tensor:
     hidden = head.without_unused_nans(hidden, target)
 
     def losses(dtype: torch.dtype) -> Tensor:
@@ -151,7 +151,7 @@ def _(hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, head:
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: Head, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, head: LinearHead, *tensors: Tensor | None) -> Tensor:
         needs = tuple(need and head.eager for need in ctx.needs_input_grad[1:])
         values, found = head.sweep(tensors, needs)
         ctx.head, ctx.tensors, ctx.gradients = head, tensors, found if head.eager else None

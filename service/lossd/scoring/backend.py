@@ -10,14 +10,14 @@ from lossd_client.client import Methods
 
 
 @dataclass(frozen=True)
-class Backend:
+class EngineAddress:
     """Only an address, so that it can travel to a Dask worker. Each machine uses its own LOSSD_TOKEN."""
 
     url: str | None = None
     store: str | None = None
     module: str | None = None  # that declares the loss, which may be a plug-in's
 
-    def pinned(self, loss: str) -> "Backend":
+    def pinned(self, loss: str) -> "EngineAddress":
         """The same store and loss for a process with another working folder, and other variables."""
         if self.url:
             return self

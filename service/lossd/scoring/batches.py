@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lossd.scoring.divergence import compare_outputs, has_class_outputs
-from lossd.scoring.model import Answer, Model
+from lossd.scoring.model import ModelResult, ScoredModel
 from lossd.scoring.request import ScoreRequest
 from lossd.scoring.rows import Rows
 from lossd.scoring.shards import Shard
@@ -125,17 +125,17 @@ class Batches:
         self._is_independent = True
 
     @property
-    def _models(self) -> list[tuple[Model, Mapping[str, str]]]:
+    def _models(self) -> list[tuple[ScoredModel, Mapping[str, str]]]:
         return list(zip(self._request.models, self._request.sources, strict=True))
 
     @staticmethod
     def _inputs(rows: Rows, sources: Mapping[str, str]) -> dict[str, Any]:
         return {name: rows.tensors[source] for name, source in sources.items()}
 
-    def _call(self, rows: Rows) -> list[Answer]:
+    def _call(self, rows: Rows) -> list[ModelResult]:
         return [self._call_model(model, sources, rows) for model, sources in self._models]
 
-    def _call_model(self, model: Model, sources: Mapping[str, str], rows: Rows) -> Answer:
+    def _call_model(self, model: ScoredModel, sources: Mapping[str, str], rows: Rows) -> ModelResult:
         name = model.loss.name
         try:
             answer = model.call(self._engine, self._inputs(rows, sources), fetch_outputs=self._compares_outputs)
@@ -152,7 +152,9 @@ class Batches:
             raise InvalidError(f"{problem}; leave out {given}" if given else problem, "params", "param")
         return answer
 
-    def _about_the_file(self, error: LossdError, model: Model, sources: Mapping[str, str], rows: Rows) -> LossdError:
+    def _about_the_file(
+        self, error: LossdError, model: ScoredModel, sources: Mapping[str, str], rows: Rows
+    ) -> LossdError:
         """`target[3] is 7` as `y.csv, row 65540, column label: target is 7`."""
         field = error.field or ""
         if error.code == "coupled":
@@ -166,7 +168,7 @@ class Batches:
             message = message.replace(name + _subscript(error.index), name + _subscript(within), 1)
         return type(error)(f"{where}: {message}", error.field, error.code)
 
-    def _note_warnings(self, answers: Sequence[Answer], rows: Rows) -> None:
+    def _note_warnings(self, answers: Sequence[ModelResult], rows: Rows) -> None:
         self._scored += len(rows)
         noted = set(_ABOUT_ONE_BATCH)
         if self._request.model.classes:

@@ -6,8 +6,8 @@ from typing import Any
 
 from lossd.files.cells import meaning
 from lossd.scoring.declared_loss import DeclaredLoss
-from lossd.scoring.model import Model
-from lossd.scoring.network import Network, own_loss
+from lossd.scoring.model import ScoredModel
+from lossd.scoring.network import ScoredNetwork, own_loss
 from lossd_client.client import Methods
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.json_form import Document
@@ -34,7 +34,7 @@ def check_classes_last(loss: DeclaredLoss) -> None:
         raise InvalidError(f"--classes-last has no effect, as {loss.prediction} of {loss.name} {reason}; leave it out")
 
 
-def with_networks_classes(models: list[Model], labels: str | None) -> list[Model]:
+def with_networks_classes(models: list[ScoredModel], labels: str | None) -> list[ScoredModel]:
     """Labels are read as the names that a network gives its classes. `labels` is their columns, if any."""
     first, listed = models[0], models[0].classes
     declared = [model.network.classes for model in models if model.network and model.network.classes]
@@ -57,8 +57,8 @@ def _overlap(one: Collection[str], other: Collection[str]) -> bool:
 
 
 def baseline_of(
-    model: Model, specs: Collection[str], constants: Mapping[str, WireTensor], network: Network | None
-) -> Model:
+    model: ScoredModel, specs: Collection[str], constants: Mapping[str, WireTensor], network: ScoredNetwork | None
+) -> ScoredModel:
     """The second model is the first, but for the inputs and the network that it is given."""
     if network is None and model.network and not {*specs, *constants} & model.network.outputs.keys():
         network = model.network

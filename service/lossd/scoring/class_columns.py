@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from lossd.files.cells import meaning
 from lossd.files.columns import distinguishing_parts, numbers_of
-from lossd.scoring.model import Model
+from lossd.scoring.model import ScoredModel
 from lossd_client.errors import InvalidError, clip
 
 
-def class_count(model: Model, shape: tuple[int, ...] | None) -> int | None:
+def class_count(model: ScoredModel, shape: tuple[int, ...] | None) -> int | None:
     """From the shape of one row of the prediction, if that has a number for each class."""
     if not model.loss.chooses_a_class or not shape or shape == (1,):
         return None
@@ -18,7 +18,7 @@ def class_count(model: Model, shape: tuple[int, ...] | None) -> int | None:
     return shape[axis - 1 if 0 < axis <= len(shape) else -1]
 
 
-def check_classes(model: Model, names: Sequence[str], count: int | None) -> None:
+def check_classes(model: ScoredModel, names: Sequence[str], count: int | None) -> None:
     """`names` are the prediction's columns, and `count` its classes. A slip shifts or swaps the classes."""
     classes, loss = model.classes, model.loss
     if count and len(set(names)) < len(names):

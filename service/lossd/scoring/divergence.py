@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lossd.scoring.declared_loss import DeclaredLoss
-from lossd.scoring.model import Answer, Model
+from lossd.scoring.model import ModelResult, ScoredModel
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import Array
 from lossd_client.wire.tensors import values
@@ -15,7 +15,7 @@ _PROBABILITIES = ("distribution", "probabilities")
 _CHUNK_ELEMENTS = 1 << 18
 
 
-def has_class_outputs(models: Sequence[Model]) -> bool:
+def has_class_outputs(models: Sequence[ScoredModel]) -> bool:
     loss = models[0].loss
     are_networks = len(models) == 2 and all(
         model.network and loss.prediction in model.network.outputs for model in models
@@ -24,7 +24,7 @@ def has_class_outputs(models: Sequence[Model]) -> bool:
     return are_networks and content in (*_LOGARITHMS, *_PROBABILITIES) and (content != "scores" or loss.chooses_a_class)
 
 
-def compare_outputs(loss: DeclaredLoss, first: Answer, baseline: Answer) -> list[tuple[Array, Array]]:
+def compare_outputs(loss: DeclaredLoss, first: ModelResult, baseline: ModelResult) -> list[tuple[Array, Array]]:
     """Each row's sum and count of KL(baseline ‖ first), then of agreements, over the positions that the loss scores."""
     ours, theirs = (_classes_last(loss, values(each.inputs[loss.prediction])) for each in (first, baseline))
     if ours.shape != theirs.shape:
@@ -55,7 +55,7 @@ def _classes_last(loss: DeclaredLoss, output: Array) -> Array:
     return np.moveaxis(output, (loss.row_axis(loss.prediction), -1 if axis is None else axis), (0, -1))
 
 
-def _scored_positions(loss: DeclaredLoss, answer: Answer, shape: tuple[int, ...]) -> Array:
+def _scored_positions(loss: DeclaredLoss, answer: ModelResult, shape: tuple[int, ...]) -> Array:
     """All but those whose label is ignored. A shifted label is that of the position before it."""
     given = [name for name in loss.inputs if name in answer.inputs and loss.content(name) == "class_ids"]
     ignored = loss.option("ignore_index")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossd.scoring.declared_loss import DeclaredLoss
-from lossd.scoring.network import MASK, Network
+from lossd.scoring.network import MASK, ScoredNetwork
 from lossd.scoring.rows import like
 from lossd_client import Result
 from lossd_client.client import Methods
@@ -18,16 +18,16 @@ from lossd_client.wire.tensors import UntypedTensor, WireTensor, values
 _REAL_KINDS = ("prediction", "target", "constant")
 
 
-class Answer(NamedTuple):
+class ModelResult(NamedTuple):
     result: Result  # of the loss, with each row's totals
     warnings: Sequence[Mapping[str, Any]]
     inputs: Mapping[str, WireTensor]  # of the loss; a network's outputs are among them only if they were fetched
 
 
 @dataclass(frozen=True)
-class Model:
+class ScoredModel:
     loss: DeclaredLoss
-    network: Network | None = None
+    network: ScoredNetwork | None = None
     constants: Mapping[str, WireTensor] = field(default_factory=dict)  # inputs that are the same for every row
     classes: tuple[str, ...] = ()  # the names that its labels are given by
     classes_last: bool = False
@@ -59,7 +59,7 @@ class Model:
             return self.network.row_shape("outputs", self.network.outputs[prediction])
         return values(rows[prediction]).shape[1:] if prediction in rows else None
 
-    def call(self, engine: Methods, rows: Mapping[str, WireTensor], *, fetch_outputs: bool = False) -> Answer:
+    def call(self, engine: Methods, rows: Mapping[str, WireTensor], *, fetch_outputs: bool = False) -> ModelResult:
         """A network's outputs may be far larger than its inputs, so they are fetched only where needed."""
         rows = self._padded(rows)
         own = {name: each for name, each in rows.items() if not self.feeds_network(name)}
@@ -75,7 +75,7 @@ class Model:
                 evaluated = engine.evaluate(
                     name, inputs, targets, loss=loss, row_totals=True, version=version, **options
                 )
-                return Answer(evaluated, evaluated.warnings, targets)
+                return ModelResult(evaluated, evaluated.warnings, targets)
             wanted = list(dict.fromkeys(network.outputs.values()))
             forward = engine.forward(name, inputs, outputs=wanted, version=version, **options)
             own |= {each: forward.outputs[output] for each, output in network.outputs.items()}
@@ -85,7 +85,7 @@ class Model:
         # Otherwise the rows' losses would be rounded to the type of a float32 file.
         options["dtype"] = self.dtype or (None if self.loss.entry["framework"] or network else "float64")
         result = engine.compute(self.loss.name, tensors, self.loss.params, row_totals=True, **options)
-        return Answer(result, [*warnings, *result.warnings], tensors)
+        return ModelResult(result, [*warnings, *result.warnings], tensors)
 
     def first_scored_padding(self, rows: Mapping[str, WireTensor]) -> int | None:
         """The first row in which a next-token loss would count a position that the network's mask hides."""

@@ -19,12 +19,12 @@ _BATCH_TOKENS = 512  # each may get a logit for every word of a vocabulary
 
 
 @dataclass(frozen=True)
-class Network:
+class ScoredNetwork:
     description: Document  # of one version, so that training meanwhile changes nothing
     outputs: Mapping[str, str]  # the network's output for each input of the loss that it gives
 
     @classmethod
-    def feeding(cls, description: Document, loss: str, prediction: str, chosen: str | None) -> "Network":
+    def feeding(cls, description: Document, loss: str, prediction: str, chosen: str | None) -> "ScoredNetwork":
         """The output is the one chosen, that of the network's own loss, its only real one, or the loss's namesake."""
         own, outputs = own_loss(description), list(description["outputs"])
         output = chosen or own.get("output")

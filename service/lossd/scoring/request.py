@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lossd.files import Column
-from lossd.scoring.backend import Backend
-from lossd.scoring.model import Model
+from lossd.scoring.backend import EngineAddress
+from lossd.scoring.model import ScoredModel
 from lossd_client.errors import InvalidError, clip, suggest
 
 # Columns are read under the names of the inputs, or under these, which no input has.
@@ -16,10 +16,10 @@ _AGAINST = "--against "
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    model: Model
-    backend: Backend
+    model: ScoredModel
+    backend: EngineAddress
     specs: Mapping[str, str]  # the columns of each input that was given
-    baseline: Model | None = None
+    baseline: ScoredModel | None = None
     baseline_specs: Mapping[str, str] | None = None  # where they differ
     by: Sequence[str] = ()
     weight: str | None = None
@@ -30,7 +30,7 @@ class ScoreRequest:
     distribution: bool = False
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[ScoredModel]:
         return [self.model, self.baseline] if self.baseline else [self.model]
 
     @property
@@ -78,7 +78,7 @@ class ScoreRequest:
                 raise InvalidError(f"{clip(name)} {problem}; {suggest(name, inputs)}", code="input")
 
 
-def _column(model: Model, name: str, spec: str) -> Column:
+def _column(model: ScoredModel, name: str, spec: str) -> Column:
     column = Column(spec, ragged_from=model.ragged_from(name), allow_gaps=True)
     if model.feeds_network(name):
         return column

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from lossd.scoring.request import ScoreRequest
 from lossd.scoring.shards import Shard
 from lossd.scoring.tally import Tally, group_name
-from lossd.scoring.totals import Group, Totals
+from lossd.scoring.totals import Group, RunningTotals
 from lossd.scoring.worst import rank
 from lossd_client.errors import clip
 from lossd_client.wire.json_form import Document
@@ -49,7 +49,7 @@ def summarize(request: ScoreRequest, shards: Sequence[Shard], tally: Tally) -> D
     }
 
 
-def _estimates(request: ScoreRequest, totals: Mapping[str, Totals], floor: float) -> dict[Group, Document]:
+def _estimates(request: ScoreRequest, totals: Mapping[str, RunningTotals], floor: float) -> dict[Group, Document]:
     loss = request.model.loss
     estimates = totals["loss"].estimates(summed=loss.summed, floor=floor)
     has_perplexity = loss.has_perplexity([*request.sources[0], *request.model.constants])

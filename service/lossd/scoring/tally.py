@@ -12,7 +12,7 @@ from lossd.scoring.distribution import Distribution
 from lossd.scoring.request import ScoreRequest
 from lossd.scoring.rows import Rows
 from lossd.scoring.shards import Shard
-from lossd.scoring.totals import Group, Totals
+from lossd.scoring.totals import Group, RunningTotals
 from lossd.scoring.worst import Worst
 from lossd_client.errors import InvalidError
 from lossd_client.wire.dtypes import FLOATS, Array
@@ -71,8 +71,8 @@ class Noted:
 
 class Tally:
     def __init__(self, request: ScoreRequest) -> None:
-        self.whole: dict[str, Totals] = defaultdict(Totals)  # by metric
-        self.groups: dict[str, Totals] = defaultdict(Totals)
+        self.whole: dict[str, RunningTotals] = defaultdict(RunningTotals)  # by metric
+        self.groups: dict[str, RunningTotals] = defaultdict(RunningTotals)
         self.worst, self.worsened = Worst(request.worst, "loss"), Worst(request.worsened, "difference")
         self.distribution = Distribution()
         self.skipped, self.not_finite = Noted(), Noted()
@@ -126,20 +126,20 @@ class Tally:
         self.has_class_zero |= other.has_class_zero
 
 
-def _totals(scored: Scored, groups: Array | None, names: Sequence[Group]) -> dict[str, Totals]:
+def _totals(scored: Scored, groups: Array | None, names: Sequence[Group]) -> dict[str, RunningTotals]:
     """By metric. Only the loss and the difference get an interval."""
     weights = None if scored.unweighted else scored.metrics["loss"].weights
-    totals = {"loss": Totals.of(scored.metrics["loss"].sums, weights, groups, names)}
+    totals = {"loss": RunningTotals.of(scored.metrics["loss"].sums, weights, groups, names)}
     for metric, each in scored.metrics.items():
         if metric == "difference":
             totals[metric] = totals["loss"].less(totals["against"], each.sums, weights, groups)
         elif metric != "loss":
             own = weights if metric == "against" else each.weights
-            totals[metric] = Totals.of(each.sums, own, groups, names, with_spread=False)
+            totals[metric] = RunningTotals.of(each.sums, own, groups, names, with_spread=False)
     return totals
 
 
-def _merge(ours: Mapping[str, Totals], theirs: Mapping[str, Totals]) -> None:
+def _merge(ours: Mapping[str, RunningTotals], theirs: Mapping[str, RunningTotals]) -> None:
     for metric, totals in theirs.items():
         ours[metric].merge(totals)
 

@@ -23,7 +23,7 @@ _NORMAL_QUANTILE = 1.959963984540054
 _FIRST_T_QUANTILES = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004)
 
 
-class Totals:
+class RunningTotals:
     def __init__(self) -> None:
         self._places: dict[Group, int] = {}
         self._table: Array = np.zeros(0, _GROUP)
@@ -58,9 +58,11 @@ class Totals:
         totals._places, totals._table = {name: place for place, name in enumerate(names)}, table
         return totals
 
-    def less(self, other: "Totals", differences: Array, weights: Array | None, groups: Array | None) -> "Totals":
+    def less(
+        self, other: "RunningTotals", differences: Array, weights: Array | None, groups: Array | None
+    ) -> "RunningTotals":
         """The totals of the `differences` between our rows and those of `other`, which have the same weights."""
-        totals = Totals()
+        totals = RunningTotals()
         totals._places, totals._table = dict(self._places), self._table.copy()
         with np.errstate(all="ignore"):
             for field in ("sum", "wild_sum"):
@@ -68,7 +70,7 @@ class Totals:
         _set_spread(totals._table, differences, weights, groups)
         return totals
 
-    def merge(self, other: "Totals") -> None:
+    def merge(self, other: "RunningTotals") -> None:
         places = np.array([self._places.setdefault(name, len(self._places)) for name in other._places], np.intp)
         if len(self._places) > MAX_GROUPS:
             raise LimitError(f"there are over {MAX_GROUPS:,} groups; use --out for the loss of each row")
@@ -90,12 +92,12 @@ class Totals:
     def groups(self) -> list[Group]:
         return list(self._places)
 
-    def renamed(self, rename: Callable[[Group], Group]) -> "Totals":
+    def renamed(self, rename: Callable[[Group], Group]) -> "RunningTotals":
         """Groups that get one name become one."""
-        merged, rest = Totals(), list(self._places.items())
+        merged, rest = RunningTotals(), list(self._places.items())
         while rest:
             firsts = {rename(name): place for name, place in reversed(rest)}
-            part, taken = Totals(), set(firsts.values())
+            part, taken = RunningTotals(), set(firsts.values())
             part._places, part._table = {name: at for at, name in enumerate(firsts)}, self._table[list(firsts.values())]
             merged.merge(part)
             rest = [(name, place) for name, place in rest if place not in taken]

@@ -22,7 +22,7 @@ from lossd.spec import Kind
 from lossd.spec.declaration import Loss
 from lossd.validation import TensorField
 from lossd.verify.candidate import Candidate, PrintedDecimals, print_errors, read
-from lossd.verify.compare_reasons import Answer, judge, matches
+from lossd.verify.compare_reasons import FrameworkResult, judge, matches
 from lossd.verify.diagnosis import price
 from lossd.verify.tolerance import PRINT_PASSES
 from lossd_client.errors import InvalidError, LimitError, LossdError
@@ -212,7 +212,7 @@ def _as_it_is(loss: Loss, arguments: Mapping[str, Any]) -> Translation:
     return Translation(given, {name: name for name in loss.inputs if name in given}, None)
 
 
-def _answer(entry: _Entry, leaves: dict[str, Tensor]) -> tuple[Answer, list[dict[str, str]]]:
+def _answer(entry: _Entry, leaves: dict[str, Tensor]) -> tuple[FrameworkResult, list[dict[str, str]]]:
     call, then = entry.call, entry.translation.then
     result = evaluate(call)
     value, share = result.outputs[call.loss.outputs[0]], 1.0
@@ -231,7 +231,7 @@ def _answer(entry: _Entry, leaves: dict[str, Tensor]) -> tuple[Answer, list[dict
         grads = {
             name: to_numpy(grad.contiguous()) for name, grad in zip(leaves, found, strict=True) if grad is not None
         }
-    return Answer(call, then, value, grads), [notice._asdict() for notice in call.warnings + result.warnings]
+    return FrameworkResult(call, then, value, grads), [notice._asdict() for notice in call.warnings + result.warnings]
 
 
 def _describe(loss: Loss, translation: Translation) -> Document:

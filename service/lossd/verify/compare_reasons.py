@@ -19,14 +19,14 @@ from lossd_client.wire.tensors import values
 _ROUNDINGS = 16  # that two right answers may be apart, relative to the largest element
 
 
-class Answer(NamedTuple):
+class FrameworkResult(NamedTuple):
     call: Call
     then: str | None
     value: Array
     grads: dict[str, Array]
 
 
-def judge(answer: Answer, reference: Answer) -> Document:
+def judge(answer: FrameworkResult, reference: FrameworkResult) -> Document:
     if answer.value.size != reference.value.size:
         shapes = f"The result has shape {list(answer.value.shape)}, not {list(reference.value.shape)}."
         return {
@@ -54,7 +54,7 @@ def judge(answer: Answer, reference: Answer) -> Document:
     return {"agrees": not gaps, "differs_in": differs_in, "difference": value.size, "reasons": reasons}
 
 
-def matches(answer: Answer, candidate: Candidate, printed: Mapping[str, Tensor | float]) -> bool:
+def matches(answer: FrameworkResult, candidate: Candidate, printed: Mapping[str, Tensor | float]) -> bool:
     """Whether a framework gives the candidate's numbers. It must give some, and none that differ."""
     given = {f"outputs.{candidate.call.loss.outputs[0]}": answer.value}
     given |= {f"grads.{name}": grad for name, grad in answer.grads.items()}
@@ -84,7 +84,7 @@ class _Gap(NamedTuple):
             return cls(float(np.abs(got[apart] - wanted[apart]).max(initial=0)), _largest(wanted))
 
 
-def _quirks(answer: Answer) -> list[Quirk]:
+def _quirks(answer: FrameworkResult) -> list[Quirk]:
     call = answer.call
     if call.loss.plain:
         return []

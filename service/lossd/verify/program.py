@@ -32,7 +32,7 @@ def _without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-class Program:
+class ChildProgram:
     def __init__(self, command: Sequence[str], timeout: float) -> None:
         pipe = subprocess.PIPE
         # In a session of its own, so that its children can be stopped with it.

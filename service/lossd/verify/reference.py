@@ -17,7 +17,7 @@ from lossd.numerics.hessian import hessian_diagonal
 from lossd.spec import Content, Kind, Option, Params, Terms
 from lossd.spec.declaration import LOSSES, Loss
 from lossd.verify.edits.replaying import Memo
-from lossd.verify.edits.steps import Edit, Operation, Step
+from lossd.verify.edits.steps import Edit, PendingStep, Step
 from lossd.verify.edits.tracing import FATAL, Trace, record
 from lossd.verify.printing import Printing
 from lossd.verify.variants import RIGHT, Numbers, Tensors, Variant
@@ -111,7 +111,7 @@ class Reference:
     def results_of(self, steps: tuple[Step, ...]) -> list[Tensor]:
         results: list[Tensor] = []
 
-        def keep(operation: Operation) -> Tensor:
+        def keep(operation: PendingStep) -> Tensor:
             results.append(operation.run())
             return results[-1]
 

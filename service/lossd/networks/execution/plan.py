@@ -18,7 +18,7 @@ _BACKWARD_FACTOR = 3  # a backward pass takes about twice the forward one
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class PlannedNode:
     position: int
     node: Node
     operation: Operation
@@ -31,7 +31,7 @@ class Step:
     @classmethod
     def of(
         cls, position: int, node: Node, operation: Operation, inputs: tuple[str, ...], specs: Mapping[str, Spec]
-    ) -> "Step":
+    ) -> "PlannedNode":
         touched = [
             *operation.specs,
             *(operation.specs if operation.sparse else (specs[name] for name in inputs if name)),
@@ -65,7 +65,7 @@ class RunResult:
 
 @dataclass(frozen=True, slots=True)
 class ExecutionPlan:
-    steps: Sequence[Step]
+    steps: Sequence[PlannedNode]
     sources: dict[str, Spec]  # the inputs and weights that the steps read
     constants: dict[str, tuple[Tensor, Spec]]
     outputs: dict[str, Spec]
@@ -106,9 +106,9 @@ class ExecutionPlan:
         return RunResult({name: values[name] for name in self.outputs}, buffers)
 
 
-def schedule(producers: Mapping[str, Step], outputs: Sequence[str]) -> tuple[list[Step], list[str]]:
+def schedule(producers: Mapping[str, PlannedNode], outputs: Sequence[str]) -> tuple[list[PlannedNode], list[str]]:
     """The steps that the outputs need, in order, each told what to free; and the values that no step gives."""
-    needed: dict[int, Step] = {}
+    needed: dict[int, PlannedNode] = {}
     leaves: dict[str, None] = {}
     pending = list(outputs)
     while pending:
@@ -127,7 +127,7 @@ def schedule(producers: Mapping[str, Step], outputs: Sequence[str]) -> tuple[lis
     return steps[::-1], list(leaves)
 
 
-def price(steps: Sequence[Step], leaves: Iterable[Spec], gradients: bool, converted: bool) -> Cost:
+def price(steps: Sequence[PlannedNode], leaves: Iterable[Spec], gradients: bool, converted: bool) -> Cost:
     """The peak of memory and the sum of work. With gradients, autograd may keep every value until the end."""
     held: dict[str, float] = {}
     live = peak = allocated = work = 0.0

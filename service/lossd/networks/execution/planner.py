@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lossd.devices import CPU
 from lossd.limits import MIB, STEP_WORK, Cost, Limits, checkpoint
-from lossd.networks.execution.plan import ExecutionPlan, Step, price, schedule
+from lossd.networks.execution.plan import ExecutionPlan, PlannedNode, price, schedule
 from lossd.networks.graph import Node
 from lossd.networks.operators import OPERATORS, Operation, PlanningContext, RunContext, Spec
 from lossd.networks.operators.shapes import SHAPE_READERS
@@ -76,7 +76,7 @@ class Planner:
         self._known = dict(constants)
         self._specs = {name: Spec.of(tensor) for name, tensor in constants.items()} | _retyped(given, dtype)
         self._carrying_data = {name for name, spec in given.items() if spec.dtype.is_floating_point}
-        self._producers: dict[str, Step] = {}
+        self._producers: dict[str, PlannedNode] = {}
         self._lookahead = Cost()
 
     def plan(self, nodes: Sequence[Node], outputs: Sequence[str], gradients: bool = False) -> ExecutionPlan:
@@ -101,7 +101,7 @@ class Planner:
         for spec in operation.specs:
             self._limits.check("max_rank", spec.rank, "the rank of its output")
             self._limits.check("max_memory", spec.nbytes + operation.scratch, "its memory")
-        step = Step.of(position, node, operation, inputs, self._specs)
+        step = PlannedNode.of(position, node, operation, inputs, self._specs)
         self._limits.check("max_work", step.work, "its work")
         self._specs.update(step.outputs)
         small = step.work <= _FOLDED_WORK and sum(spec.nbytes for spec in operation.specs) <= _FOLDED_BYTES

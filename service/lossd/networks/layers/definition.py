@@ -13,7 +13,7 @@ from lossd.devices import to_numpy
 from lossd.limits import Limits, checkpoint
 from lossd.networks.execution import Executor
 from lossd.networks.graph import Graph, Port
-from lossd.networks.layers.lowering import GraphBuilder, Value, lower
+from lossd.networks.layers.lowering import GraphBuilder, LayerOutput, lower
 from lossd.networks.layers.options import Concat, Embedding, Flatten, Identity, Layer, Name, Size, Split, read_layer
 from lossd.networks.loss_choice import Losses, read_losses
 from lossd.networks.operators.spec import type_name
@@ -25,7 +25,7 @@ from lossd_client.wire.json_form import Document
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
-class Input(Model):
+class NetworkInput(Model):
     shape: list[Size | None] = Field(
         max_length=64, description="Without the batch axis; null for an axis of any length."
     )
@@ -35,7 +35,7 @@ class Input(Model):
 
 
 class Definition(Model):
-    inputs: dict[Name, Input] = Field(min_length=1)
+    inputs: dict[Name, NetworkInput] = Field(min_length=1)
     layers: list[Annotated[Layer, Field(discriminator="type")]] = Field(min_length=1)
     outputs: Annotated[list[Name], Field(fail_fast=True)] | None = Field(
         None, min_length=1, description="By default the layers that nothing reads."
@@ -73,7 +73,7 @@ def lower_definition(document: Mapping[str, Any], limits: Limits) -> Lowered:
     for name, declared in definition.inputs.items():
         limits.check("max_rank", 1 + len(declared.shape), f"the rank of {clip(name)}", f"inputs.{name}")
         dtype = declared.dtype or ("int64" if name in ids else builder.dtype)
-        builder.values[name] = Value(name, tuple(declared.shape), builder.dtype if "float" in dtype else dtype)
+        builder.values[name] = LayerOutput(name, tuple(declared.shape), builder.dtype if "float" in dtype else dtype)
     described = []
     for index, layer in enumerate(definition.layers):
         checkpoint()
@@ -108,11 +108,11 @@ def _read(document: Mapping[str, Any], limits: Limits) -> Definition:
     return parse(Definition, read_losses(document))
 
 
-def _read_input(name: str, given: Any) -> Input:
+def _read_input(name: str, given: Any) -> NetworkInput:
     at = f"inputs.{clip(name)}"
     if not isinstance(given, Mapping):
         raise InvalidError(f'{at} should be an object such as {{"shape": [3, 32, 32]}}', at, "input")
-    return parse(Input, given, at)
+    return parse(NetworkInput, given, at)
 
 
 def _wire(definition: Definition) -> dict[str, list[str]]:

@@ -36,7 +36,7 @@ _ANY_LENGTH = 10**12  # stands for an open axis while a window is checked
 
 
 @dataclass(frozen=True)
-class Value:
+class LayerOutput:
     name: str
     shape: Shape
     dtype: str
@@ -64,7 +64,7 @@ class GraphBuilder:
     """A graph under construction."""
 
     dtype: str
-    values: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, LayerOutput] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     parameters: dict[str, Port] = field(default_factory=dict)
     buffers: dict[str, Port] = field(default_factory=dict)
@@ -100,7 +100,7 @@ class _Part:
         return name
 
 
-def lower(layer: options.Layer, sources: Sequence[Value], builder: GraphBuilder) -> Value:
+def lower(layer: options.Layer, sources: Sequence[LayerOutput], builder: GraphBuilder) -> LayerOutput:
     """Add a layer to the builder, and give its output."""
     part, x = _Part(layer.name, builder), sources[0]
     if isinstance(layer, options.Merge | options.Concat):
@@ -138,13 +138,13 @@ def lower(layer: options.Layer, sources: Sequence[Value], builder: GraphBuilder)
             part.node("Dropout", x.name, part.constant("p", np.array(layer.p)))
         case options.Embedding():
             _embedding(layer, x, part)
-            return Value(layer.name, (*x.shape, layer.embedding_dim), builder.dtype)
+            return LayerOutput(layer.name, (*x.shape, layer.embedding_dim), builder.dtype)
         case options.Softmax():
             part.node("Softmax" if layer.type == "softmax" else "LogSoftmax", x.name, axis=x.axis(layer.axis))
-    return Value(layer.name, shape, x.dtype)
+    return LayerOutput(layer.name, shape, x.dtype)
 
 
-def _check_types(layer: options.Layer, sources: Sequence[Value]) -> None:
+def _check_types(layer: options.Layer, sources: Sequence[LayerOutput]) -> None:
     takes_floats = not isinstance(layer, options.Embedding)
     if isinstance(layer, options.Split | options.Identity | options.Flatten | options.Concat):
         takes_floats = "float" in sources[0].dtype
@@ -154,7 +154,7 @@ def _check_types(layer: options.Layer, sources: Sequence[Value]) -> None:
             raise DTypeError(f"it takes {wanted}, but its source {clip(source.name)} is {source.dtype}")
 
 
-def _activation(layer: options.Activation, x: Value, part: _Part) -> None:
+def _activation(layer: options.Activation, x: LayerOutput, part: _Part) -> None:
     given = layer.model_dump(include={"alpha", "approximate"}, exclude_none=True)
     allowed = {"leaky_relu": "alpha", "elu": "alpha", "gelu": "approximate"}.get(layer.function)
     for option in given:
@@ -162,7 +162,7 @@ def _activation(layer: options.Activation, x: Value, part: _Part) -> None:
     part.node(_ACTIVATIONS[layer.function], x.name, **given)
 
 
-def _conv(layer: options.Conv2d, x: Value, part: _Part) -> Shape:
+def _conv(layer: options.Conv2d, x: LayerOutput, part: _Part) -> Shape:
     _require_image(x)
     channels, groups = x.size(0, "channels", layer.in_channels), layer.groups
     divisible = channels % groups == layer.filters % groups == 0
@@ -174,7 +174,7 @@ def _conv(layer: options.Conv2d, x: Value, part: _Part) -> Shape:
     return layer.filters, *_slide(node, x, [part.builder.initializers[name][0] for name in inputs])
 
 
-def _pool(layer: options.MaxPool2d | options.AvgPool2d, x: Value, part: _Part) -> Shape:
+def _pool(layer: options.MaxPool2d | options.AvgPool2d, x: LayerOutput, part: _Part) -> Shape:
     _require_image(x)
     window = {"kernel_shape": _pair(layer.kernel), "strides": _pair(layer.stride or layer.kernel)}
     attributes: dict[str, Any] = {**window, "ceil_mode": int(layer.ceil_mode), **_padding(layer.padding)}
@@ -186,7 +186,7 @@ def _pool(layer: options.MaxPool2d | options.AvgPool2d, x: Value, part: _Part) -
     return x.shape[0], *_slide(node, x, [])
 
 
-def _require_image(x: Value) -> None:
+def _require_image(x: LayerOutput) -> None:
     require(len(x.shape) == 3, f"it takes [channels, height, width], but its source is {x}")
 
 
@@ -200,14 +200,14 @@ def _padding(padding: options.Padding) -> dict[str, Any]:
     return {"pads": 2 * _pair(0 if isinstance(padding, str) else padding)}
 
 
-def _slide(node: Node, x: Value, weights: list[Spec]) -> Shape:
+def _slide(node: Node, x: LayerOutput, weights: list[Spec]) -> Shape:
     """The height and width of a window's output."""
     one_row = Spec((1, *(size or _ANY_LENGTH for size in x.shape)), getattr(torch, x.dtype))
     [output] = infer(node, [one_row, *weights])
     return tuple(given and size for given, size in zip(x.shape[1:], output.shape[2:], strict=True))
 
 
-def _flatten(layer: options.Flatten, x: Value, part: _Part) -> Shape:
+def _flatten(layer: options.Flatten, x: LayerOutput, part: _Part) -> Shape:
     axis = x.axis(layer.axis) if x.shape else 1
     if axis == 1:
         part.node("Flatten", x.name)
@@ -219,7 +219,7 @@ def _flatten(layer: options.Flatten, x: Value, part: _Part) -> Shape:
     return *kept, size
 
 
-def _common_shape(sources: Sequence[Value], along: int | None = None) -> Shape:
+def _common_shape(sources: Sequence[LayerOutput], along: int | None = None) -> Shape:
     """The shape that the sources share, with their sizes added up `along` one axis."""
     first = sources[0]
     for other in sources:
@@ -232,7 +232,7 @@ def _common_shape(sources: Sequence[Value], along: int | None = None) -> Shape:
     return *first.shape[:along], None if None in sizes else sum(filter(None, sizes)), *first.shape[along + 1 :]
 
 
-def _batch_norm(layer: options.BatchNorm, x: Value, part: _Part) -> None:
+def _batch_norm(layer: options.BatchNorm, x: LayerOutput, part: _Part) -> None:
     shape = (x.size(0, "channels", layer.num_features),)
     if layer.affine:
         scale, bias = part.parameter("weight", shape, _all(1)), part.parameter("bias", shape, _all(0))
@@ -249,7 +249,7 @@ def _batch_norm(layer: options.BatchNorm, x: Value, part: _Part) -> None:
     part.node("BatchNormalization", x.name, scale, bias, *statistics, batches, **attributes)
 
 
-def _layer_norm(layer: options.LayerNorm, x: Value, part: _Part) -> None:
+def _layer_norm(layer: options.LayerNorm, x: LayerOutput, part: _Part) -> None:
     given = layer.normalized_shape or x.size(-1, "features")
     shape = tuple(given) if isinstance(given, list) else (given,)
     require(x.shape[-len(shape) :] == shape, f"its normalized_shape {clip(list(shape))} does not end its source {x}")
@@ -259,7 +259,7 @@ def _layer_norm(layer: options.LayerNorm, x: Value, part: _Part) -> None:
     part.node("LayerNormalization", x.name, *weights, axis=-len(shape), epsilon=layer.eps)
 
 
-def _embedding(layer: options.Embedding, x: Value, part: _Part) -> None:
+def _embedding(layer: options.Embedding, x: LayerOutput, part: _Part) -> None:
     rows, padding = layer.num_embeddings, layer.padding_idx
     require(padding is None or -rows <= padding < rows, f"its padding_idx is outside its {rows} entries", "param")
 

@@ -25,7 +25,7 @@ _AS_INT64 = (TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
 
 
 @dataclass(frozen=True)
-class Upload:
+class ImportedModel:
     graph: Graph
     weights: dict[str, Array]
     model: bytes  # without those weights; see `additions`
@@ -36,7 +36,7 @@ class Upload:
     shapes: dict[str, Axes] = field(default_factory=dict)
 
 
-def read_upload(body: bytes | memoryview, limits: Limits) -> Upload:
+def read_upload(body: bytes | memoryview, limits: Limits) -> ImportedModel:
     model = parse_model(body, limits)
     model.DiscardUnknownFields()  # onnxruntime may know a field that was not checked here
     try:
@@ -48,7 +48,7 @@ def read_upload(body: bytes | memoryview, limits: Limits) -> Upload:
     else:
         _remove_weights(model.graph, weights)
         count = sum(map(elements_of, graph.parameters.values()))
-        return Upload(graph, weights, model.SerializeToString(), count, shapes=inner_shapes(graph, limits))
+        return ImportedModel(graph, weights, model.SerializeToString(), count, shapes=inner_shapes(graph, limits))
     return _for_onnxruntime(model, obstacle)
 
 
@@ -68,7 +68,7 @@ def _remove_weights(graph: GraphProto, weights: Mapping[str, Array]) -> None:
             del graph.node[place]
 
 
-def _for_onnxruntime(model: ModelProto, obstacle: str) -> Upload:
+def _for_onnxruntime(model: ModelProto, obstacle: str) -> ImportedModel:
     graph = model.graph
     require(graph.output, "the network has no outputs", "graph")
     stored = {each.name for each in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
@@ -102,7 +102,7 @@ def _for_onnxruntime(model: ModelProto, obstacle: str) -> Upload:
         if (name := next(filter(None, node.output), "")) and node.op_type != "Constant"
     ]
     count = sum(abs(math.prod(tensor.dims[:64])) for tensor in _tensors(graph))
-    return Upload(
+    return ImportedModel(
         Graph(inputs, outputs, ()), {}, model.SerializeToString(), min(count, 2**62), obstacle, layers, classes
     )
 

@@ -78,7 +78,7 @@ class Child:
         return f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
 
 
-class Pool:
+class ChildPool:
     def __init__(self) -> None:
         self.idle: list[Child] = []  # the longest unused first
         self._busy = 0
@@ -117,12 +117,12 @@ class Pool:
                 self.idle.pop().kill()
 
 
-_pools: dict[int, Pool] = {}
+_pools: dict[int, ChildPool] = {}
 
 
-def pool() -> Pool:
+def pool() -> ChildPool:
     """A forked process gets its own, as two processes on one socket would read each other's answers."""
-    return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), Pool())
+    return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), ChildPool())
 
 
 atexit.register(lambda: pool().close())

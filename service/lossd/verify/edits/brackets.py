@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from lossd.verify.edits.names import REARRANGING
-from lossd.verify.edits.steps import OPERATION, Change, Edit, Key, Operation, Origin, Slip, Step, Value
+from lossd.verify.edits.steps import OPERATION, Change, Edit, Key, Origin, PendingStep, Slip, Step, Value
 from lossd.verify.edits.tracing import Trace
 
 _WORDS = "two steps are taken in the wrong order, which makes `{new}` of `{old}`"
@@ -38,11 +38,11 @@ def _computes(step: Step) -> bool:
     return step.name not in REARRANGING and step.result.floating and len(step.results) == 1
 
 
-def _moved(key: Key, into: tuple[Key, ...], operation: Operation) -> Any:
+def _moved(key: Key, into: tuple[Key, ...], operation: PendingStep) -> Any:
     inner = operation.borrowed[key]
     return inner.run({each: operation.run({key: inner.operands[each]}) for each in into})
 
 
-def _factored(into: Key, operation: Operation) -> Any:
+def _factored(into: Key, operation: PendingStep) -> Any:
     inners = operation.borrowed
     return inners[0].run({into: operation.run({key: inners[key].operands[into] for key in (0, 1)})})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import REARRANGING, SUMS, SYMBOLS
-from lossd.verify.edits.steps import Edit, Key, Operation, Slip, Step, Value, axis_operand, on_operand
+from lossd.verify.edits.steps import Edit, Key, PendingStep, Slip, Step, Value, axis_operand, on_operand
 from lossd.verify.edits.tracing import Trace
 from lossd.verify.edits.transforms import (
     ABSOLUTE,
@@ -69,7 +69,7 @@ def backward_only(steps: tuple[Step, ...]) -> Iterator[Slip]:
             yield Slip(edit, rare=factor > 0)
 
 
-def _straight_through(key: Key, operation: Operation) -> Any:
+def _straight_through(key: Key, operation: PendingStep) -> Any:
     operand = operation.operands[key]
     return operation.run().detach() + (operand - operand.detach())
 
@@ -100,7 +100,7 @@ def other_sums(steps: tuple[Step, ...]) -> Iterator[Slip]:
             yield Slip(transformed(steps, without, 0))
 
 
-def _ratio_of_sums(operation: Operation) -> Any:
+def _ratio_of_sums(operation: PendingStep) -> Any:
     dividend, divisor = operation.operands[0], operation.operands[1]
     return (dividend.sum() / divisor.sum()).expand(dividend.shape)
 
@@ -150,7 +150,7 @@ def options_applied(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip
             yield Slip(Edit(steps, partial(_applying, name), words, template, borrows=borrows), rare=True)
 
 
-def _applying(name: str, operation: Operation) -> Any:
+def _applying(name: str, operation: PendingStep) -> Any:
     return OPERATORS[name](operation.run(), operation.borrowed)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SUMS, SYMBOLS
-from lossd.verify.edits.steps import Edit, Key, Operation, Origin, Slip, Step, Value, on_result
+from lossd.verify.edits.steps import Edit, Key, Origin, PendingStep, Slip, Step, Value, on_result
 from lossd.verify.edits.tracing import Trace
 
 _SIBLINGS = (
@@ -67,11 +67,11 @@ def left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
             yield Slip(Edit(steps, on_result(mask), words, word.title()))
 
 
-def _operand(key: Key, operation: Operation) -> Any:
+def _operand(key: Key, operation: PendingStep) -> Any:
     return operation.operands[key]
 
 
-def _without_minuend(operation: Operation) -> Any:
+def _without_minuend(operation: PendingStep) -> Any:
     return -operation.operands[1]
 
 
@@ -104,12 +104,12 @@ def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:
         yield Slip(Edit(steps, partial(_calling, operator.neg, 1), words, "-_0"))
 
 
-def _calling(function: Callable[..., Any], taken: int, operation: Operation) -> Any:
+def _calling(function: Callable[..., Any], taken: int, operation: PendingStep) -> Any:
     given = [(key, value) for key, value in operation.operands.items() if value is not None and key != "_stacklevel"]
-    return Operation(function, dict(given[:taken])).run()
+    return PendingStep(function, dict(given[:taken])).run()
 
 
-def _clamped(bound: str, other: str, operation: Operation) -> Any:
+def _clamped(bound: str, other: str, operation: PendingStep) -> Any:
     return operation.operands[0].clamp(**{other: operation.operands[bound]})
 
 
@@ -129,11 +129,11 @@ def swapped(steps: tuple[Step, ...]) -> Iterator[Slip]:
             yield Slip(Edit(steps, partial(_swapping, one, other), words, swapped=(one, other)))
 
 
-def _reversed_divergence(operation: Operation) -> Any:
+def _reversed_divergence(operation: PendingStep) -> Any:
     return operation.run({0: operation.operands[1].log(), 1: operation.operands[0].exp()})
 
 
-def _swapping(one: Key, other: Key, operation: Operation) -> Any:
+def _swapping(one: Key, other: Key, operation: PendingStep) -> Any:
     return operation.run({one: operation.operands[other], other: operation.operands[one]})
 
 
@@ -180,9 +180,9 @@ def _earlier(trace: Trace[Any], step: Step) -> Iterator[Value]:
     yield from trace.arguments.values()
 
 
-def _borrowing(key: Key, operation: Operation) -> Any:
+def _borrowing(key: Key, operation: PendingStep) -> Any:
     return operation.run({key: operation.borrowed})
 
 
-def _borrowing_negated(key: Key, operation: Operation) -> Any:
+def _borrowing_negated(key: Key, operation: PendingStep) -> Any:
     return operation.run({key: -operation.borrowed})

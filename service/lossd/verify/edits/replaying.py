@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lossd.verify.edits.interception import MOST_STEPS, Callee, Tracer, keyed, parts_of
-from lossd.verify.edits.steps import OPERATION, Edit, Key, Operation, Origin, Step, Value
+from lossd.verify.edits.steps import OPERATION, Edit, Key, Origin, PendingStep, Step, Value
 
 _STEP_WORK = 2.5e5  # of catching a step, whether or not it then runs
 
@@ -93,7 +93,7 @@ class Replayer(Tracer):
             result = function(*args, **kwargs) if opens else self.memo.run(step, function, args, kwargs)
         self.index = index + step.inner + 1
         if index in self.kept:
-            self.kept[index] = (*parts_of(result), Operation(function, keyed(args, kwargs)))
+            self.kept[index] = (*parts_of(result), PendingStep(function, keyed(args, kwargs)))
         return self.traced(result)
 
     def _opened_form(self, form: Callee, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class Replayer(Tracer):
         if in_place:
             function = getattr(Tensor, step.name)
         operands = keyed((args[0].clone(), *args[1:]) if in_place else args, kwargs)
-        result = edit.change(Operation(function, operands, borrowed))
+        result = edit.change(PendingStep(function, operands, borrowed))
         if isinstance(result, complex) or (isinstance(result, Tensor) and result.is_complex()):
             raise ValueError("the edit takes the root of a negative number")
         if not isinstance(result, Tensor):

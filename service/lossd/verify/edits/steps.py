@@ -70,7 +70,7 @@ class Step:
             step = step.parent
 
 
-class Operation(NamedTuple):
+class PendingStep(NamedTuple):
     """A step that is about to run, with its real operands."""
 
     function: Callable[..., Any]
@@ -83,7 +83,7 @@ class Operation(NamedTuple):
         return self.function(*positional, **{key: value for key, value in operands.items() if isinstance(key, str)})
 
 
-Change: TypeAlias = Callable[[Operation], Any]
+Change: TypeAlias = Callable[[PendingStep], Any]
 
 
 @dataclass(frozen=True, eq=False)

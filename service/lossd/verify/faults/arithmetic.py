@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lossd.devices import TORCH_DTYPES, to_numpy
 from lossd.spec import Content, Terms
-from lossd.verify.edits.steps import Edit, Operation, Step, Value, on_result
+from lossd.verify.edits.steps import Edit, PendingStep, Step, Value, on_result
 from lossd.verify.faults.parts import coarse_sigmoids, rounded, straight_through, with_steps
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.faults.traits import either, has_input, has_soft_target, has_step, reduces, takes_logarithms
@@ -66,7 +66,7 @@ def exp_overflow(reference: Reference) -> Iterator[Variant]:
                 yield Variant(detail, edits=(Edit(hiding, partial(_lost_beyond, side, limit)),), degenerate=True)
 
 
-def _lost_beyond(side: Any, limit: float, operation: Operation) -> Tensor:
+def _lost_beyond(side: Any, limit: float, operation: PendingStep) -> Tensor:
     x = operation.operands[0]
     # Further out the textbook sigmoid rounds to 1 even in float64, which is another fault.
     return operation.run({0: x.clamp(max=limit)}) * torch.where(side(x) > limit, math.nan, 1.0)  # type: ignore[no-any-return]
@@ -111,7 +111,7 @@ def _spoiling_its_row(logarithm: Any, logs: Tensor) -> Tensor:
     return logs * torch.where(lost, math.nan, 1.0)
 
 
-def _zero_wins(operation: Operation) -> Any:
+def _zero_wins(operation: PendingStep) -> Any:
     """A product as code has it that picks one term by the label, and never forms the other."""
     product = operation.run()
     absent = (operation.operands[0] == 0) | (operation.operands[1] == 0)
@@ -130,7 +130,7 @@ def zero_times_infinity(reference: Reference) -> Iterator[Variant]:
     """A term 0 * log 0 became NaN, where it is 0."""
     trace = reference.trace
     # Editing a step, even to itself, makes it run as the textbook has it.
-    products = Edit(tuple(step for step in trace.steps if step.name == "mul"), Operation.run)
+    products = Edit(tuple(step for step in trace.steps if step.name == "mul"), PendingStep.run)
     sources = (trace.source_of(step.operands[0]) for step in trace.steps if step.name == "log")
     guards = Edit(tuple(step for step in sources if step and step.name == "where"), lambda step: step.operands[0])
     yield Variant(edits=(products, guards), degenerate=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lossd.spec import Content, Kind, Option, Params, Terms
-from lossd.verify.edits.steps import Edit, Operation, Step, Value, on_operand, on_result
+from lossd.verify.edits.steps import Edit, PendingStep, Step, Value, on_operand, on_result
 from lossd.verify.faults.parts import coarse_sigmoids, mapped, rounded, with_inputs, with_steps
 from lossd.verify.faults.registry import Scope, fault
 from lossd.verify.faults.traits import (
@@ -161,7 +161,7 @@ def squared_distance(reference: Reference) -> Iterator[Variant]:
         yield Variant(edits=(squared, Edit(guards, _first_operand)))
 
 
-def _first_operand(operation: Operation) -> Any:
+def _first_operand(operation: PendingStep) -> Any:
     return operation.operands[0]
 
 

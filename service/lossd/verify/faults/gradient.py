@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lossd.spec import Content, Option, Terms
-from lossd.verify.edits.steps import Edit, Operation
+from lossd.verify.edits.steps import Edit, PendingStep
 from lossd.verify.faults.parts import mapped, with_inputs
 from lossd.verify.faults.reduction import last_reduction
 from lossd.verify.faults.registry import fault
@@ -110,7 +110,7 @@ def grad_at_zero(reference: Reference) -> Iterator[Variant]:
                 yield _with_right_values(reference, with_inputs([name], partial(torch.add, far * zeros), detail))
 
 
-def _root_of_squares(operation: Operation) -> Any:
+def _root_of_squares(operation: PendingStep) -> Any:
     """The same norm, with the slope of a square root at 0."""
     norm, x = operation.run(), operation.operands[0]
     squares = x.square().sum(-1).reshape(norm.shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lossd.spec import Content, Kind, Option, Params, Terms
-from lossd.verify.edits.steps import Edit, Key, Operation, Step, Value, axis_operand, on_result
+from lossd.verify.edits.steps import Edit, Key, PendingStep, Step, Value, axis_operand, on_result
 from lossd.verify.faults.parts import conversion, with_inputs
 from lossd.verify.faults.registry import fault
 from lossd.verify.faults.traits import SOFTMAXES, either, has_input, has_step
@@ -53,7 +53,7 @@ def _axis(step: Step) -> Any:
     return -1 if axis is None else axis
 
 
-def _softmax_first(axis: Key, operation: Operation) -> Any:
+def _softmax_first(axis: Key, operation: PendingStep) -> Any:
     return operation.run({0: operation.operands[0].softmax(operation.operands.get(axis, -1))})
 
 
@@ -116,7 +116,7 @@ def wrong_axis(reference: Reference) -> Iterator[Variant]:
                 yield Variant(f"axis {axis}", edits=(edit,), rare=group is not steps)
 
 
-def _along(key: Key, axis: int, operation: Operation) -> Any:
+def _along(key: Key, axis: int, operation: PendingStep) -> Any:
     return operation.run({key: axis})
 
 
@@ -130,7 +130,7 @@ def padded_classes(reference: Reference) -> Iterator[Variant]:
         yield Variant(f"from {classes} to {classes + padding}", edits=edits, rare=padding > max(classes, 32))
 
 
-def _padded(step: Step, padding: int, operation: Operation) -> Any:
+def _padded(step: Step, padding: int, operation: PendingStep) -> Any:
     """One logit of log m weighs as much as m logits of 0."""
     logits, axis = operation.operands[0], _axis(step)
     extra = torch.full_like(logits.narrow(axis, 0, 1), math.log(padding))

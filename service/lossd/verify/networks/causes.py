@@ -10,7 +10,7 @@ from lossd.verify.hypotheses import Hypothesis
 from lossd.verify.networks.graph_runner import first_output
 from lossd.verify.networks.hypotheses import Hypotheses
 from lossd.verify.networks.segment import Segment
-from lossd.verify.networks.slips.slip import Slip
+from lossd.verify.networks.slips.slip import LayerSlip
 from lossd.verify.rounding import format_of
 from lossd.verify.search import Fit, Search
 from lossd.verify.variants import RIGHT
@@ -26,16 +26,16 @@ _SHORT_SEGMENT = 20
 
 
 @dataclass
-class Explanation:
+class PortExplanation:
     causes: list[Document] = field(default_factory=list)
     warnings: list[InputWarning] = field(default_factory=list)
-    slip: Slip | None = None  # the earliest of the likeliest cause
+    slip: LayerSlip | None = None  # the earliest of the likeliest cause
 
 
-def explain(segment: Segment, work: float, *, suspicious: bool = False) -> Explanation:
+def explain(segment: Segment, work: float, *, suspicious: bool = False) -> PortExplanation:
     """With `suspicious` the tensor is within tolerance, and only a cause that fits it much better counts."""
     if not suspicious and (cause := _widened(segment)):
-        return Explanation([cause])
+        return PortExplanation([cause])
     hypotheses = Hypotheses(segment, only_subtle=suspicious)
     is_short = len(segment.layers) <= _SHORT_SEGMENT and segment.runner.forced.keys() - {segment.target.value}
     after = max(_PASSES_AFTER_A_FIT * segment.pass_work, _WORK_AFTER_A_FIT if is_short else _WORK_AMONG_LAYERS)
@@ -53,7 +53,7 @@ def explain(segment: Segment, work: float, *, suspicious: bool = False) -> Expla
     )
     fits = search.suspicions() if suspicious else search.causes()[0]
     named = _worth_naming(segment, hypotheses, fits)
-    found = Explanation(
+    found = PortExplanation(
         [_cause(segment, each, hypotheses.slips[each.variant]) for fit in named for each in fit.hypotheses]
     )
     if named:
@@ -96,7 +96,7 @@ def _layers(segment: Segment, hypotheses: Hypotheses, fit: Fit) -> frozenset[str
     return frozenset(map(segment.outline.layer_of, fit.variant.params))
 
 
-def _cause(segment: Segment, hypothesis: Hypothesis, slips: Sequence[Slip]) -> Document:
+def _cause(segment: Segment, hypothesis: Hypothesis, slips: Sequence[LayerSlip]) -> Document:
     fault, slip = hypothesis.fault, slips[0]
     layers = list(dict.fromkeys(each.layer or segment.outline.layer_of(first_output(each.step)) for each in slips))
     more = f" and {len(layers) - 1} more like it" if len(layers) > 1 and not slip.shared else ""

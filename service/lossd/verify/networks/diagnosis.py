@@ -21,7 +21,7 @@ from lossd.verify.networks.onnx_runner import OnnxRunner
 from lossd.verify.networks.outline import Outline
 from lossd.verify.networks.request import PortRequest, read
 from lossd.verify.networks.runner import Runner
-from lossd.verify.networks.verdict import Case
+from lossd.verify.networks.verdict import PortCase
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.json_form import Document
 from lossd_client.wire.tensors import values
@@ -49,7 +49,7 @@ def prepare(network: StoredNetwork, document: Mapping[str, Any]) -> Task:
         raise _nothing_matched(request, outline, network)
 
     def run(make: Callable[[], Runner], work: float) -> Document:
-        reply = Case(call, request, outline, make(), readings, gradients, work).verdict()
+        reply = PortCase(call, request, outline, make(), readings, gradients, work).verdict()
         return reply | {"version": network.version.number}
 
     if runner is None:

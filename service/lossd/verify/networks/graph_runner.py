@@ -13,7 +13,7 @@ from torch import Tensor
 from lossd.devices import CPU
 from lossd.limits import checkpoint
 from lossd.networks.execution import ExecutionPlan
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.networks.execution.planner import Planner
 from lossd.networks.graph import Node
 from lossd.networks.operators import OPERATORS, RunContext, Spec
@@ -65,7 +65,7 @@ class Values(dict[str, Tensor]):
 class Application:
     """A node that is about to run, with the values that it could read."""
 
-    step: Step
+    step: PlannedNode
     values: Values
 
     @property
@@ -163,12 +163,12 @@ class GraphRunner(Runner):
         every = [*graph.constants, *(name for node in graph.nodes for name in node.outputs if name)]
         return call.network.executor.plan(call.inputs, training=call.request.training, outputs=every, dtype=dtype)
 
-    def _jumps(self, step: Step) -> bool:
+    def _jumps(self, step: PlannedNode) -> bool:
         reads_floats = any(self.specs[name].dtype.is_floating_point for name in step.inputs if name)
         gives_floats = all(spec.dtype.is_floating_point for spec in step.outputs.values())
         return step.node.op in _JUMPS or (reads_floats and not gives_floats and step.node.op not in _EXACT_TESTS)
 
-    def steps_to(self, wanted: Collection[str], dtype: torch.dtype, *, from_forced: bool = True) -> list[Step]:
+    def steps_to(self, wanted: Collection[str], dtype: torch.dtype, *, from_forced: bool = True) -> list[PlannedNode]:
         """The steps that give these values from the forced ones before them, or else from the inputs."""
         needed, read_later, steps = set(wanted), {""}, []
         for step in reversed(self.plan(dtype).steps):
@@ -223,7 +223,7 @@ class GraphRunner(Runner):
                 masks[step.position] = shown
         return masks
 
-    def _shown_mask(self, step: Step) -> Tensor | None:
+    def _shown_mask(self, step: PlannedNode) -> Tensor | None:
         if not (claim := self.forced.get(first_output(step))):
             return None
         given = [self.plan(torch.float64).constants.get(name) for name in step.node.inputs[1:2]]
@@ -244,5 +244,5 @@ class GraphRunner(Runner):
         return hidden | self.after(hidden)
 
 
-def first_output(step: Step) -> str:
+def first_output(step: PlannedNode) -> str:
     return next(iter(step.outputs))

@@ -9,10 +9,10 @@ from lossd.verify.faults import FAULTS, Fault, Scope
 from lossd.verify.networks.graph_runner import first_output
 from lossd.verify.networks.segment import Segment
 from lossd.verify.networks.slips import activations, backward, edits, layout, modes, options, wiring
-from lossd.verify.networks.slips.slip import Slip
+from lossd.verify.networks.slips.slip import LayerSlip
 from lossd.verify.variants import Variant
 
-Family = Callable[[Segment], Iterable[Slip]]
+Family = Callable[[Segment], Iterable[LayerSlip]]
 
 _MOST_OF_A_FAMILY, _SHARE_OF_TIME = 20_000, 0.7
 # Of causes that fit equally well, the earlier here is named first.
@@ -40,7 +40,7 @@ _GENERAL: Sequence[Family] = (edits.narrowed, edits.factors, edits.in_formulas, 
 class Hypotheses:
     def __init__(self, segment: Segment, *, only_subtle: bool = False) -> None:
         self.segment, self._only_subtle = segment, only_subtle
-        self.slips: dict[Variant, Sequence[Slip]] = {}  # what each variant is made of
+        self.slips: dict[Variant, Sequence[LayerSlip]] = {}  # what each variant is made of
         self._variants = cache(self._generate)
 
     def faults(self) -> list[Fault]:
@@ -56,7 +56,7 @@ class Hypotheses:
         return iter(self._variants(scope).get((slug, alone), ()))
 
     def _generate(self, scope: Scope) -> dict[tuple[str, bool], list[Variant]]:
-        kinds: dict[tuple[str, ...], dict[str, Slip]] = {}
+        kinds: dict[tuple[str, ...], dict[str, LayerSlip]] = {}
         variants: dict[tuple[str, bool], list[Variant]] = {}
         for slip in self._slips(scope):
             kind = kinds.setdefault((slip.slug, slip.detail, "" if slip.shared else slip.step.node.op), {})
@@ -68,7 +68,7 @@ class Hypotheses:
                 variants.setdefault((slug, False), []).append(self._variant(slips))
         return variants
 
-    def _slips(self, scope: Scope) -> Iterable[Slip]:
+    def _slips(self, scope: Scope) -> Iterable[LayerSlip]:
         segment = self.segment
         if self._only_subtle:
             return (slip for slip in self._of_families(_WITH_SUBTLE) if slip.subtle)
@@ -78,15 +78,15 @@ class Hypotheses:
         own = self._of_families(() if scope is Scope.GENERAL else (backward.of_outputs, backward.of_steps))
         return chain(own, backward.only_backward(forward))
 
-    def _of_families(self, families: Sequence[Family]) -> list[Slip]:
+    def _of_families(self, families: Sequence[Family]) -> list[LayerSlip]:
         """A family that cannot make sense of some node keeps what it has found, and takes nothing from the others."""
-        slips: list[Slip] = []
+        slips: list[LayerSlip] = []
         for family in families:
             in_time = takewhile(lambda _: share_of_time_used() < _SHARE_OF_TIME, family(self.segment))
             self.segment.attempt(slips.extend, islice(in_time, _MOST_OF_A_FAMILY))
         return slips
 
-    def _variant(self, slips: Sequence[Slip]) -> Variant:
+    def _variant(self, slips: Sequence[LayerSlip]) -> Variant:
         changes = {first_output(slip.step): slip.change for slip in slips}
         variant = Variant(slips[0].detail, params=changes, rare=all(slip.rare for slip in slips))
         self.slips[variant] = slips

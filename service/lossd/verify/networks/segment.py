@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.verify.networks.graph_runner import Application, GraphRunner, Values, first_output
 from lossd.verify.networks.outline import Outline
 from lossd.verify.networks.request import Claim
-from lossd.verify.networks.tolerance import Finding, Judge, working_type
+from lossd.verify.networks.tolerance import Judge, LayerFinding, working_type
 from lossd.verify.printing import Printing
 from lossd.verify.reference import Precisions, Reference
 from lossd.verify.tolerance import Expected
@@ -37,7 +37,7 @@ class Segment:
         runner: GraphRunner,
         judge: Judge,
         outline: Outline,
-        findings: Sequence[Finding],
+        findings: Sequence[LayerFinding],
         spare: Mapping[str, Tensor],
     ) -> None:
         """`spare` holds the candidate's tensors that stand for none of the network's values."""
@@ -58,10 +58,10 @@ class Segment:
         want = other_shape | self._sampled({path: finding.want for path, finding in self.findings.items()})
         allowed = other_shape | self._sampled({path: finding.allowed for path, finding in self.findings.items()})
         self.expected = Expected(want, allowed)
-        self._judged: dict[Variant, dict[Claim, Finding]] = {}
+        self._judged: dict[Variant, dict[Claim, LayerFinding]] = {}
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlannedNode]:
         return self.runner.steps_to([self.target.value], self.dtype)
 
     @cached_property
@@ -75,7 +75,7 @@ class Segment:
         return values
 
     @cached_property
-    def layers(self) -> list[Step]:
+    def layers(self) -> list[PlannedNode]:
         """The steps that a port can get wrong by themselves."""
         return [step for step in self.steps if self._is_layer(step)]
 
@@ -86,7 +86,7 @@ class Segment:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.runner.specs[name].shape
 
-    def float_operands(self, step: Step, *, data: bool) -> dict[int, str]:
+    def float_operands(self, step: PlannedNode, *, data: bool) -> dict[int, str]:
         named = ((place, name) for place, name in enumerate(step.node.inputs) if name and name in step.inputs)
         floats = ((place, name) for place, name in named if self.runner.specs[name].dtype.is_floating_point)
         return {place: name for place, name in floats if (name in self.data) == data}
@@ -119,7 +119,7 @@ class Segment:
             self._judged[variant] = self.attempt(self.judge.findings, claims, variant.params) or {}
         return bool(self._judged[variant]) and all(finding.ok for finding in self._judged[variant].values())
 
-    def _is_layer(self, step: Step) -> bool:
+    def _is_layer(self, step: PlannedNode) -> bool:
         return first_output(step) in self.data and step.outputs[first_output(step)].dtype.is_floating_point
 
     def _as_seen(self, claim: Claim, variant: Variant) -> Claim:
@@ -153,11 +153,11 @@ class BackwardSegment(Segment):
     differentiates = True
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlannedNode]:
         return self.runner.steps_to([name for name, _ in self.runner.upstream], self.dtype, from_forced=False)
 
     @cached_property
-    def layers(self) -> list[Step]:
+    def layers(self) -> list[PlannedNode]:
         """Only a step between a wrong gradient and the outputs can be at fault."""
         reached, found = {self.target.value}, []
         for step in self.steps:
@@ -203,7 +203,7 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and torch.equal(one, other)
 
 
-def _places(finding: Finding) -> Tensor:
+def _places(finding: LayerFinding) -> Tensor:
     """The worst elements, and others from all over."""
     got, want, allowed = finding.claim.got, finding.want, finding.allowed
     if got.numel() <= _WORST + _OTHERS:

@@ -35,7 +35,7 @@ _MASK, _LEAST_MASK = -1e30, -1e3
 
 
 @dataclass(frozen=True, eq=False)
-class Finding:
+class LayerFinding:
     claim: Claim
     check: Document
     mean_excess: float  # of a tensor that passes: its errors, as shares of the least that they are allowed
@@ -83,8 +83,8 @@ class Judge:
     def precision(self, claim: Claim) -> DType:
         return self.span(claim).precision or claim.precision
 
-    def findings(self, claims: Sequence[Claim], changes: Mapping[str, Any] = {}) -> dict[Claim, Finding]:
-        found: dict[Claim, Finding] = {}
+    def findings(self, claims: Sequence[Claim], changes: Mapping[str, Any] = {}) -> dict[Claim, LayerFinding]:
+        found: dict[Claim, LayerFinding] = {}
         doubtful: dict[DType, list[Claim]] = defaultdict(list)
         by_key = _by_key(claims)
         precisions = set(map(self.precision, claims))
@@ -99,7 +99,7 @@ class Judge:
             found |= self._with_noise(group, precision, changes)
         return {claim: found[claim] for claim in claims}
 
-    def closely(self, finding: Finding) -> Finding:
+    def closely(self, finding: LayerFinding) -> LayerFinding:
         """With the right numbers from a wider type, and the least that they are allowed."""
         claim = finding.claim
         [(_, want)] = self.runner.run([claim.key], _wider(finding.precision))
@@ -118,7 +118,7 @@ class Judge:
             allowed.add_(local, alpha=shared)
         return allowed if claim.printed is None or claim.printed.shape != want.shape else allowed.add_(claim.printed)
 
-    def _at_sight(self, claim: Claim, want: Tensor, by_row: bool) -> Finding | None:
+    def _at_sight(self, claim: Claim, want: Tensor, by_row: bool) -> LayerFinding | None:
         precision = self.precision(claim)
         if claim.got.shape != want.shape or not want.numel():
             return _finding(claim, want, torch.ones((), dtype=torch.float64).expand(want.shape), precision)
@@ -132,14 +132,16 @@ class Judge:
         index = tuple(map(int, np.unravel_index(position, want.shape)))
         one = _finding(claim, want[index], allowed[index], precision, claim.got[index]).check
         whole = {"shape": list(want.shape), "want_shape": list(want.shape), "count": want.numel(), "index": list(index)}
-        return Finding(claim, one | whole, _NEEDED_MORE * by_row + float(excess.mean()), precision)
+        return LayerFinding(claim, one | whole, _NEEDED_MORE * by_row + float(excess.mean()), precision)
 
     def _least(self, claim: Claim, want: Tensor, by_row: bool = True) -> Tensor:
         if want.is_floating_point():
             return self.least_allowed(claim, want, by_row=by_row)
         return torch.full(want.shape, _EXACT, dtype=torch.float64)
 
-    def _with_noise(self, claims: list[Claim], precision: DType, changes: Mapping[str, Any]) -> dict[Claim, Finding]:
+    def _with_noise(
+        self, claims: list[Claim], precision: DType, changes: Mapping[str, Any]
+    ) -> dict[Claim, LayerFinding]:
         """A tensor takes part in no more runs than it needs to pass, or to fail beyond doubt."""
         dtype, pending, found = _wider(precision), _by_key(claims), {}
         wants = dict(self.runner.run(pending, dtype, None, changes))
@@ -210,7 +212,7 @@ def typical(tensor: Tensor) -> float:
     return float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0.0
 
 
-def _finding(claim: Claim, want: Tensor, allowed: Tensor, precision: DType, got: Tensor | None = None) -> Finding:
+def _finding(claim: Claim, want: Tensor, allowed: Tensor, precision: DType, got: Tensor | None = None) -> LayerFinding:
     whole_numbers = not claim.got.is_floating_point()
     want, got = _like(want, allowed), _like(claim.got if got is None else got, allowed)
     if got.shape == want.shape:
@@ -220,8 +222,8 @@ def _finding(claim: Claim, want: Tensor, allowed: Tensor, precision: DType, got:
     if result.get("allowed") == _EXACT:
         result["allowed"] = 0.0
     if not result["ok"]:
-        return Finding(claim, result, math.inf, precision, want, allowed)
-    return Finding(claim, result, 2 * _NEEDED_MORE, precision)
+        return LayerFinding(claim, result, math.inf, precision, want, allowed)
+    return LayerFinding(claim, result, 2 * _NEEDED_MORE, precision)
 
 
 def _unmasked(got: Tensor, want: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from lossd.networks.operators import OPERATORS
 from lossd.networks.passes import Pass
 from lossd.spec import InputWarning
 from lossd.verify.networks import causes
-from lossd.verify.networks.causes import Explanation
+from lossd.verify.networks.causes import PortExplanation
 from lossd.verify.networks.claims import claims_of, guess_printing, with_printing
 from lossd.verify.networks.graph_runner import GraphRunner, first_output
 from lossd.verify.networks.matching import Matching
@@ -18,8 +18,8 @@ from lossd.verify.networks.outline import Outline
 from lossd.verify.networks.request import Claim, Key, PortRequest, printed_inputs
 from lossd.verify.networks.runner import Runner
 from lossd.verify.networks.segment import BackwardSegment, Segment
-from lossd.verify.networks.slips.slip import Slip
-from lossd.verify.networks.tolerance import Finding, Judge
+from lossd.verify.networks.slips.slip import LayerSlip
+from lossd.verify.networks.tolerance import Judge, LayerFinding
 from lossd_client.errors import InvalidError, clip
 from lossd_client.wire.json_form import Document
 
@@ -30,7 +30,7 @@ _MOST_EXCUSED = 0.01  # of a tensor, by a guess that the numbers were printed
 
 
 @dataclass
-class Case:
+class PortCase:
     call: Pass
     request: PortRequest
     outline: Outline
@@ -71,7 +71,7 @@ class Case:
             "warnings": [each._asdict() for each in dict.fromkeys(warnings)],
         }
 
-    def _assess(self) -> tuple[list[Finding], bool]:
+    def _assess(self) -> tuple[list[LayerFinding], bool]:
         """Take the numbers as they stand and, if that leaves some wrong, as the rounded prints that they may be."""
         stated = self._findings(guess=False)
         if all(each.ok for each in stated):
@@ -100,7 +100,7 @@ class Case:
         floats = {name: tensor for name, tensor in self.call.inputs.items() if tensor.is_floating_point()}
         return printed_inputs(self.request, floats, guess=guess)
 
-    def _findings(self, *, guess: bool) -> list[Finding]:
+    def _findings(self, *, guess: bool) -> list[LayerFinding]:
         matching = self.matching
         guessed = guess_printing(matching.claims + matching.gradients) if guess else {}
         for claims in (matching.claims, matching.gradients):
@@ -117,7 +117,7 @@ class Case:
             raise InvalidError(f"candidate has nothing that can be checked: {why}", "candidate", "candidate")
         return findings
 
-    def _without_other_sizes(self, findings: list[Finding]) -> list[Finding]:
+    def _without_other_sizes(self, findings: list[LayerFinding]) -> list[LayerFinding]:
         """The layers after one of another size cannot be computed from it."""
         layers = [each for each in findings if each.claim.key[0] == "outputs"]
         if not (odd := [each for each in layers if each.check["shape"] != each.check["want_shape"]]):
@@ -137,17 +137,17 @@ class Case:
             self._unchecked.update((claim.key[0], claim.name) for claim in claims)
             self._warn("unchecked", f"{_some([claim.name for claim in claims])} went unchecked, as {why}")
 
-    def _check(self, finding: Finding) -> Document:
+    def _check(self, finding: LayerFinding) -> Document:
         came = self.matching.misshapen.get(finding.claim.path)
         return finding.check | ({"ok": False, "shape": came[0]} if came else {})
 
-    def _explain(self, findings: Sequence[Finding]) -> tuple[str | None, Explanation]:
-        wrong: dict[Key, Finding] = {}  # of several names for one value, the innermost
+    def _explain(self, findings: Sequence[LayerFinding]) -> tuple[str | None, PortExplanation]:
+        wrong: dict[Key, LayerFinding] = {}  # of several names for one value, the innermost
         for each in findings:
             if not each.ok:
                 wrong.setdefault(each.claim.key, each)
         layers = [each for each in wrong.values() if each.claim.key[0] == "outputs"]
-        first, found = self._suspect(findings) if not wrong else (None, Explanation())
+        first, found = self._suspect(findings) if not wrong else (None, PortExplanation())
         for finding in layers[:_MOST_EXPLAINED]:
             explained = self._search(Segment, [finding])
             first = first or self._name_of_first(finding.claim, explained.slip)
@@ -169,12 +169,12 @@ class Case:
                     )
         return first, found
 
-    def _suspect(self, findings: Sequence[Finding]) -> tuple[str | None, Explanation]:
+    def _suspect(self, findings: Sequence[LayerFinding]) -> tuple[str | None, PortExplanation]:
         """Of each kind of layer, the one that is furthest off may have a fault that is too slight to fail."""
         if not isinstance(self.runner, GraphRunner):
-            return None, Explanation()
+            return None, PortExplanation()
         ops = {name: node.op for node in self.runner.nodes for name in node.outputs}
-        kinds: dict[object, Finding] = {}
+        kinds: dict[object, LayerFinding] = {}
         for each in sorted(findings, key=lambda each: -each.mean_excess):
             if each.claim.value in self.runner.forced and each.claim.key[0] == "outputs" and each.mean_excess:
                 kinds.setdefault((ops[each.claim.value], self.judge.span(each.claim).steps), each)
@@ -186,15 +186,15 @@ class Case:
                     found = causes.explain(segment, _SUSPICION_PASSES * segment.pass_work, suspicious=True)
                 if found.causes:
                     return self._name_of_first(finding.claim, found.slip), found
-        return None, Explanation()
+        return None, PortExplanation()
 
-    def _search(self, kind: type[Segment], findings: Sequence[Finding]) -> Explanation:
+    def _search(self, kind: type[Segment], findings: Sequence[LayerFinding]) -> PortExplanation:
         if not isinstance(self.runner, GraphRunner):
             why, fix = (
                 "As onnxruntime runs this network, no cause is sought for",
                 "Verify against an export that lossd's graph can hold.",
             )
-            return Explanation([causes.unexplained(findings[0].claim.name, fix, why)])
+            return PortExplanation([causes.unexplained(findings[0].claim.name, fix, why)])
         segment = kind(self.runner, self.judge, self.outline, findings, self.spare)
         if kind is BackwardSegment:
             segment.claims = self.matching.gradients
@@ -202,7 +202,7 @@ class Case:
         self.work = max(self.work - segment.work, 0)
         return found
 
-    def _name_of_first(self, claim: Claim, slip: Slip | None) -> str:
+    def _name_of_first(self, claim: Claim, slip: LayerSlip | None) -> str:
         """The layer that the cause is in. A given module or ONNX value stands for all the steps inside it."""
         if slip is None or slip.layer:
             return slip.layer if slip else claim.name
@@ -225,7 +225,7 @@ class Case:
         self.warnings.append(InputWarning(code, message))
 
 
-def _excuses_much(stated: Finding, guessed: Finding) -> bool:
+def _excuses_much(stated: LayerFinding, guessed: LayerFinding) -> bool:
     size = float(stated.want.nan_to_num(0, 0, 0).abs().max()) if stated.want is not None else 0
     return bool(guessed.check["allowed"] - stated.check["allowed"] > _MOST_EXCUSED * size)
 

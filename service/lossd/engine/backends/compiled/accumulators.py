@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from lossd.engine.backends.compiled.ir import Builder, Value, constant
+from lossd.engine.backends.compiled.ir import Builder, Register, constant
 
 _SUM_LANES = 4  # more would take up registers that the formula needs
 
@@ -18,7 +18,7 @@ class Sum:
         self._total = code.variable(zero)
         self._lost = code.variable(zero) if compensated and scalar == "double" else None
 
-    def add(self, value: Value, mask: Value | None) -> None:
+    def add(self, value: Register, mask: Register | None) -> None:
         code, value = self._code, self._code.widened(value, self._width)
         if mask:
             value = code.select(mask, value, constant(0, value.scalar, value.width))
@@ -30,7 +30,7 @@ class Sum:
             lost = code.binary("fsub", value, code.binary("fsub", after, before))
             code.assign(self._lost, code.binary("fadd", code.read(self._lost), lost))
 
-    def result(self) -> Value:
+    def result(self) -> Register:
         code, total = self._code, self._code.read(self._total)
         if self._lost:  # which is NaN beside an infinite total
             mended = code.binary("fadd", total, code.read(self._lost))
@@ -41,12 +41,12 @@ class Sum:
 class Maximum:
     """The largest of values that are not NaN or, given the loop's `places`, the first at which it stands."""
 
-    def __init__(self, code: Builder, width: int, places: Callable[[], Value] | None, *, across_lanes: bool) -> None:
+    def __init__(self, code: Builder, width: int, places: Callable[[], Register] | None, *, across_lanes: bool) -> None:
         self._code, self._places, self._across_lanes = code, places, across_lanes
         self._best = code.variable(constant(-math.inf, "double", width))
         self._place = code.variable(constant(0, "i64", width))
 
-    def add(self, value: Value, mask: Value | None) -> None:
+    def add(self, value: Register, mask: Register | None) -> None:
         code, best = self._code, self._code.read(self._best)
         if mask:
             value = code.select(mask, value, constant(-math.inf, "double", value.width))
@@ -56,7 +56,7 @@ class Maximum:
             place = code.widened(self._places(), best.width)
             code.assign(self._place, code.select(better, place, code.read(self._place)))
 
-    def result(self) -> Value:
+    def result(self) -> Register:
         code, best = self._code, self._code.read(self._best)
         if not self._across_lanes:
             return code.read(self._place) if self._places else best

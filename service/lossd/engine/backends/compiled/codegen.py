@@ -10,11 +10,11 @@ from functools import partial
 
 from lossd.engine.backends.compiled import shortcuts
 from lossd.engine.backends.compiled.accumulators import Maximum, Sum
-from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node, Type, axes_of, in_order
-from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Value, constant
+from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Scalar, Type, axes_of, in_order
+from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Register, constant
 from lossd.engine.backends.compiled.loops import CACHE_LINE, Loops
-from lossd.engine.backends.compiled.program import Guard, Store, Task, Total
-from lossd.engine.backends.compiled.schedule import Nest, Pass
+from lossd.engine.backends.compiled.program import Assignment, Guard, Statement, Total
+from lossd.engine.backends.compiled.schedule import LoopPass, Nest
 from lossd_client.wire.dtypes import DTYPES
 
 _SCALARS = {Type.BOOL: "i1", Type.INT: "i64", Type.FLOAT: "double"}
@@ -32,12 +32,12 @@ _INSTRUCTIONS = {
 }
 
 
-class Function:
+class FunctionWriter:
     def __init__(self, name: str, nests: Sequence[Nest], totals: Buffer, lanes: int, compensated: bool) -> None:
         self._code, self._compensated = Builder(), compensated
         self.loops = Loops(self._code, lanes)
-        self._kept: dict[Node, tuple[Buffer, tuple[Axis, ...]]] = {}
-        self._skippable: dict[shortcuts.Branch, list[Node]] = {}
+        self._kept: dict[Scalar, tuple[Buffer, tuple[Axis, ...]]] = {}
+        self._skippable: dict[shortcuts.Branch, list[Scalar]] = {}
         for self._nest in nests:
             self._write_nest(totals)
         arrays = "".join(f", ptr %array{at}" for at in range(len(self.loops.buffers)))
@@ -69,7 +69,7 @@ class Function:
         for each in self._nest.passes:
             self._write_pass(each)
 
-    def _write_pass(self, within: Pass) -> None:
+    def _write_pass(self, within: LoopPass) -> None:
         code, loops, found = self._code, self.loops, self._shortcuts[within]
         accumulators = {node: self._accumulator(node, within) for node in within.reductions}
         kept = {node: (loops.room_for(within.axes), within.axes) for node in within.keeps}
@@ -90,21 +90,21 @@ class Function:
         for node, accumulator in accumulators.items():
             loops.scopes[-1].values[node] = accumulator.result()
 
-    def _accumulator(self, node: Node, within: Pass) -> Sum | Maximum:
+    def _accumulator(self, node: Scalar, within: LoopPass) -> Sum | Maximum:
         kind, width, across = node.detail[0], self.loops.width(node.args[0].axes), self._nest.lane in within.axes
         if kind == "sum":
             return Sum(self._code, _SCALARS[node.type], width, across_lanes=across, compensated=self._compensated)
         places = partial(self.loops.places, within.axes[-1]) if kind == "argmax" else None
         return Maximum(self._code, width, places, across_lanes=across)
 
-    def _write_task(self, task: Task) -> None:
+    def _write_task(self, task: Statement) -> None:
         code, loops, mask = self._code, self.loops, self.loops.inside(task.axes)
         value = code.widened(self._value(task.value), loops.width(task.axes))
         if isinstance(task, Guard):
             self._decline_if(value, mask)
         elif isinstance(task, Total):
             self._sums[task].add(value, loops.fresh(task.axes))
-        elif isinstance(task, Store):
+        elif isinstance(task, Assignment):
             stored, not_finite = code.to_memory(value, task.buffer.element)
             if task.temporary:
                 axes = in_order(task.axes)
@@ -114,7 +114,7 @@ class Function:
                 self._decline_if(not_finite, mask)
             code.store(stored, loops.address(task.buffer, task.index, self._value), mask)
 
-    def _value(self, node: Node) -> Value:
+    def _value(self, node: Scalar) -> Register:
         for scope in self.loops.scopes:
             if node in scope.values:
                 return scope.values[node]
@@ -124,7 +124,7 @@ class Function:
         self._code.lines = asker
         return home.values[node]
 
-    def _computed(self, node: Node, width: int) -> Value:
+    def _computed(self, node: Scalar, width: int) -> Register:
         code, loops, scalar = self._code, self.loops, _SCALARS[node.type]
         if store := self._nest.stored.get(node):
             return self._load(store.buffer, store.index)
@@ -159,7 +159,7 @@ class Function:
             return code.binary(_INSTRUCTIONS[node.op][first.scalar == "double"], first, others[0])
         return code.call(f"{'fabs' if node.op == 'abs' else node.op}.{first.mangled}", first, *args)
 
-    def _selected(self, node: Node, width: int) -> Value:
+    def _selected(self, node: Scalar, width: int) -> Register:
         """A costly branch is jumped over where no lane takes it."""
         code, scope = self._code, self.loops.home(node)
         test, choices = self._value(node.args[0]), {True: node.args[1], False: node.args[2]}
@@ -180,7 +180,7 @@ class Function:
             scope.values = known
         return code.read(result)
 
-    def _load(self, buffer: Buffer, index: Index) -> Value:
+    def _load(self, buffer: Buffer, index: Index) -> Register:
         loops, axes = self.loops, axes_of(index)
         address = loops.address(buffer, index, self._value)
         loaded = self._code.load(address, IN_MEMORY[buffer.element], loops.width(axes), loops.inside(axes))
@@ -195,7 +195,7 @@ class Function:
             line = code.let(f"getelementptr i8, {address}, {code.binary('add', distance, start)}", "ptr")
             code.call("prefetch.p0", None, line, *(constant(flag, "i32") for flag in (0, 2, 1)))  # data, into L2
 
-    def _decline_if(self, marks: Value, mask: Value | None) -> None:
+    def _decline_if(self, marks: Register, mask: Register | None) -> None:
         code, onward = self._code, self._code.name()
         code.branch(
             code.across("or", code.binary("and", marks, mask) if mask else marks), "decline", onward, rarely=True
@@ -203,7 +203,7 @@ class Function:
         code.do(f"{onward}:")
 
 
-def module(functions: Sequence[Function]) -> str:
+def module(functions: Sequence[FunctionWriter]) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
     return "\n".join([
         *(function.text for function in functions),

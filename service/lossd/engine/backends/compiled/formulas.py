@@ -7,7 +7,16 @@ from itertools import product
 
 import torch
 
-from lossd.engine.backends.compiled.graph import Axis, Buffer, Graph, Index, Node, Type, UnsupportedError, axes_of
+from lossd.engine.backends.compiled.graph import (
+    Axis,
+    Buffer,
+    Index,
+    Scalar,
+    ScalarGraph,
+    Type,
+    UnsupportedError,
+    axes_of,
+)
 from lossd_client.wire.dtypes import Array
 
 Shape = tuple[int, ...]
@@ -23,13 +32,13 @@ _MOST_UNROLLED = 4
 
 
 @dataclass(eq=False)
-class Space(Graph):
+class Space(ScalarGraph):
     """A graph, with the axes of the call that it computes."""
 
     axes: list[Axis] = field(default_factory=list)
     runs: list[tuple[Axis, ...]] = field(default_factory=list)  # of axes that stand side by side in an input
     constants: dict[Buffer, Array] = field(default_factory=dict)  # arrays that the formula itself holds
-    _digits: dict[Node, list[tuple[int | Node, int]]] = field(default_factory=dict)
+    _digits: dict[Scalar, list[tuple[int | Scalar, int]]] = field(default_factory=dict)
 
     def add_axis(self, size: int) -> Axis:
         self.axes.append(Axis(len(self.axes), size))
@@ -50,7 +59,7 @@ class Space(Graph):
         digits = [each for place, size in zip(index, shape, strict=True) for each in self._digits_of(place, size)]
         found = []
         for size in source:
-            taken: list[tuple[int | Node, int]] = []
+            taken: list[tuple[int | Scalar, int]] = []
             while math.prod(base for _, base in taken) < size:
                 taken.append(digits.pop(0))
             if math.prod(base for _, base in taken) != size:
@@ -64,15 +73,15 @@ class Space(Graph):
                 return (self._joined([(self.index(axis), axis.size) for axis in run]),)
         return tuple(range(size)) if size <= _MOST_UNROLLED else (self.index(self.add_axis(size)),)
 
-    def _digits_of(self, place: int | Node, size: int) -> list[tuple[int | Node, int]]:
-        digits = self._digits.get(place, []) if isinstance(place, Node) else []
+    def _digits_of(self, place: int | Scalar, size: int) -> list[tuple[int | Scalar, int]]:
+        digits = self._digits.get(place, []) if isinstance(place, Scalar) else []
         return [] if size == 1 else digits if math.prod(base for _, base in digits) == size else [(place, size)]
 
-    def _joined(self, digits: list[tuple[int | Node, int]]) -> int | Node:
+    def _joined(self, digits: list[tuple[int | Scalar, int]]) -> int | Scalar:
         flat = digits[0][0] if digits else 0
         for place, base in digits[1:]:
             flat = (flat * base if isinstance(flat, int) else flat * self.number(base)) + place
-        if len(digits) > 1 and isinstance(flat, Node):
+        if len(digits) > 1 and isinstance(flat, Scalar):
             self._digits[flat] = digits
         return flat
 
@@ -82,16 +91,16 @@ class Formula:
     space: Space
     shape: Shape
     dtype: torch.dtype
-    element: Callable[[Index], Node]
+    element: Callable[[Index], Scalar]
     # For the result of `any` or `all`: where the other answer is due, and the usual answer.
     assumption: tuple["Formula", bool] | None = None
-    _known: dict[Index, Node] = field(default_factory=dict)
+    _known: dict[Index, Scalar] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.dtype not in TYPES or 0 in self.shape:
             raise UnsupportedError(f"a tensor of type {self.dtype} and shape {list(self.shape)}")
 
-    def at(self, index: Index) -> Node:
+    def at(self, index: Index) -> Scalar:
         """`index` may be that of a shape to which this one broadcasts."""
         own = index[len(index) - len(self.shape) :]
         own = tuple(0 if size == 1 else place for place, size in zip(own, self.shape, strict=True))
@@ -101,7 +110,7 @@ class Formula:
         return self._known[own]
 
     def derive(
-        self, shape: Sequence[int], element: Callable[[Index], Node], dtype: torch.dtype | None = None
+        self, shape: Sequence[int], element: Callable[[Index], Scalar], dtype: torch.dtype | None = None
     ) -> "Formula":
         return Formula(self.space, tuple(shape), dtype or self.dtype, element)
 

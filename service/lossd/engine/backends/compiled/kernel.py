@@ -12,7 +12,7 @@ import numpy as np
 
 from lossd.engine.backends.compiled import codegen, machine, schedule
 from lossd.engine.backends.compiled.graph import UnsupportedError
-from lossd.engine.backends.compiled.program import TOTALS, ArrayType, Key, Program, Signature, Task, trace
+from lossd.engine.backends.compiled.program import TOTALS, ArrayType, Key, Program, Signature, Statement, trace
 from lossd_client.wire.dtypes import Array
 
 Totals: TypeAlias = tuple[float, float]
@@ -47,8 +47,10 @@ class Kernel:
         schedule.merge_axes(program)
         # Beside the rounding to a narrower type, that of a plain sum along a row does not show.
         compensated = "float64" in (signature.grad_element, signature.output_element) or signature.row_totals
-        self.compute = Function("compute", program, program.tasks, target, compensated)
-        self.weigh = Function("weigh", program, program.weighing, target, compensated) if program.weighing else None
+        self.compute = NativeFunction("compute", program, program.tasks, target, compensated)
+        self.weigh = (
+            NativeFunction("weigh", program, program.weighing, target, compensated) if program.weighing else None
+        )
         self._functions = [each for each in (self.compute, self.weigh) if each]
         self.source = codegen.module([each.code for each in self._functions])
         self.digest = hashlib.sha256(self.source.encode()).hexdigest()
@@ -67,12 +69,12 @@ class Kernel:
         return self.digest, [each.identity() for each in self._functions], self.count, self.reduction, self.outputs
 
 
-class Function:
+class NativeFunction:
     _run: Callable[..., int]
 
-    def __init__(self, name: str, program: Program, tasks: list[Task], target: machine.Target, compensated: bool):
+    def __init__(self, name: str, program: Program, tasks: list[Statement], target: machine.Target, compensated: bool):
         self.name = name
-        self.code = codegen.Function(
+        self.code = codegen.FunctionWriter(
             name, schedule.nests(tasks, {}), program.buffers[TOTALS], target.lanes, compensated
         )
         loops, keys = self.code.loops, {buffer: key for key, buffer in program.buffers.items()}

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node
-from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Value, constant
+from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Scalar
+from lossd.engine.backends.compiled.ir import IN_MEMORY, Builder, Register, constant
 from lossd.engine.backends.compiled.schedule import strides
 
 # Where a numpy array holds the address of its elements, by numpy's C interface. Python takes far longer to tell.
@@ -19,16 +19,16 @@ _LARGEST_WRITTEN_STRIDE = 4  # a box's; knowing it, the compiler can load severa
 
 
 @dataclass
-class Scope:
+class LoopBody:
     """The body of a loop, or of the function."""
 
     axis: Axis | None
-    counter: Value
+    counter: Register
     lines: list[str]
     # In what may be a loop's last vector: the lanes that lie inside the arrays, and those that count in a reduction.
-    inside: Value | None = None
-    fresh: Value | None = None
-    values: dict[Node, Value] = field(default_factory=dict)
+    inside: Register | None = None
+    fresh: Register | None = None
+    values: dict[Scalar, Register] = field(default_factory=dict)
 
 
 class Loops:
@@ -38,11 +38,13 @@ class Loops:
         self.numbers: list[float] = []
         self.buffers: list[Buffer] = []
         self.scratch: dict[Buffer, tuple[int, int]] = {}  # its elements: so many, and so many more for each row
-        self.scopes = [Scope(None, constant(0, "i64"), code.lines)]
+        self.scopes = [LoopBody(None, constant(0, "i64"), code.lines)]
         self.lane: Axis | None = None
         self._code, self._lanes = code, lanes
 
-    def write(self, axes: Sequence[Axis], body: Callable[[], None], matches: dict[Node, Value] | None = None) -> None:
+    def write(
+        self, axes: Sequence[Axis], body: Callable[[], None], matches: dict[Scalar, Register] | None = None
+    ) -> None:
         """`matches` are conditions that hold at one place along the last axis, such as a label's, with that place.
 
         Along the lane axis the body is written twice. One is for whole vectors in which none of those holds.
@@ -53,12 +55,12 @@ class Loops:
         code, axis = self._code, axes[0]
         size = self.number(axis.per_row or axis.size, "i64")
         if axis.per_row:
-            size = code.binary("mul", size, Value("%rows", "i64"))
+            size = code.binary("mul", size, Register("%rows", "i64"))
         counter, step = code.variable(constant(0, "i64")), self.width(frozenset([axis]))
         own = (matches or {}) if len(axes) == 1 else {}
 
-        def turn(place: Value, *, partial: bool) -> None:
-            self.scopes.append(scope := Scope(axis, place, code.lines))
+        def turn(place: Register, *, partial: bool) -> None:
+            self.scopes.append(scope := LoopBody(axis, place, code.lines))
             if not partial:
                 scope.values = dict.fromkeys(own, constant(False, "i1", step))
             elif axis.size >= step and not axis.per_row:  # stepping back over done elements is quicker than masking
@@ -90,29 +92,29 @@ class Loops:
         outside += code.lines
         code.lines = outside
 
-    def home(self, node: Node) -> Scope:
+    def home(self, node: Scalar) -> LoopBody:
         """The outermost scope in which a value can be computed."""
         return next((scope for scope in reversed(self.scopes) if scope.axis in node.axes), self.scopes[0])
 
     def width(self, axes: frozenset[Axis]) -> int:
         return self._lanes if self.lane in axes else 1
 
-    def inside(self, axes: frozenset[Axis]) -> Value | None:
+    def inside(self, axes: frozenset[Axis]) -> Register | None:
         return self._scope_of(self.lane).inside if self.lane and self.lane in axes else None
 
-    def fresh(self, axes: frozenset[Axis]) -> Value | None:
+    def fresh(self, axes: frozenset[Axis]) -> Register | None:
         return self._scope_of(self.lane).fresh if self.lane and self.lane in axes else None
 
-    def places(self, axis: Axis) -> Value:
+    def places(self, axis: Axis) -> Register:
         width = self.width(frozenset([axis]))
-        steps = Value(f"<{', '.join(f'i64 {lane}' for lane in range(width))}>", "i64", width)
+        steps = Register(f"<{', '.join(f'i64 {lane}' for lane in range(width))}>", "i64", width)
         return self._code.binary("add", steps, self._scope_of(axis).counter)
 
-    def address(self, buffer: Buffer, index: Index, value: Callable[[Node], Value]) -> Value:
+    def address(self, buffer: Buffer, index: Index, value: Callable[[Scalar], Register]) -> Register:
         """That of the first lane if the others follow it in memory, or else a vector with each lane's."""
         code, terms = self._code, strides(buffer, index)
         offset = constant(sum(place * stride for place, stride in terms if isinstance(place, int)), "i64")
-        across = [(place, stride) for place, stride in terms if isinstance(place, Node) and self.lane in place.axes]
+        across = [(place, stride) for place, stride in terms if isinstance(place, Scalar) and self.lane in place.axes]
         adjacent = len(across) == 1 and across[0][0].op == "index" and across[0][1] == 1
         lanes = []
         for place, stride in terms:
@@ -137,7 +139,7 @@ class Loops:
         self.scratch[buffer] = math.prod(self._kept_sizes(axes)) + CACHE_LINE // 8, 0
         return buffer
 
-    def kept_address(self, buffer: Buffer, axes: tuple[Axis, ...]) -> Value:
+    def kept_address(self, buffer: Buffer, axes: tuple[Axis, ...]) -> Register:
         code, sizes, offset = self._code, self._kept_sizes(axes), constant(0, "i64")
         for axis, next_size in zip(axes, sizes[1:], strict=True):
             step = constant(next_size, "i64") if axis is axes[-1] else self.number(next_size, "i64")
@@ -146,7 +148,7 @@ class Loops:
         aligned = code.call("ptrmask.p0.i64", inside, inside, constant(-CACHE_LINE, "i64"))
         return code.let(f"getelementptr double, {aligned}, {offset}", "ptr")
 
-    def pointer(self, buffer: Buffer) -> Value:
+    def pointer(self, buffer: Buffer) -> Register:
         if buffer not in self.buffers:
             at = len(self.buffers)
             self.buffers.append(buffer)
@@ -154,21 +156,21 @@ class Loops:
                 f"%field{at} = getelementptr i8, ptr %array{at}, i64 {_DATA_FIELD}",
                 f"%buffer{at} = load ptr, ptr %field{at}",
             ]
-        return Value(f"%buffer{self.buffers.index(buffer)}", "ptr")
+        return Register(f"%buffer{self.buffers.index(buffer)}", "ptr")
 
-    def number(self, number: float, scalar: str) -> Value:
+    def number(self, number: float, scalar: str) -> Register:
         name = f"%number{len(self.numbers)}"
         self._code.entry += [
             f"{name}.at = getelementptr i64, ptr %numbers, i64 {len(self.numbers)}",
             f"{name} = load {scalar}, ptr {name}.at",
         ]
         self.numbers.append(float(number) if scalar == "double" else int(number))
-        return Value(name, scalar)
+        return Register(name, scalar)
 
     def _kept_sizes(self, axes: tuple[Axis, ...]) -> list[int]:
         """There is room for whole vectors, so no access needs a mask."""
         sizes = [-(-axis.size // self._lanes) * self._lanes if axis is self.lane else axis.size for axis in axes]
         return [*sizes, 1 if axes[-1] is self.lane else self._lanes]
 
-    def _scope_of(self, axis: Axis) -> Scope:
+    def _scope_of(self, axis: Axis) -> LoopBody:
         return next(scope for scope in self.scopes if scope.axis is axis)

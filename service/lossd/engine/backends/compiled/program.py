@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lossd.engine.backends import autograd
 from lossd.engine.backends.compiled.formulas import Formula, Shape, Space
-from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node, Type, UnsupportedError, axes_of, reachable
-from lossd.engine.backends.compiled.tracing import Symbol, Tracer
+from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Scalar, Type, UnsupportedError, axes_of, reachable
+from lossd.engine.backends.compiled.tracing import Symbol, SymbolicTracer
 from lossd.numerics.backward import gradients
 from lossd.spec import Domain, Params, Terms
 from lossd.spec.declaration import Loss
@@ -49,28 +49,28 @@ class Signature:
 
 
 @dataclass(eq=False)
-class Task:
+class Statement:
     """Something to do with a value, at every place along some axes."""
 
-    value: Node
+    value: Scalar
     axes: frozenset[Axis]
 
 
 @dataclass(eq=False)
-class Store(Task):
+class Assignment(Statement):
     buffer: Buffer
     index: Index
     temporary: bool = False  # for the kernel's own use; any other must be finite
 
 
 @dataclass(eq=False)
-class Total(Task):
+class Total(Statement):
     """Add it to one of the totals."""
 
     slot: int
 
 
-class Guard(Task):
+class Guard(Statement):
     """Decline the block if it is true."""
 
 
@@ -81,8 +81,8 @@ class Program:
     space: Space
     buffers: dict[Key, Buffer] = field(default_factory=dict)
     by_rows: set[Buffer] = field(default_factory=set)  # those whose first axis is the block's rows
-    tasks: list[Task] = field(default_factory=list)
-    weighing: list[Task] = field(default_factory=list)
+    tasks: list[Statement] = field(default_factory=list)
+    weighing: list[Statement] = field(default_factory=list)
     terms: Terms = field(init=False)
 
     def add_buffer(self, key: Key, buffer: Buffer, has_rows: bool) -> Buffer:
@@ -100,7 +100,7 @@ def trace(signature: Signature, rows: int) -> Program:
         program.space.add_axis(rows).per_row = 1
     symbols = {key: _symbol(program, key, array, rows) for key, array in signature.arrays.items()}
     places = _name_axes(program, signature)
-    tracer = Tracer(program.space)
+    tracer = SymbolicTracer(program.space)
     with torch.inference_mode(False), torch.enable_grad(), tracer:
         inputs = {name: symbol for (section, name), symbol in symbols.items() if section == "inputs"}
         upstreams = {name: symbol for (section, name), symbol in symbols.items() if section == "grad_outputs"}
@@ -119,7 +119,7 @@ def trace(signature: Signature, rows: int) -> Program:
         formula = tracer.formula(tensor)
         buffer = program.add_buffer(key, Buffer(element, formula.shape), split)
         for index in indices or program.space.indices(formula.shape):
-            program.tasks.append(Store(formula.at(index).to(Type.FLOAT), axes_of(index), buffer, index))
+            program.tasks.append(Assignment(formula.at(index).to(Type.FLOAT), axes_of(index), buffer, index))
 
     summed = [terms.mean_summands] + ([] if terms.addends is terms.mean_summands else [terms.addends])
     totals = [task for slot, tensor in enumerate(summed) for task in _totals(tracer.formula(tensor), slot)]
@@ -140,8 +140,8 @@ def trace(signature: Signature, rows: int) -> Program:
     return program
 
 
-def accesses(tasks: list[Task]) -> Iterator[tuple[Buffer, Index]]:
-    yield from ((task.buffer, task.index) for task in tasks if isinstance(task, Store))
+def accesses(tasks: list[Statement]) -> Iterator[tuple[Buffer, Index]]:
+    yield from ((task.buffer, task.index) for task in tasks if isinstance(task, Assignment))
     yield from (node.detail for node in reachable(task.value for task in tasks) if node.op == "load")
 
 
@@ -175,7 +175,7 @@ def _name_axes(program: Program, signature: Signature) -> dict[str, list[Index]]
     return indices
 
 
-def _totals(formula: Formula, slot: int) -> Iterator[Task]:
+def _totals(formula: Formula, slot: int) -> Iterator[Statement]:
     for index in formula.space.indices(formula.shape):
         yield Total(formula.at(index).to(Type.FLOAT), axes_of(index), slot)
 

@@ -22,14 +22,14 @@ Block: TypeAlias = slice | None
 _Compute: TypeAlias = Callable[[Mapping[Key, Array], int], Totals | None]
 
 
-class Result(NamedTuple):
+class KernelResult(NamedTuple):
     weight: float  # of the whole call
     outputs: dict[str, Array]
     # For each block, the sums of `Terms.mean_summands`, `Terms.addends` and the weights. None where it was declined.
     sums: list[tuple[float, float, float] | None]
 
 
-def run(kernel: Kernel, call: Call, blocks: list[Block], grads: dict[str, Array]) -> Result | None:
+def run(kernel: Kernel, call: Call, blocks: list[Block], grads: dict[str, Array]) -> KernelResult | None:
     """Fills in the gradients, and leaves a declined block's inputs intact. None declines the whole call."""
     whole = {("inputs", name): array for name, array in call.inputs.items()}
     for name, array in call.grad_outputs.items():
@@ -53,7 +53,9 @@ def run(kernel: Kernel, call: Call, blocks: list[Block], grads: dict[str, Array]
             overwritten.append(("grads", name))
     compute = partial(_by_way_of_drafts, kernel.compute, overwritten) if overwritten else kernel.compute
     totals, second = _on_blocks(kernel, compute, whole, blocks, rows), kernel.has_second_total
-    return Result(weight, outputs, [each and (each[0], each[second], weights[at]) for at, each in enumerate(totals)])
+    return KernelResult(
+        weight, outputs, [each and (each[0], each[second], weights[at]) for at, each in enumerate(totals)]
+    )
 
 
 def _by_way_of_drafts(compute: _Compute, keys: list[Key], arrays: Mapping[Key, Array], rows: int) -> Totals | None:

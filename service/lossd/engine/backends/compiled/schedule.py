@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Node, Type, in_order, reachable
-from lossd.engine.backends.compiled.program import Guard, Program, Store, Task, accesses
+from lossd.engine.backends.compiled.graph import Axis, Buffer, Index, Scalar, Type, in_order, reachable
+from lossd.engine.backends.compiled.program import Assignment, Guard, Program, Statement, accesses
 
 # Along fewer elements than this, it is quicker to put several rows in a vector than a row in several vectors.
 _SHORTEST_PASS, _SHORTEST_LOOP = 24, 8
@@ -19,13 +19,13 @@ _WORTH_KEEPING, _LONGEST_KEPT = 8, 1 << 18
 
 
 @dataclass(eq=False)
-class Pass:
+class LoopPass:
     axes: tuple[Axis, ...]
-    reductions: list[Node] = field(default_factory=list)
-    tasks: list[Task] = field(default_factory=list)
-    keeps: list[Node] = field(default_factory=list)
+    reductions: list[Scalar] = field(default_factory=list)
+    tasks: list[Statement] = field(default_factory=list)
+    keeps: list[Scalar] = field(default_factory=list)
 
-    def values(self) -> list[Node]:
+    def values(self) -> list[Scalar]:
         return [node.args[0] for node in self.reductions] + [task.value for task in self.tasks]
 
 
@@ -33,8 +33,8 @@ class Pass:
 class Nest:
     outer: tuple[Axis, ...]
     lane: Axis | None  # the axis along which it works on vectors
-    passes: list[Pass]
-    stored: dict[Node, Store]  # by earlier nests, where this one loads them
+    passes: list[LoopPass]
+    stored: dict[Scalar, Assignment]  # by earlier nests, where this one loads them
 
 
 def merge_axes(program: Program) -> None:
@@ -54,15 +54,15 @@ def merge_axes(program: Program) -> None:
             outer.merged, inner.size, inner.per_row = True, outer.size * inner_size, outer.per_row * inner_size
 
 
-def strides(buffer: Buffer, index: Index) -> list[tuple[int | Node, int]]:
+def strides(buffer: Buffer, index: Index) -> list[tuple[int | Scalar, int]]:
     """An element's offset is the sum of these places, each times its stride."""
-    found: dict[int | Node, int] = {}
+    found: dict[int | Scalar, int] = {}
     for at, place in enumerate(index):
         found[place] = found.get(place, 0) + math.prod(buffer.shape[at + 1 :])
     return list(found.items())
 
 
-def nests(tasks: list[Task], stored: dict[Node, Store]) -> list[Nest]:
+def nests(tasks: list[Statement], stored: dict[Scalar, Assignment]) -> list[Nest]:
     """In the order to run them. `stored` gathers the reductions that one nest works out for another."""
     if not tasks:
         return []
@@ -71,25 +71,25 @@ def nests(tasks: list[Task], stored: dict[Node, Store]) -> list[Nest]:
     needed = [_temporary(node) for node in _foreign([task.value for task in own], outer)]
     earlier = nests([task for task in tasks if task not in own] + needed, stored)
     known = dict(stored)
-    own = [task for task in own if not (isinstance(task, Store) and task.temporary and task.value in known)]
-    stored |= {task.value: task for task in own if isinstance(task, Store) and task.temporary}
+    own = [task for task in own if not (isinstance(task, Assignment) and task.temporary and task.value in known)]
+    stored |= {task.value: task for task in own if isinstance(task, Assignment) and task.temporary}
     passes = _passes(own, outer, known)
     lane = _lane(in_order(outer), passes)
     _choose_what_to_keep(passes, known, lane)
     return [*earlier, Nest(in_order(outer), lane, passes, known)]
 
 
-def _temporary(node: Node) -> Store:
+def _temporary(node: Scalar) -> Assignment:
     axes = in_order(node.axes)
     element = {Type.BOOL: "bool", Type.INT: "int64", Type.FLOAT: "float64"}[node.type]
     buffer = Buffer(element, tuple(axis.size for axis in axes))
-    return Store(node, node.axes, buffer, tuple(map(node.graph.index, axes)), temporary=True)
+    return Assignment(node, node.axes, buffer, tuple(map(node.graph.index, axes)), temporary=True)
 
 
-def _outer_axes(tasks: list[Task]) -> frozenset[Axis]:
+def _outer_axes(tasks: list[Statement]) -> frozenset[Axis]:
     """Those that the first task's last reduction leaves, or else all that the tasks share with the first."""
     first = tasks[0]
-    if isinstance(first, Store) and first.temporary:
+    if isinstance(first, Assignment) and first.temporary:
         return first.axes
     left = [node.axes for node in reachable([first.value]) if node.op == "reduce" and node.axes <= first.axes]
     if not left:
@@ -97,9 +97,9 @@ def _outer_axes(tasks: list[Task]) -> frozenset[Axis]:
     return max(reversed(left), key=len)
 
 
-def _foreign(values: list[Node], outer: frozenset[Axis]) -> list[Node]:
+def _foreign(values: list[Scalar], outer: frozenset[Axis]) -> list[Scalar]:
     """The results of reductions that leave other axes than these, after all the arithmetic on them alone."""
-    reduced: set[Node] = set()
+    reduced: set[Scalar] = set()
     for node in reachable(values):
         if node.op == "reduce" or any(arg in reduced and arg.axes == node.axes for arg in node.args):
             reduced.add(node)
@@ -107,17 +107,17 @@ def _foreign(values: list[Node], outer: frozenset[Axis]) -> list[Node]:
     return list(dict.fromkeys(node for node in _edge(values, foreign)))
 
 
-def _edge(values: list[Node], stop: set[Node]) -> Iterator[Node]:
+def _edge(values: list[Scalar], stop: set[Scalar]) -> Iterator[Scalar]:
     """The nodes in `stop` that the values need directly."""
     yield from (node for node in values if node in stop)
     yield from (arg for node in reachable(values, stop) for arg in node.args if arg in stop)
 
 
-def _passes(tasks: list[Task], outer: frozenset[Axis], stored: Iterable[Node]) -> list[Pass]:
-    passes: dict[tuple[int, tuple[Axis, ...]], Pass] = {}
+def _passes(tasks: list[Statement], outer: frozenset[Axis], stored: Iterable[Scalar]) -> list[LoopPass]:
+    passes: dict[tuple[int, tuple[Axis, ...]], LoopPass] = {}
 
-    def pass_at(depth: int, axes: frozenset[Axis]) -> Pass:
-        return passes.setdefault((depth, in_order(axes)), Pass(in_order(axes)))
+    def pass_at(depth: int, axes: frozenset[Axis]) -> LoopPass:
+        return passes.setdefault((depth, in_order(axes)), LoopPass(in_order(axes)))
 
     depths = dict.fromkeys(stored, 0)  # how many rounds of reductions a value waits for
     for node in reachable((task.value for task in tasks), stored):
@@ -131,14 +131,14 @@ def _passes(tasks: list[Task], outer: frozenset[Axis], stored: Iterable[Node]) -
     return [passes[key] for key in sorted(passes, key=lambda key: key[0])]
 
 
-def _lane(outer: tuple[Axis, ...], passes: list[Pass]) -> Axis | None:
+def _lane(outer: tuple[Axis, ...], passes: list[LoopPass]) -> Axis | None:
     axes = in_order({*outer, *(axis for each in passes for axis in each.axes)})
     long = [axis for axis in axes if axis.per_row or axis.size >= (_SHORTEST_LOOP if axis in outer else _SHORTEST_PASS)]
     return (long or axes)[-1] if axes else None
 
 
-def _choose_what_to_keep(passes: list[Pass], stored: Iterable[Node], lane: Axis | None) -> None:
-    first_pass: dict[Node, Pass] = {}
+def _choose_what_to_keep(passes: list[LoopPass], stored: Iterable[Scalar], lane: Axis | None) -> None:
+    first_pass: dict[Scalar, LoopPass] = {}
     for each in passes:
         reusable = {node for earlier in passes for node in earlier.keeps if earlier.axes == each.axes}
         costs = _costs(each, {*stored, *reusable}, lane)
@@ -158,9 +158,9 @@ def _choose_what_to_keep(passes: list[Pass], stored: Iterable[Node], lane: Axis 
             first_pass.setdefault(node, each)
 
 
-def _costs(within: Pass, free: set[Node], lane: Axis | None) -> dict[Node, int]:
+def _costs(within: LoopPass, free: set[Scalar], lane: Axis | None) -> dict[Scalar, int]:
     """Roughly the instructions behind each value that varies along a pass."""
-    costs: dict[Node, int] = {}
+    costs: dict[Scalar, int] = {}
     results = {node for node in reachable(within.values()) if node.op == "reduce"}
     for node in reachable(within.values(), free | results):
         if not node.axes.isdisjoint(within.axes):
@@ -171,4 +171,4 @@ def _costs(within: Pass, free: set[Node], lane: Axis | None) -> dict[Node, int]:
 
 
 def _last_axes(index: Index) -> frozenset[Axis]:
-    return index[-1].axes if isinstance(index[-1], Node) else frozenset()
+    return index[-1].axes if isinstance(index[-1], Scalar) else frozenset()

@@ -6,11 +6,11 @@ from itertools import takewhile
 from math import prod
 from typing import TypeAlias
 
-from lossd.engine.backends.compiled.graph import Buffer, Index, Node, axes_of, in_order, reachable
-from lossd.engine.backends.compiled.program import Store
-from lossd.engine.backends.compiled.schedule import Nest, Pass, strides
+from lossd.engine.backends.compiled.graph import Buffer, Index, Scalar, axes_of, in_order, reachable
+from lossd.engine.backends.compiled.program import Assignment
+from lossd.engine.backends.compiled.schedule import LoopPass, Nest, strides
 
-Branch: TypeAlias = tuple[Node, bool]  # a select, and the side of it
+Branch: TypeAlias = tuple[Scalar, bool]  # a select, and the side of it
 
 # In instructions: what a branch must cost to be worth a jump that may be mispredicted, and one that is not.
 _WORTH_A_JUMP, _WORTH_A_STEADY_JUMP = 16, 4
@@ -19,12 +19,12 @@ _LONGEST_PREFETCHED = 1 << 15
 
 @dataclass
 class Shortcuts:
-    skippable: dict[Branch, list[Node]]  # each with the values that it shares with the rest of the pass
-    matches: dict[Node, Node]  # conditions that hold at one place along the lane axis, and that place
+    skippable: dict[Branch, list[Scalar]]  # each with the values that it shares with the rest of the pass
+    matches: dict[Scalar, Scalar]  # conditions that hold at one place along the lane axis, and that place
     prefetches: list[tuple[Buffer, Index, int]] = field(default_factory=list)
 
 
-def find(nest: Nest) -> dict[Pass, Shortcuts]:
+def find(nest: Nest) -> dict[LoopPass, Shortcuts]:
     bodies = {each: _body(nest, each) for each in nest.passes}
     found = {each: Shortcuts(_skippable(each, body), _matches(nest, each, body)) for each, body in bodies.items()}
     if nest.outer and (loops := [each for each in nest.passes if each.axes]):
@@ -34,7 +34,7 @@ def find(nest: Nest) -> dict[Pass, Shortcuts]:
     return found
 
 
-def _body(nest: Nest, within: Pass) -> list[Node]:
+def _body(nest: Nest, within: LoopPass) -> list[Scalar]:
     """What its innermost loop computes, each node after its arguments."""
     earlier = nest.passes[: nest.passes.index(within)]
     known = {node for each in earlier for node in each.reductions}
@@ -43,9 +43,9 @@ def _body(nest: Nest, within: Pass) -> list[Node]:
     return [node for node in reachable(within.values(), {*known, *nest.stored}) if loops and loops[-1] in node.axes]
 
 
-def _skippable(within: Pass, body: list[Node]) -> dict[Branch, list[Node]]:
+def _skippable(within: LoopPass, body: list[Scalar]) -> dict[Branch, list[Scalar]]:
     # For each node, the branches that every use of it lies in, the outermost first. Uses in a rare one do not count.
-    paths: dict[Node, tuple[Branch, ...]] = dict.fromkeys(within.values() + within.keeps, ())
+    paths: dict[Scalar, tuple[Branch, ...]] = dict.fromkeys(within.values() + within.keeps, ())
     rare = []
     for node in (node for node in reversed(body) if node in paths):
         for at, arg in enumerate(node.args):
@@ -57,7 +57,7 @@ def _skippable(within: Pass, body: list[Node]) -> dict[Branch, list[Node]]:
             paths[arg] = tuple(branch for branch, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     costs = Counter(branch for node in body for branch in paths.get(node, ()))
     varying = set(body)
-    shared: dict[Branch, list[Node]] = {
+    shared: dict[Branch, list[Scalar]] = {
         (node, side): []
         for (node, side), cost in costs.items()
         if cost >= (_WORTH_A_JUMP if node.args[0] in varying else _WORTH_A_STEADY_JUMP)
@@ -68,7 +68,7 @@ def _skippable(within: Pass, body: list[Node]) -> dict[Branch, list[Node]]:
     return shared | {(node, True): [] for node in rare}
 
 
-def _matches(nest: Nest, within: Pass, body: list[Node]) -> dict[Node, Node]:
+def _matches(nest: Nest, within: LoopPass, body: list[Scalar]) -> dict[Scalar, Scalar]:
     if not within.axes or within.axes[-1] is not nest.lane:
         return {}
     pairs = ((node, *args) for node in body if node.op == "eq" for args in (node.args, node.args[::-1]))
@@ -79,15 +79,15 @@ def _matches(nest: Nest, within: Pass, body: list[Node]) -> dict[Node, Node]:
     }
 
 
-def _prefetches(nest: Nest, within: Pass, bodies: dict[Pass, list[Node]]) -> list[tuple[Buffer, Index, int]]:
+def _prefetches(nest: Nest, within: LoopPass, bodies: dict[LoopPass, list[Scalar]]) -> list[tuple[Buffer, Index, int]]:
     """What the next turn of the outer loops reads, and what this one has yet to write."""
     if prod(axis.size for axis in within.axes) > _LONGEST_PREFETCHED:
         return []
     reads = [node.detail for body in bodies.values() for node in body if node.op == "load" and not node.args]
-    writes = {(task.buffer, task.index): each for each in bodies for task in each.tasks if isinstance(task, Store)}
+    writes = {(task.buffer, task.index): each for each in bodies for task in each.tasks if isinstance(task, Assignment)}
     found = []
     for buffer, index in dict.fromkeys([*reads, *writes]):
-        steps = {at.detail: step for at, step in strides(buffer, index) if isinstance(at, Node) and at.op == "index"}
+        steps = {at.detail: step for at, step in strides(buffer, index) if isinstance(at, Scalar) and at.op == "index"}
         if steps.get(nest.lane) == 1 and in_order(axes_of(index)) == in_order(steps) == in_order(
             nest.outer + within.axes
         ):

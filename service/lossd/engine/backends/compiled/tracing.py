@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from lossd.engine.backends.compiled import operators
 from lossd.engine.backends.compiled.formulas import Formula, Space
-from lossd.engine.backends.compiled.graph import Buffer, Index, Node, Type, UnsupportedError
+from lossd.engine.backends.compiled.graph import Buffer, Index, Scalar, Type, UnsupportedError
 
 _MOST_OPERATIONS = 5000
 # These say where and how a tensor is stored, not what it holds.
@@ -60,7 +60,7 @@ class Symbol(Tensor):
         return self
 
 
-class Tracer(TorchDispatchMode):
+class SymbolicTracer(TorchDispatchMode):
     """Within this, torch's operators give symbols.
 
     `if marks.any()` is taken to be false, and `if marks.all()` true. `exceptions` gathers where that would be wrong.
@@ -73,7 +73,7 @@ class Tracer(TorchDispatchMode):
         self.refusal: Exception | None = None  # kept, since the traced code may catch it and carry on another way
         self._operations = 0
 
-    def __enter__(self) -> "Tracer":
+    def __enter__(self) -> "SymbolicTracer":
         _push_mode(self)  # torch's own also sets flags of the whole process, which other threads would see
         return self
 
@@ -101,7 +101,7 @@ class Tracer(TorchDispatchMode):
             values = tensor.detach().to(wide, memory_format=torch.contiguous_format, copy=True).numpy()
         buffer = Buffer(values.dtype.name, values.shape)
 
-        def element(index: Index) -> Node:
+        def element(index: Index) -> Scalar:
             if len(fixed := [place for place in index if isinstance(place, int)]) == len(index):
                 return self.space.number(values.item(*fixed))
             self.space.constants[buffer] = values
@@ -142,7 +142,7 @@ class Tracer(TorchDispatchMode):
             return _mapped(lambda formula: Symbol.of(formula, base, writable=writable), result, Formula)
         return _mapped(Symbol.of, result, Formula)
 
-    def _pointwise(self, func: Any, apply: Callable[..., Node], args: Any, options: dict[str, Any]) -> Formula:
+    def _pointwise(self, func: Any, apply: Callable[..., Scalar], args: Any, options: dict[str, Any]) -> Formula:
         # torch itself says which type the result has, from tensors of one element.
         stand_ins = _mapped(_stand_in, args, Tensor)
         dtype = func(*stand_ins, **options).dtype
@@ -152,8 +152,8 @@ class Tracer(TorchDispatchMode):
         # What it computes in, which for a comparison is not the result's type.
         common = torch.result_type(*stand_ins) if dtype is torch.bool and len(args) == 2 else dtype
 
-        def element(index: Index) -> Node:
-            def node(operand: Formula | float | None) -> Node | None:
+        def element(index: Index) -> Scalar:
+            def node(operand: Formula | float | None) -> Scalar | None:
                 if operand is None:
                     return None
                 found = operand.at(index) if isinstance(operand, Formula) else self.space.number(operand)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.verify.networks.graph_runner import first_output
 from lossd.verify.networks.segment import Segment
-from lossd.verify.networks.slips.slip import Slip, of_value, on_result
+from lossd.verify.networks.slips.slip import LayerSlip, of_value, on_result
 
 _USUAL: dict[str, Callable[[Tensor], Tensor]] = {
     "GELU by the tanh approximation": partial(functional.gelu, approximate="tanh"),
@@ -45,7 +45,7 @@ class Region(NamedTuple):
     """Steps that make each element of their result from the same element of one value, and nothing else."""
 
     source: str
-    last: Step
+    last: PlannedNode
     values: frozenset[str]
     bends: bool  # it is more than a polynomial
 
@@ -65,7 +65,7 @@ def regions(segment: Segment) -> list[Region]:
     return [region for name, region in found.items() if region.bends and name not in inner]
 
 
-def slips(segment: Segment) -> Iterator[Slip]:
+def slips(segment: Segment) -> Iterator[LayerSlip]:
     places = {(region.source, first_output(region.last)): region.last for region in regions(segment)}
     if not segment.outline.exported:  # where two activations follow each other, each is a layer
         places |= {(step.inputs[0], first_output(step)): step for step in segment.layers if step.node.op in _BENDING}
@@ -73,7 +73,7 @@ def slips(segment: Segment) -> Iterator[Slip]:
         smooth = step.node.op != "Relu"
         for name, function in (_USUAL | _RARE).items():
             change = of_value(source, function)
-            yield Slip(
+            yield LayerSlip(
                 "other-option",
                 step,
                 f"activation: {name}",
@@ -84,7 +84,9 @@ def slips(segment: Segment) -> Iterator[Slip]:
             )
     for step in segment.layers[-1:]:
         words = "the result has been through a ReLU, as when the next layer overwrites it in place"
-        yield Slip("one-edit", step, "followed by ReLU", words, on_result(torch.relu))
+        yield LayerSlip("one-edit", step, "followed by ReLU", words, on_result(torch.relu))
         for name, softmax in {"softmax": torch.softmax, "log-softmax": torch.log_softmax}.items():
             change = on_result(partial(softmax, dim=-1))
-            yield Slip("one-edit", step, f"followed by {name}", f"the result has been through a {name}", change, True)
+            yield LayerSlip(
+                "one-edit", step, f"followed by {name}", f"the result has been through a {name}", change, True
+            )

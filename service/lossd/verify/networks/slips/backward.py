@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lossd.verify.networks.graph_runner import Application, Change, Values
 from lossd.verify.networks.segment import Segment
-from lossd.verify.networks.slips.slip import Slip, on_operand, on_result
+from lossd.verify.networks.slips.slip import LayerSlip, on_operand, on_result
 
 Scaling = tuple[str, str, Callable[[Tensor], Tensor]]  # a slug, words that complete "the gradient is", and the change
 
 
-def of_steps(segment: Segment) -> Iterator[Slip]:
+def of_steps(segment: Segment) -> Iterator[LayerSlip]:
     """What flows through one step into one operand. For a weight, that is its whole gradient."""
     for step in segment.layers:
         for is_data in (False, True):
@@ -23,10 +23,10 @@ def of_steps(segment: Segment) -> Iterator[Slip]:
                     for slug, words, function in _scalings(segment, segment.shape(name)):
                         change = on_operand(position, partial(_with_gradient, function))
                         detail = f"gradient of operand {position} {words}"
-                        yield Slip(slug, step, detail, f"the gradient of {what} is {words}", change)
+                        yield LayerSlip(slug, step, detail, f"the gradient of {what} is {words}", change)
 
 
-def of_outputs(segment: Segment) -> Iterator[Slip]:
+def of_outputs(segment: Segment) -> Iterator[LayerSlip]:
     upstream = dict(segment.runner.upstream)
     for step in (step for step in segment.steps if not upstream.keys().isdisjoint(step.outputs)):
         name = next(name for name in step.outputs if name in upstream)
@@ -38,10 +38,10 @@ def of_outputs(segment: Segment) -> Iterator[Slip]:
             changes.append(("upstream-ignored", "that for an upstream gradient of ones", torch.ones_like))
         for slug, words, function in changes:
             change = on_result(partial(_with_gradient, function))
-            yield Slip(slug, step, f"every gradient {words}", f"every gradient is {words}", change, shared=True)
+            yield LayerSlip(slug, step, f"every gradient {words}", f"every gradient is {words}", change, shared=True)
 
 
-def only_backward(slips: Iterable[Slip]) -> Iterator[Slip]:
+def only_backward(slips: Iterable[LayerSlip]) -> Iterator[LayerSlip]:
     """Any slip of the forward pass can be made in the backward pass alone."""
     for slip in slips:
         slug = "one-edit" if slip.slug == "layer-skipped" else slip.slug

@@ -16,7 +16,7 @@ from lossd.verify.edits.transforms import NEGATED, OF_MATRICES, OF_NUMBERS, OF_T
 from lossd.verify.networks.graph_runner import Application, first_output
 from lossd.verify.networks.segment import Segment
 from lossd.verify.networks.slips import formulas
-from lossd.verify.networks.slips.slip import Slip, as_node, on_result
+from lossd.verify.networks.slips.slip import LayerSlip, as_node, on_result
 from lossd.verify.networks.slips.wiring import swapping
 from lossd.verify.rounding import format_of
 from lossd_client.wire.dtypes import DTYPES
@@ -40,22 +40,22 @@ _WINDOW = ("auto_pad", "ceil_mode", "kernel_shape", "pads", "strides")
 _SCALED_BY_SIZES = {"AveragePool", "Gather", "GlobalAveragePool", "MatMul", "ReduceMean", "ReduceSum", "Einsum"}
 
 
-class Formula(NamedTuple):
+class LayerFormula(NamedTuple):
     function: Callable[..., Tensor]
     tensors: dict[str, Tensor]
     options: dict[str, Any]
 
 
-def siblings(segment: Segment) -> Iterator[Slip]:
+def siblings(segment: Segment) -> Iterator[LayerSlip]:
     for step in segment.layers:
         op, is_arithmetic = step.node.op, step.node.op in _SIBLINGS[0]
         for other in next((group for group in _SIBLINGS if op in group), ()):
             if other != op and not (is_arithmetic and len(segment.float_operands(step, data=True)) < 2):
                 words = f"{other} is computed in place of {op}"
-                yield Slip("one-edit", step, words, words, partial(_as_operator, other), rare=is_arithmetic)
+                yield LayerSlip("one-edit", step, words, words, partial(_as_operator, other), rare=is_arithmetic)
         if op in ("Sub", "Div", "MatMul") and segment.shape(step.inputs[0]) == segment.shape(step.inputs[1]):
             words = f"the operands of its {op} change places"
-            yield Slip("one-edit", step, words, words, partial(swapping, 0, 1), rare=True)
+            yield LayerSlip("one-edit", step, words, words, partial(swapping, 0, 1), rare=True)
 
 
 def _as_operator(op: str, applied: Application) -> Any:
@@ -66,7 +66,7 @@ def _as_operator(op: str, applied: Application) -> Any:
     return as_node(step, op)(applied)
 
 
-def factors(segment: Segment) -> Iterator[Slip]:
+def factors(segment: Segment) -> Iterator[LayerSlip]:
     for step in segment.layers:
         if step.node.op in _SCALED_BY_SIZES or step is segment.layers[-1]:
             sizes = {
@@ -82,18 +82,18 @@ def factors(segment: Segment) -> Iterator[Slip]:
                         f"the result of its {step.node.op} is {verb} by {name}",
                         on_result(partial(torch.mul, other=factor)),
                     )
-                    yield Slip("constant-factor", step, f"{verb} by {name}", words, change)
+                    yield LayerSlip("constant-factor", step, f"{verb} by {name}", words, change)
 
 
-def transforms(segment: Segment) -> Iterator[Slip]:
+def transforms(segment: Segment) -> Iterator[LayerSlip]:
     for step in segment.layers:
         if segment.outline.is_result(first_output(step)) and not step.operation.view:
             for transform in (*OF_NUMBERS, *OF_TENSORS, *OF_MATRICES):
                 words, change = f"the result is {transform.words}", on_result(transform.function)
-                yield Slip("one-edit", step, transform.words, words, change, rare=transform is not NEGATED)
+                yield LayerSlip("one-edit", step, transform.words, words, change, rare=transform is not NEGATED)
 
 
-def in_formulas(segment: Segment) -> Iterator[Slip]:
+def in_formulas(segment: Segment) -> Iterator[LayerSlip]:
     """Layers of one kind and shape have the same steps, so one trace serves them all."""
     traced: dict[object, tuple[Trace[Tensor], list[Any]]] = {}
     for step in segment.layers:
@@ -106,10 +106,10 @@ def in_formulas(segment: Segment) -> Iterator[Slip]:
             trace, edits = traced[kind]
             for edit, rare, *_ in edits:
                 change, shown = partial(_replayed, trace, edit), partial(source.show, trace, edit)
-                yield Slip("one-edit", step, str(hash(edit.identity)), "", change, rare, shown=shown)
+                yield LayerSlip("one-edit", step, str(hash(edit.identity)), "", change, rare, shown=shown)
 
 
-def narrowed(segment: Segment) -> Iterator[Slip]:
+def narrowed(segment: Segment) -> Iterator[LayerSlip]:
     """Autocast and TF32 round the operands of a product, and a checkpoint may have been saved in 16 bits."""
     held = format_of(segment.precisions[segment.target.path]).roundoff
     for name, rounded in _ROUNDED.items() if held < format_of(DTYPES["float16"]).roundoff else ():
@@ -119,10 +119,10 @@ def narrowed(segment: Segment) -> Iterator[Slip]:
                 matrices = [place for place in weights if len(segment.shape(step.node.inputs[place])) > 1]
                 for what, places in {"weights": weights, "weights but the bias": matrices}.items():
                     words, change = f"the {what} are rounded to {name}", partial(_with_rounded, rounded, places)
-                    yield Slip("lower-precision", step, f"{what} in {name}", words, change)
+                    yield LayerSlip("lower-precision", step, f"{what} in {name}", words, change)
             if segment.runner.terms[first_output(step)]:
                 words = f"the product is of numbers that are rounded to {name}"
-                yield Slip(
+                yield LayerSlip(
                     "lower-precision", step, f"product in {name}", words, partial(_with_rounded, rounded, [0, 1])
                 )
 
@@ -143,7 +143,7 @@ def _replayed(trace: Trace[Tensor], edit: Edit, applied: Application) -> Tensor:
     return trace.replay([edit], formula.tensors, formula.options).reshape(applied.shape)
 
 
-def _formula(applied: Application) -> Formula | None:
+def _formula(applied: Application) -> LayerFormula | None:
     step, attributes = applied.step, applied.step.node.attributes
     if not step.node.op.endswith(_WITH_FORMULAS):
         return None
@@ -162,21 +162,25 @@ def _formula(applied: Application) -> Formula | None:
     match step.node.op:
         case "LayerNormalization":
             tensors = {"x": x, "weight": operand(1, 1), "bias": operand(2)}
-            return Formula(formulas.normalization, tensors, over(last_axes) | {"eps": eps})
+            return LayerFormula(formulas.normalization, tensors, over(last_axes) | {"eps": eps})
         case "RMSNormalization":
-            return Formula(
+            return LayerFormula(
                 formulas.rms_normalization, {"x": x, "weight": operand(1)}, {"axes": tuple(last_axes), "eps": eps}
             )
         case "BatchNormalization" if not step.operation.updates:
             tensors = {"x": x, **by_channel("weight", "bias", "mean", "variance")}
-            return Formula(formulas.batch_normalization, tensors, {"eps": eps})
+            return LayerFormula(formulas.batch_normalization, tensors, {"eps": eps})
         case "BatchNormalization" | "InstanceNormalization":
             axes = [0] * bool(step.operation.updates) + list(range(2, x.ndim))
-            return Formula(formulas.normalization, {"x": x, **by_channel("weight", "bias")}, over(axes) | {"eps": eps})
+            return LayerFormula(
+                formulas.normalization, {"x": x, **by_channel("weight", "bias")}, over(axes) | {"eps": eps}
+            )
         case "ReduceMean" if len(applied.shape) == x.ndim:
-            return Formula(formulas.mean, {"x": x}, over([a for a, n in enumerate(applied.shape) if n != x.shape[a]]))
+            return LayerFormula(
+                formulas.mean, {"x": x}, over([a for a, n in enumerate(applied.shape) if n != x.shape[a]])
+            )
         case "Softmax" if not attributes.get("flatten") or len(last_axes) == 1:
-            return Formula(formulas.softmax, {"x": x}, {"axis": last_axes[0]})
+            return LayerFormula(formulas.softmax, {"x": x}, {"axis": last_axes[0]})
         case "Attention" if x.ndim == 4 and not attributes.get("is_causal"):
             mask = operand(3)
             mask = (
@@ -185,5 +189,5 @@ def _formula(applied: Application) -> Formula | None:
                 else mask
             )
             tensors = {"query": x, "key": operand(1), "value": operand(2), "mask": mask}
-            return Formula(formulas.attention, tensors, {"scale": attributes.get("scale") or x.shape[-1] ** -0.5})
+            return LayerFormula(formulas.attention, tensors, {"scale": attributes.get("scale") or x.shape[-1] ** -0.5})
     return None

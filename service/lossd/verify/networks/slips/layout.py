@@ -9,11 +9,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.networks.operators.spec import Shape
 from lossd.verify.networks.graph_runner import Application, first_output
 from lossd.verify.networks.segment import Segment
-from lossd.verify.networks.slips.slip import Slip, of_value, on_operand, on_result
+from lossd.verify.networks.slips.slip import LayerSlip, of_value, on_operand, on_result
 
 Orders: TypeAlias = dict[str, Callable[[Tensor], Tensor]]
 
@@ -21,12 +21,14 @@ _GATES = {"GRU": 3, "LSTM": 4}
 _MOST_PARTS_PERMUTED = 4
 
 
-def slips(segment: Segment) -> Iterator[Slip]:
+def slips(segment: Segment) -> Iterator[LayerSlip]:
     for step in segment.layers:
         for position, name in segment.float_operands(step, data=False).items():
             for words, order in _of_weight(segment.shape(name)).items():
                 change = on_operand(position, order)
-                yield Slip("layout", step, f"weight {words}", f"the weight is {words}", change, step.operation.sparse)
+                yield LayerSlip(
+                    "layout", step, f"weight {words}", f"the weight is {words}", change, step.operation.sparse
+                )
         yield from _of_reshaping(segment, step)
         yield from _of_parts(segment, step)
         for position, name in segment.float_operands(step, data=True).items():
@@ -35,10 +37,12 @@ def slips(segment: Segment) -> Iterator[Slip]:
                 for words, order in _of_operand(segment, name).items():
                     what, rare = f"the input {name}" if is_input else "its input", not is_input and "flat" not in words
                     change = on_operand(position, order)
-                    yield Slip("layout", step, f"{what} {words}", f"{what} is {words}", change, rare, shared=is_input)
+                    yield LayerSlip(
+                        "layout", step, f"{what} {words}", f"{what} is {words}", change, rare, shared=is_input
+                    )
     for step in segment.layers[-1:]:
         for words, order in _of_data(segment.shape(first_output(step))).items():
-            yield Slip("layout", step, f"result {words}", f"the result is {words}", on_result(order), rare=True)
+            yield LayerSlip("layout", step, f"result {words}", f"the result is {words}", on_result(order), rare=True)
 
 
 def _stored_as(axes: Shape) -> Callable[[Tensor], Tensor]:
@@ -103,36 +107,36 @@ def _as_shaped(shape: Shape, order: Callable[[Tensor], Tensor], x: Tensor) -> Te
     return order(x.reshape(shape)).reshape(x.shape)
 
 
-def _of_reshaping(segment: Segment, step: Step) -> Iterator[Slip]:
+def _of_reshaping(segment: Segment, step: PlannedNode) -> Iterator[LayerSlip]:
     source, after = step.inputs[0], segment.shape(first_output(step))
     if step.node.op == "Transpose":
         change = of_value(source, partial(torch.reshape, shape=after))
-        yield Slip("layout", step, "reshaped, not transposed", "a reshape stands where a transpose is due", change)
+        yield LayerSlip("layout", step, "reshaped, not transposed", "a reshape stands where a transpose is due", change)
     if step.node.op not in ("Flatten", "Reshape"):
         return
     before = segment.shape(source)
     if len(after) == len(before) + 1 and after[:-2] == before[:-1]:
         words = "the features are dealt out to the heads in turn, where each head should take a run of them"
-        yield Slip("layout", step, "heads interleaved", words, on_result(_read_as(_last_two_swapped(after))))
+        yield LayerSlip("layout", step, "heads interleaved", words, on_result(_read_as(_last_two_swapped(after))))
         for heads in (heads for heads in range(1, 33) if heads != after[-2] and before[-1] % heads == 0):
             change = of_value(source, partial(torch.unflatten, dim=-1, sizes=(heads, -1)))
-            yield Slip("other-option", step, f"heads: {heads}", f"there are {heads} heads", change, rare=True)
+            yield LayerSlip("other-option", step, f"heads: {heads}", f"there are {heads} heads", change, rare=True)
     elif len(before) == len(after) + 1 > 3 and before[:-2] == after[:-1]:
         change = on_operand(0, _stored_as(_last_two_swapped(before)))
-        yield Slip("layout", step, "heads joined interleaved", "the heads' features are interleaved", change)
+        yield LayerSlip("layout", step, "heads joined interleaved", "the heads' features are interleaved", change)
         change = on_operand(0, partial(torch.flip, dims=[-2]))
-        yield Slip("layout", step, "heads reversed", "the heads are joined in reverse order", change)
+        yield LayerSlip("layout", step, "heads reversed", "the heads are joined in reverse order", change)
     elif len(before) > 2:
         for place, (words, order) in enumerate(_of_data(before).items()):
             words = "flattened with its channels last" if not place else words
-            yield Slip("layout", step, words, f"its input is {words}", on_operand(0, order), rare=place > 0)
+            yield LayerSlip("layout", step, words, f"its input is {words}", on_operand(0, order), rare=place > 0)
 
 
 def _last_two_swapped(shape: Shape) -> Shape:
     return (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
 
 
-def _of_parts(segment: Segment, step: Step) -> Iterator[Slip]:
+def _of_parts(segment: Segment, step: PlannedNode) -> Iterator[LayerSlip]:
     """The parts that are joined or split, and the gates of a recurrent layer."""
     op = step.node.op
     count = {"Concat": len(step.inputs), "Split": len(step.outputs), **_GATES}.get(op, 0)
@@ -140,7 +144,7 @@ def _of_parts(segment: Segment, step: Step) -> Iterator[Slip]:
     for order in orders:
         what, reorder = {"Concat": ("inputs", _joined), "Split": ("parts", _split)}.get(op, ("gates", _gated))
         words = f"the {what} come in the order {', '.join(str(place + 1) for place in order)}"
-        yield Slip("layout", step, words, words, partial(reorder, order))
+        yield LayerSlip("layout", step, words, words, partial(reorder, order))
 
 
 def _joined(order: Shape, applied: Application) -> list[Tensor]:

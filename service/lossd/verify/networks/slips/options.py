@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.networks.operators import OPERATORS, PlanningContext
 from lossd.verify.edits.steps import LARGEST_EPSILON
 from lossd.verify.faults.options import alternatives
 from lossd.verify.networks.graph_runner import Application, first_output
 from lossd.verify.networks.segment import Segment
 from lossd.verify.networks.slips.activations import regions
-from lossd.verify.networks.slips.slip import Slip, as_node, on_operand
+from lossd.verify.networks.slips.slip import LayerSlip, as_node, on_operand
 
 # Attributes that say how the file is laid out, not what a layer computes, and those that other slips cover.
 _NO_OPTIONS = {"auto_pad", "flatten", "momentum", "seed", "stash_type", "storage_order", "training_mode", "wrap"}
@@ -34,7 +34,7 @@ _RESAMPLINGS = {
 _PADDING_MODES = {"reflect": "reflected", "replicate": "repeated from the edge", "circular": "wrapped around"}
 
 
-def slips(segment: Segment) -> Iterator[Slip]:
+def slips(segment: Segment) -> Iterator[LayerSlip]:
     inside_activations = {name for region in regions(segment) for name in region.values}
     for step in segment.layers:
         declared = inspect.signature(OPERATORS[step.node.op].rule).parameters
@@ -45,12 +45,12 @@ def slips(segment: Segment) -> Iterator[Slip]:
             yield from _windows(segment, step)
         for name, (mode, places) in _RESAMPLINGS.items() if "nearest_mode" in options else ():
             change = as_node(step, mode=mode, coordinate_transformation_mode=places, nearest_mode="floor")
-            yield Slip("other-option", step, f"mode: {name}", f"the interpolation is {name}", change)
+            yield LayerSlip("other-option", step, f"mode: {name}", f"the interpolation is {name}", change)
         for slip in _numbers(segment, step):
             yield slip._replace(rare=slip.rare or first_output(step) in inside_activations)
 
 
-def _attributes(segment: Segment, step: Step, options: dict[str, inspect.Parameter]) -> Iterator[Slip]:
+def _attributes(segment: Segment, step: PlannedNode, options: dict[str, inspect.Parameter]) -> Iterator[LayerSlip]:
     for name, option in options.items():
         if name in _NO_OPTIONS or name in PlanningContext._fields:
             continue
@@ -61,7 +61,7 @@ def _attributes(segment: Segment, step: Step, options: dict[str, inspect.Paramet
             others = _other_numbers(segment, step, value) if isinstance(value, float) else _others(value, option)
         for other, rare in others:
             words = f"{name} is {_shown(other)}" + f", not {_shown(value)}" * (value is not None)
-            yield Slip(
+            yield LayerSlip(
                 "other-option",
                 step,
                 f"{name}: {_shown(other)}",
@@ -77,7 +77,7 @@ def _others(value: Any, option: inspect.Parameter) -> Iterator[tuple[Any, bool]]
     return ((other, rare) for other, rare in reversed(others.items()) if other not in (value, None))
 
 
-def _numbers(segment: Segment, step: Step) -> Iterator[Slip]:
+def _numbers(segment: Segment, step: PlannedNode) -> Iterator[LayerSlip]:
     """An exporter that spells a layer out leaves its options as constants."""
     for position, name in segment.float_operands(step, data=False).items():
         if math.prod(segment.shape(name)) == 1 and name not in segment.runner.weights and not step.operation.view:
@@ -87,7 +87,7 @@ def _numbers(segment: Segment, step: Step) -> Iterator[Slip]:
             for other, rare in _other_numbers(segment, step, value):
                 change = on_operand(position, partial(torch.full_like, fill_value=other))
                 words = f"{what} is {_shown(other)}, not {_shown(value)}"
-                yield Slip(
+                yield LayerSlip(
                     "other-option",
                     step,
                     f"{what}: {_shown(other)}",
@@ -98,7 +98,7 @@ def _numbers(segment: Segment, step: Step) -> Iterator[Slip]:
                 )
 
 
-def _other_numbers(segment: Segment, step: Step, value: float) -> Iterator[tuple[float, bool]]:
+def _other_numbers(segment: Segment, step: PlannedNode, value: float) -> Iterator[tuple[float, bool]]:
     others = {other: rare for other, _, rare in reversed(list(alternatives(value, float)))}
     if 0 <= value <= LARGEST_EPSILON and step.node.op.endswith(("Normalization", "Add")):
         others = dict.fromkeys(_USUAL_EPSILONS, False) | {
@@ -114,17 +114,17 @@ def _other_numbers(segment: Segment, step: Step, value: float) -> Iterator[tuple
     return ((float(other), rare) for other, rare in others.items() if not math.isclose(other, value, rel_tol=1e-6))
 
 
-def _windows(segment: Segment, step: Step) -> Iterator[Slip]:
+def _windows(segment: Segment, step: PlannedNode) -> Iterator[LayerSlip]:
     attributes, rank = step.node.attributes, len(segment.shape(step.node.inputs[0])) - 2
     kernel = attributes.get("kernel_shape") or segment.shape(step.node.inputs[1])[2:]
     strides, gaps = (list(attributes.get(name) or [1] * rank) for name in ("strides", "dilations"))
     reaches = [gap * (size - 1) for gap, size in zip(gaps, kernel, strict=True)]
     halves = [reach // 2 for reach in reaches]
 
-    def slip(detail: str, words: str, rare: bool = False, **changed: Any) -> Slip:
-        return Slip("other-option", step, detail, words, as_node(step, **changed), rare)
+    def slip(detail: str, words: str, rare: bool = False, **changed: Any) -> LayerSlip:
+        return LayerSlip("other-option", step, detail, words, as_node(step, **changed), rare)
 
-    def padded(words: str, pads: Sequence[int], rare: bool = False) -> Slip:
+    def padded(words: str, pads: Sequence[int], rare: bool = False) -> LayerSlip:
         return slip(f"padding: {words}", f"the padding is {words}", rare, auto_pad="NOTSET", pads=list(pads))
 
     if any(reaches):
@@ -149,8 +149,8 @@ def _windows(segment: Segment, step: Step) -> Iterator[Slip]:
 
 
 def _padding_modes(
-    segment: Segment, step: Step, kernel: Sequence[int], strides: Sequence[int], reaches: Sequence[int]
-) -> Iterator[Slip]:
+    segment: Segment, step: PlannedNode, kernel: Sequence[int], strides: Sequence[int], reaches: Sequence[int]
+) -> Iterator[LayerSlip]:
     attributes, sizes = step.node.attributes, segment.shape(step.node.inputs[0])[2:]
     pads = list(attributes.get("pads") or [0] * 2 * len(kernel))
     if (auto := attributes.get("auto_pad", "")).startswith("SAME"):
@@ -165,7 +165,7 @@ def _padding_modes(
 
     zeros = {"constant": "made of zeros, which count"} if len(step.node.inputs) == 1 else {}
     for mode, words in (_PADDING_MODES | zeros).items() if any(pads) else ():
-        yield Slip("other-option", step, f"padding mode: {mode}", f"the padding is {words}", partial(change, mode))
+        yield LayerSlip("other-option", step, f"padding mode: {mode}", f"the padding is {words}", partial(change, mode))
 
 
 def _shown(value: object) -> str:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lossd.networks.execution.plan import Step
+from lossd.networks.execution.plan import PlannedNode
 from lossd.verify.edits.source import Shown
 from lossd.verify.networks.graph_runner import Application, Change
 
 
-class Slip(NamedTuple):
+class LayerSlip(NamedTuple):
     slug: str
-    step: Step
+    step: PlannedNode
     detail: str  # the same for the same slip in another layer
     words: str  # completes "In LAYER, ..."
     change: Change
@@ -42,7 +42,7 @@ def of_value(name: str, function: Callable[[Tensor], Tensor] = lambda x: x) -> C
     return lambda applied: function(applied.values[name])
 
 
-def as_node(step: Step, op: str = "", /, **attributes: Any) -> Change:
+def as_node(step: PlannedNode, op: str = "", /, **attributes: Any) -> Change:
     """With other attributes, or as another operator with the same ones."""
     node = replace(step.node, op=op or step.node.op, attributes=step.node.attributes | attributes)
     return lambda applied: applied.results(node=node)

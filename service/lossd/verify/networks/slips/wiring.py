@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lossd.verify.networks.graph_runner import Application, first_output
 from lossd.verify.networks.segment import Segment
-from lossd.verify.networks.slips.slip import Slip, of_value, on_operand
+from lossd.verify.networks.slips.slip import LayerSlip, of_value, on_operand
 from lossd_client.errors import clip
 
 _MOST_STEPS_SKIPPED, _NEAREST = 10, 4
@@ -28,7 +28,7 @@ _OF_ANY_INPUT: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def skips(segment: Segment) -> Iterator[Slip]:
+def skips(segment: Segment) -> Iterator[LayerSlip]:
     """A value is replaced by one that it is computed from."""
     outline = segment.outline
     passed: dict[str, list[str]] = {}  # the nearest values through which every path to this one leads
@@ -50,7 +50,7 @@ def skips(segment: Segment) -> Iterator[Slip]:
             if len(set(operands)) > 1 and name in operands and step.node.op in ("Add", "Sum"):
                 others = " and ".join(_named(segment, other) for other in operands if other != name)
                 detail, words = f"only term {place + 1} of the sum", f"{others} is not added"
-                yield Slip("layer-skipped", step, detail, words, of_value(name))
+                yield LayerSlip("layer-skipped", step, detail, words, of_value(name))
             elif name in skipped or not outline.exported or not outline.scoped:
                 what = (
                     "the layer"
@@ -58,7 +58,7 @@ def skips(segment: Segment) -> Iterator[Slip]:
                     else skipped[name]
                 )
                 words = f"{what} is skipped: its result is that of {_named(segment, name)}"
-                yield Slip(
+                yield LayerSlip(
                     "layer-skipped",
                     step,
                     "skipped" + f" from {place} back" * (name not in skipped),
@@ -68,10 +68,10 @@ def skips(segment: Segment) -> Iterator[Slip]:
                 )
             else:
                 words = f"its {step.node.op} is left out" + f", with the {place} steps before" * (place > 0)
-                yield Slip("one-edit", step, words, words, of_value(name), rare=True)
+                yield LayerSlip("one-edit", step, words, words, of_value(name), rare=True)
 
 
-def other_weights(segment: Segment) -> Iterator[Slip]:
+def other_weights(segment: Segment) -> Iterator[LayerSlip]:
     runner = segment.runner
     by_shape: dict[tuple[int, ...], list[str]] = {}
     for name in dict.fromkeys(name for node in runner.nodes for name in node.inputs if name in runner.weights):
@@ -86,26 +86,26 @@ def other_weights(segment: Segment) -> Iterator[Slip]:
             if len(shape) == 1 or math.prod(shape) == max(shape, default=1):
                 for value, fill in ((0, torch.zeros_like), (1, torch.ones_like)):
                     words = f"{clip(own, 200)} is left out or not loaded: it counts as {value}"
-                    yield Slip("one-edit", step, f"{role} taken as {value}", words, on_operand(position, fill))
+                    yield LayerSlip("one-edit", step, f"{role} taken as {value}", words, on_operand(position, fill))
             alike = by_shape[segment.shape(own)]
             place = alike.index(own)
             for other in alike[max(place - _NEAREST, 0) : place + _NEAREST + 1]:
                 if other != own:
                     words = f"{clip(other, 200)} is used in place of {clip(own, 200)}"
                     change = partial(_reading, position, other, own != name)
-                    yield Slip("other-input", step, words, words, change, rare=True)
+                    yield LayerSlip("other-input", step, words, words, change, rare=True)
         for (one, name), (two, other) in combinations(weights.items(), 2):
             if segment.shape(name) == segment.shape(other):
                 words = f"{clip(name, 200)} and {clip(other, 200)} change places"
-                yield Slip(
+                yield LayerSlip(
                     "other-input", step, f"weights {one} and {two} swapped", words, partial(swapping, one, two), True
                 )
         if step.node.op == "BatchNormalization":
             words = "the running statistics are not loaded: the mean counts as 0, and the variance as 1"
-            yield Slip("other-input", step, "statistics not loaded", words, _without_statistics)
+            yield LayerSlip("other-input", step, "statistics not loaded", words, _without_statistics)
 
 
-def other_layers(segment: Segment) -> Iterator[Slip]:
+def other_layers(segment: Segment) -> Iterator[LayerSlip]:
     """All of a layer's weights are those of another, as when an index is off by one."""
     runner, layers = segment.runner, defaultdict[str, dict[str, tuple[int, ...]]](dict)
     for name in (name for node in runner.nodes for name in node.inputs if name in runner.weights and "." in name):
@@ -123,14 +123,16 @@ def other_layers(segment: Segment) -> Iterator[Slip]:
                 }
                 words = f"the weights of {clip(other, 200)} are used in place of those of {clip(own, 200)}"
                 if other != own:
-                    yield Slip("other-input", step, words, words, partial(_reading_all, names), rare=True, shared=True)
+                    yield LayerSlip(
+                        "other-input", step, words, words, partial(_reading_all, names), rare=True, shared=True
+                    )
 
 
 def _reading_all(names: dict[int, str], applied: Application) -> list[Tensor]:
     return applied.results({position: applied.values[name] for position, name in names.items()})
 
 
-def other_values(segment: Segment) -> Iterator[Slip]:
+def other_values(segment: Segment) -> Iterator[LayerSlip]:
     runner = segment.runner
     at_hand = {*runner.call.inputs, *runner.forced, *(first_output(step) for step in segment.layers)}
     order = [*runner.call.inputs, *(name for node in runner.nodes for name in node.outputs if name in at_hand)]
@@ -144,15 +146,17 @@ def other_values(segment: Segment) -> Iterator[Slip]:
             for other in others[: 2 * _NEAREST]:
                 words = f"{_named(segment, other)} is read in place of {_named(segment, name)}"
                 detail = f"operand {position} from {places[first_output(step)] - places[other]} steps back"
-                yield Slip("other-input", step, detail, words, partial(_reading, position, other, False), rare=True)
+                yield LayerSlip(
+                    "other-input", step, detail, words, partial(_reading, position, other, False), rare=True
+                )
         if step.operation.sparse and len(step.inputs) == 2:
             for shift in (1, -1, 2):
                 words = f"the indices are off by {shift}"
                 change = on_operand(1, partial(_shifted, shift, segment.shape(step.inputs[0])[0]))
-                yield Slip("other-input", step, words, words, change, rare=True)
+                yield LayerSlip("other-input", step, words, words, change, rare=True)
 
 
-def other_inputs(segment: Segment) -> Iterator[Slip]:
+def other_inputs(segment: Segment) -> Iterator[LayerSlip]:
     inputs = segment.runner.call.inputs
     for step in segment.steps:
         for position, name in enumerate(step.node.inputs):
@@ -160,7 +164,9 @@ def other_inputs(segment: Segment) -> Iterator[Slip]:
                 changes = _OF_ANY_INPUT | (_OF_FLOAT_INPUTS if inputs[name].is_floating_point() else {})
                 for words, function in changes.items():
                     detail, change = f"{clip(name)} {words}", on_operand(position, function)
-                    yield Slip("other-input", step, detail, f"the input {clip(name)} is {words}", change, shared=True)
+                    yield LayerSlip(
+                        "other-input", step, detail, f"the input {clip(name)} is {words}", change, shared=True
+                    )
 
 
 def swapping(one: int, other: int, applied: Application) -> list[Tensor]:

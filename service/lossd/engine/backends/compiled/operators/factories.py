@@ -7,7 +7,7 @@ import torch
 
 from lossd.engine.backends.compiled import functions
 from lossd.engine.backends.compiled.formulas import Formula, Space
-from lossd.engine.backends.compiled.graph import Index, Node
+from lossd.engine.backends.compiled.graph import Index, Scalar
 from lossd.engine.backends.compiled.operators.tables import FACTORIES, OTHERS, VIEWS, named, refuse
 
 
@@ -26,7 +26,7 @@ def _scalar_tensor(space: Space, value: float, dtype: torch.dtype | None = None)
 def _arange(space: Space, *ends: int, dtype: torch.dtype | None = None) -> Formula:
     numbers = range(*ends)
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         place = space.literal(index[0]) * space.number(numbers.step)
         return place + space.number(numbers.start) if numbers.start else place
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from lossd.engine.backends.compiled.formulas import Formula
-from lossd.engine.backends.compiled.graph import Index, Node, axes_of, reachable
+from lossd.engine.backends.compiled.graph import Index, Scalar, axes_of, reachable
 from lossd.engine.backends.compiled.operators.factories import new_full
 from lossd.engine.backends.compiled.operators.tables import OTHERS, named, refuse
 from lossd.engine.backends.compiled.operators.views import (
@@ -25,7 +25,7 @@ def gather(x: Formula, dim: int, ids: Formula) -> Formula:
     if replaced(ids.shape, dim, 1) != replaced(x.shape, dim, 1):
         refuse("gathering from a part of a tensor")
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         wanted = _in_range(ids.at(index), x.shape[dim])
         [place], *unrolled = x.space.indices(x.shape[dim : dim + 1], beside=index)
         value, along = x.at(replaced(index, dim, place)), axes_of((place,))
@@ -51,7 +51,7 @@ def _index(x: Formula, indices: Sequence[Formula | None]) -> Formula:
     if list(indices) != [None] * whole + given:
         refuse("indexing by a mask, or along other axes than the last")
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         places = (_in_range(ids.at(index), size) for ids, size in zip(given, x.shape[whole:], strict=True))
         return x.at((*index[:whole], *places))
 
@@ -75,7 +75,7 @@ def _scatter(x: Formula, dim: int, ids: Formula, source: Formula | float, *, add
     if not ids.shape == values.shape == replaced(x.shape, dim, 1):
         refuse("writing to anything but one element of each row")
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         old, new = x.at(index), values.at(index)
         if add and not old.is_literal(0):
             new = old + new
@@ -87,13 +87,13 @@ def _scatter(x: Formula, dim: int, ids: Formula, source: Formula | float, *, add
 OTHERS["scatter_add"] = partial(_scatter, add=True)
 
 
-def add_up(value: Node, places: Index) -> Node:
+def add_up(value: Scalar, places: Index) -> Scalar:
     axes = axes_of(places)
     total = value.graph.reduction("sum", value, axes & value.axes) if axes & value.axes else value
     return total * value.graph.number(math.prod(axis.size for axis in axes - value.axes))
 
 
-def _in_range(place: Node, size: int) -> int | Node:
+def _in_range(place: Scalar, size: int) -> int | Scalar:
     if place.op in ("literal", "argument") and 0 <= place.detail < size:
         return int(place.detail)
     if (place.op == "index" and place.detail.size <= size) or (place.op == "reduce" and place.detail[0] == "argmax"):

@@ -7,40 +7,42 @@ from collections.abc import Callable
 import torch
 
 from lossd.engine.backends.compiled import functions
-from lossd.engine.backends.compiled.graph import Node, Type
+from lossd.engine.backends.compiled.graph import Scalar, Type
 
 _LARGEST = torch.finfo(torch.float64).max
 
 
-def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+def _clamp(x: Scalar, min: Scalar | None = None, max: Scalar | None = None) -> Scalar:
     for bound, apply in ((min, functions.at_least), (max, functions.at_most)):
         if bound is not None:
             x = apply(x, bound).unless(bound.is_nan())
     return x
 
 
-def _nan_to_num(x: Node, nan: Node | None = None, posinf: Node | None = None, neginf: Node | None = None) -> Node:
+def _nan_to_num(
+    x: Scalar, nan: Scalar | None = None, posinf: Scalar | None = None, neginf: Scalar | None = None
+) -> Scalar:
     mended = x.equals(math.inf).choose(_LARGEST if posinf is None else posinf, x)
     mended = x.equals(-math.inf).choose(-_LARGEST if neginf is None else neginf, mended)
     return x.is_nan().choose(0 if nan is None else nan, mended)
 
 
-def _power(x: Node, exponent: Node) -> Node:
+def _power(x: Scalar, exponent: Scalar) -> Scalar:
     if exponent.op in ("literal", "argument"):
         return functions.power(x, exponent.detail)
     return functions.exp(functions.log(x) * exponent).unless(~((x > 0) & (abs(exponent) + x < math.inf)))
 
 
-def _softplus(x: Node, beta: Node | int = 1, threshold: Node | int = 20) -> Node:
+def _softplus(x: Scalar, beta: Scalar | int = 1, threshold: Scalar | int = 20) -> Scalar:
     return (x * beta > threshold).choose(x, functions.softplus(x * beta) / beta)
 
 
-def _instruction(name: str) -> Callable[[Node], Node]:
+def _instruction(name: str) -> Callable[[Scalar], Scalar]:
     return lambda x: x.to(Type.FLOAT).apply(name)
 
 
 # These take nodes, which have the type of the result where that is a float.
-POINTWISE: dict[str, Callable[..., Node]] = {
+POINTWISE: dict[str, Callable[..., Scalar]] = {
     "add": lambda x, y, alpha=1: x + y * alpha,
     "sub": lambda x, y, alpha=1: x - y * alpha,
     "rsub": lambda x, y, alpha=1: y - x * alpha,
@@ -58,9 +60,9 @@ POINTWISE: dict[str, Callable[..., Node]] = {
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
-    "eq": Node.equals,
+    "eq": Scalar.equals,
     "ne": lambda x, y: ~x.equals(y),
-    "isnan": Node.is_nan,
+    "isnan": Scalar.is_nan,
     "isinf": lambda x: abs(x).equals(math.inf),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,

@@ -9,7 +9,7 @@ import torch
 
 from lossd.engine.backends.compiled import functions
 from lossd.engine.backends.compiled.formulas import Formula
-from lossd.engine.backends.compiled.graph import Index, Node, Type, axes_of
+from lossd.engine.backends.compiled.graph import Index, Scalar, Type, axes_of
 from lossd.engine.backends.compiled.operators.factories import converted
 from lossd.engine.backends.compiled.operators.indexing import add_up, gather
 from lossd.engine.backends.compiled.operators.tables import OTHERS, named, refuse
@@ -93,13 +93,13 @@ def _reduced(
     x: Formula,
     dim: int | Sequence[int] | None,
     keepdim: bool,
-    over_loops: Callable[[Node, Index], Node],
-    combine: Callable[[Node, Node], Node],
+    over_loops: Callable[[Scalar, Index], Scalar],
+    combine: Callable[[Scalar, Scalar], Scalar],
     dtype: torch.dtype | None = None,
 ) -> Formula:
     dims = axes_named(x, dim)
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         parts = []
         for places in x.space.indices(tuple(x.shape[at] for at in dims), beside=index):
             within = dict(zip(dims, places, strict=True))
@@ -110,7 +110,7 @@ def _reduced(
     return kept if keepdim else squeeze(kept, dims)
 
 
-def _largest(kind: str, value: Node, places: Index) -> Node:
+def _largest(kind: str, value: Scalar, places: Index) -> Scalar:
     axes = axes_of(places) & value.axes
     if not axes:
         return value if kind == "max" else value.graph.literal(0)

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from lossd.engine.backends.compiled.formulas import Formula, Shape
-from lossd.engine.backends.compiled.graph import Index, Node
+from lossd.engine.backends.compiled.graph import Index, Scalar
 from lossd.engine.backends.compiled.operators.factories import new_full
 from lossd.engine.backends.compiled.operators.tables import OTHERS, VIEWS, named, refuse
 
@@ -84,7 +84,7 @@ def _cat(parts: Sequence[Formula], dim: int = 0) -> Formula:
         refuse("joining tensors that differ in type or shape")
     *starts, size = accumulate((part.shape[dim] for part in parts), initial=0)
 
-    def element(index: Index) -> Node:
+    def element(index: Index) -> Scalar:
         place, pieces = index[dim], list(zip(starts, parts, strict=True))
         if isinstance(place, int):
             pieces = [max(pieces, key=lambda piece: piece[0] <= place and piece[0])]
@@ -130,5 +130,5 @@ def replaced(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
     return (*items[:at], item, *items[at + 1 :])
 
 
-def _moved(place: int | Node, offset: int) -> int | Node:
+def _moved(place: int | Scalar, offset: int) -> int | Scalar:
     return place + offset if isinstance(place, int) else place + place.graph.number(offset) if offset else place
