@@ -1,7 +1,7 @@
 # Each target makes .venv and installs what it needs there. ARGS goes to its command:
 #     make run ARGS="--port 8080"
-# On Linux, PyPI's torch brings gigabytes of CUDA libraries. For the small CPU build, set PIP_EXTRA_INDEX_URL
-# to PyTorch's CPU wheel index, the one that the Dockerfile uses, before the first command.
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries. For the small CPU build, add to the first command:
+#     PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt

@@ -144,6 +144,7 @@ def test_every_call_has_a_route_in_process(tmp_path):
         "weights": lambda call: call("net")["dense.bias"] == 1,
         "forward": lambda call: call("net", batch[0]).outputs["dense"] == 3,
         "evaluate": lambda call: call("net", *batch).loss == 9,
+        "verify_network": lambda call: call("net", batch[0], candidate={"outputs": {"dense": [[3.0]]}}),
         "save_weights": lambda call: call("net", tmp_path / "w.pkl") == 2,
         "train": lambda call: call("net", *batch, optimizer={"name": "sgd", "lr": 0.1}).losses == 9,
         "load_weights": lambda call: call("net", tmp_path / "w.pkl") == 4,

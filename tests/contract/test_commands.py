@@ -180,6 +180,7 @@ COMPLETE = {
     "vectors": ["vectors", "l1_loss"],
     "score": ["score", "l1_loss", "input=pred.npy", "target=y.csv"],
     "network put": ["network", "put", "net", "net.json"],
+    "network verify": ["network", "verify", "net", "net.json"],
     "network list": ["network", "list"],
     "network prune": ["network", "prune", "net", "--keep", "1"],
     **{f"network {name}": ["network", name, "net"] for name in ("show", "delete")},

@@ -102,10 +102,10 @@ def test_the_claimed_type_sets_the_tolerance():
 
 
 def test_a_fault_within_tolerance_is_suspect():
-    """One ignored row in 41 changes the mean by less than bfloat16's tolerance."""
+    """One ignored row in 47 changes the mean by less than bfloat16's tolerance."""
     generator = torch.Generator().manual_seed(1)
-    logits = torch.randn(41, 4, generator=generator).bfloat16()
-    target = torch.randint(4, (41,), generator=generator).index_fill(0, torch.tensor([3]), -100)
+    logits = torch.randn(47, 4, generator=generator).bfloat16()
+    target = torch.randint(4, (47,), generator=generator).index_fill(0, torch.tensor([3]), -100)
     loss = functional.cross_entropy(logits.double().requires_grad_(), target, reduction="none").mean()
     reply = verify(
         "cross_entropy", {"inputs": {"input": logits, "target": target}}, {"outputs": {"loss": loss.bfloat16()}}

@@ -52,8 +52,7 @@ def find(name: str) -> Loss:
 
 def listing(query: str | None = None) -> Document:
     chosen = search(query, losses().values()) if query else losses().values()
-    titles = {prefix: framework.title for prefix, framework in FRAMEWORKS.items()}
-    return {"losses": [_heading(loss) for loss in chosen], "frameworks": titles}
+    return {"losses": [_heading(loss) for loss in chosen]}
 
 
 def describe(loss: Loss) -> Document:
@@ -116,6 +115,7 @@ def _heading(loss: Loss) -> Document:
         "name": loss.name,
         "summary": loss.summary,
         "framework": loss.framework,
+        "framework_title": FRAMEWORKS[loss.framework].title if loss.framework in FRAMEWORKS else loss.framework,
         "like": loss.like,
         "aliases": list(loss.aliases),
         "plotted_against": (abscissa := abscissa_of(loss)) and abscissa.label,

@@ -9,10 +9,10 @@ const [drawer, search, found, matches] = ["catalogue", "search", "found", "match
   document.getElementById(id),
 );
 const narrow = matchMedia("(width < 56rem)");
-let shown = { listing: { losses: [], frameworks: {} } };
+let shown = { listing: { losses: [] } };
 let [results, opensFirst] = [null, false];
 
-export const frameworkTitle = ({ frameworks }, prefix) => (prefix ? (frameworks[prefix] ?? prefix) : "Plain names");
+export const frameworkTitle = (loss) => loss.framework_title ?? "Plain names";
 
 /** Links lead to the tab that is open, so that one loss after another can be plotted or tried. */
 export function showCatalogue(listing, current, tab) {
@@ -35,8 +35,8 @@ function render() {
   found.textContent = results ? `${chosen.length} of ${all.length} match` : `${all.length} losses`;
   fill(
     matches,
-    [...Map.groupBy(chosen, (loss) => loss.framework)].map(([framework, losses]) => [
-      h("h2", {}, frameworkTitle(shown.listing, framework)),
+    [...Map.groupBy(chosen, frameworkTitle)].map(([title, losses]) => [
+      h("h2", {}, title),
       h("ul", {}, losses.map(entry)),
     ]),
   );

@@ -30,7 +30,7 @@ export async function plotView(loss, { query, signal, parts = ["losses", loss.na
   );
   const [cards, problem, leftOut, numbers] = [h("div", { class: "cards" }), h("div"), h("div"), h("div")];
   const link = h("a", {}, "Link to this plot");
-  const picker = h("select", {}, choices(peers, loss, listing));
+  const picker = h("select", {}, choices(peers, loss));
   const add = h("button", { onclick: () => addPicked().catch(complain) }, "Add");
   const drawing = h(
     "div",
@@ -159,10 +159,10 @@ export async function plotView(loss, { query, signal, parts = ["losses", loss.na
 }
 
 /** The same loss in other frameworks comes first, and then the loss itself, to be given other parameters. */
-function choices(losses, loss, listing) {
+function choices(losses, loss) {
   const rank = ({ name }) => (loss.related.includes(name) ? 0 : name === loss.name ? 1 : 2);
   const groupOf = (each) =>
-    ["The same loss elsewhere", "With other parameters", frameworkTitle(listing, each.framework)][rank(each)];
+    ["The same loss elsewhere", "With other parameters", frameworkTitle(each)][rank(each)];
   const groups = Map.groupBy(
     losses.toSorted((one, other) => rank(one) - rank(other)),
     groupOf,
