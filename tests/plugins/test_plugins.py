@@ -17,12 +17,15 @@ from lossd.engine import catalogue, plan, plugins
 from lossd.spec import (
     ClassIds,
     Domain,
+    Groups,
     IgnoreIndex,
     Kind,
     Logits,
+    Mask,
     Prediction,
     Reduction,
     Role,
+    SampleWeight,
     Target,
     Terms,
     label_weights,
@@ -184,3 +187,24 @@ def test_rows_that_stand_alone_have_totals_in_any_domain(floor, declared):
         return Terms((x - y).flatten(), "mean")
 
     assert lossd.compute("test.alone", {"x": [[4, 5]], "y": [[1, 1]]}).totals == {"sum": 7, "weight": 2}
+
+
+@pytest.mark.parametrize(
+    ("scale", "coupled"),
+    [
+        (lambda y, ids, weight, mask: y.abs().mean(), True),
+        (lambda y, ids, weight, mask: ids.double().mean() + 1, True),
+        (lambda y, ids, weight, mask: 1 if weight is None else weight.mean(), True),
+        (lambda y, ids, weight, mask: 1 if mask is None else mask.double().mean(), True),
+        (lambda y, ids, weight, mask: y.abs() + 1 + sum(each for each in (weight, mask) if each is not None), False),
+    ],
+    ids=["targets", "shares of the labels", "optional weights", "an optional mask", "the row's own"],
+)
+def test_rows_may_interact_through_any_input(scale, coupled, declared):
+    example = {"x": [0.5, 3.0], "y": [2.0, 2.0], "ids": [0, 1]}
+
+    @loss("scaled", formula="x", shapes="x: N, y: N, ids: N, weight: N, mask: N", example=example)
+    def scaled(x: Prediction, y: Target, ids: Groups, weight: SampleWeight = None, mask: Mask = None) -> Terms:
+        return Terms((x - y).square() / scale(y, ids, weight, mask), "mean")
+
+    assert bool(catalogue.find("scaled").coupling({})) == coupled
