@@ -1,5 +1,8 @@
 """A plug-in gets a kernel where its formula allows, and the right answer either way."""
 
+import os
+from types import ModuleType
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +29,7 @@ COMPILED = {
     "a table of its own": lambda x, y, ids: x * TABLE + TABLE[ids][:, None],
     "indexing by label": lambda x, y, ids: x[torch.arange(len(x)), ids] ** 2,
     "a comparison in float32": lambda x, y, ids: x * (torch.full_like(y, 0.1).float() > 0.1) + y,
+    "the least of truth values": lambda x, y, ids: x * (y[:, :3] > -1).amin(1, keepdim=True) + y,
     "an assertion": lambda x, y, ids: x * y if (ids >= 0).all() else None,
 }
 ON_AUTOGRAD = {
@@ -127,3 +131,46 @@ def test_formulas_drawn_at_random_give_autograds_answers(seeds):
                     assert_close(got[name], want, 1e-9, 1e-11 * abs(want).max() + 1e-14, f"{name}, seed {seed}")
         compiled += bool(blocks.computed)
     assert compiled >= 0.7 * len(seeds)
+
+
+class _Schedule:
+    scale = 3.0
+
+    def scaled(self, x):
+        return x * self.scale
+
+
+_SETTINGS, _SCHEDULE, _CONFIG = {"scale": 3.0}, _Schedule(), ModuleType("config")
+_CONFIG.scale = 3.0
+_SCALES = torch.full((30,), 3.0)
+
+
+def _with_settings(x):
+    return x * _SETTINGS["scale"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "change"),
+    [
+        (_with_settings, lambda patch: patch.setitem(_SETTINGS, "scale", 5.0)),
+        (_SCHEDULE.scaled, lambda patch: patch.setattr(_Schedule, "scale", 5.0)),
+        (lambda x: x * _CONFIG.scale, lambda patch: patch.setattr(_CONFIG, "scale", 5.0)),
+        (lambda x: x * _SCALES, lambda patch: _SCALES.numpy().fill(5)),
+        (lambda x: x * float(os.environ.get("SCALE", "3")), lambda patch: patch.setenv("SCALE", "5")),
+    ],
+    ids=["a dict", "a class", "a module", "a tensor", "the environment"],
+)
+def test_a_kernel_follows_a_change_in_what_its_formula_reads(formula, change, monkeypatch):
+    with declared(lambda x, y, ids: formula(x)) as compute, on_kernels() as blocks:
+        assert_close(compute(INPUTS)["outputs"]["loss"], 3 * X.mean())
+        before = blocks.computed
+        change(monkeypatch)
+        assert_close(compute(INPUTS)["outputs"]["loss"], 5 * X.mean())
+    assert blocks.computed == 2 * before > 0
+
+
+def test_a_formula_that_counts_its_calls_has_no_kernel():
+    calls = []
+    with declared(lambda x, y, ids: calls.append(0) or x * (len(calls) > 9)) as compute, on_kernels() as blocks:
+        compute(INPUTS)
+    assert not blocks.computed

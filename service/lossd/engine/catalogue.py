@@ -27,7 +27,7 @@ def losses() -> dict[str, Loss]:
     _import_losses()
     if _catalogue != LOSSES:
         for loss in [each for name, each in LOSSES.items() if _catalogue.get(name) is not each]:
-            if not loss.function.__module__.startswith("lossd."):
+            if not loss.built_in:
                 plugins.vet(loss)
         _catalogue = dict(sorted(LOSSES.items(), key=lambda item: (not item[1].plain, item[0].lower())))
     return _catalogue

@@ -66,6 +66,10 @@ class Loss:
         return self.framework is None
 
     @cached_property
+    def built_in(self) -> bool:
+        return self.function.__module__.startswith("lossd.")
+
+    @cached_property
     def widened(self) -> bool:
         return self.plain and not self.widens_itself
 

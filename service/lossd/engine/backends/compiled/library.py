@@ -14,8 +14,10 @@ import numpy as np
 
 from lossd.devices import CPU
 from lossd.engine.backends.compiled import machine
+from lossd.engine.backends.compiled.graph import UnsupportedError
 from lossd.engine.backends.compiled.kernel import Kernel, derive
 from lossd.engine.backends.compiled.program import ArrayType, Key, Signature
+from lossd.engine.backends.compiled.state import state_of
 from lossd.engine.call import Call
 from lossd.engine.inputs import traceable_domains
 from lossd.numerics.primitives import is_substituting
@@ -34,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Entry:
+    state: bytes  # of the loss, as `state_of` gives it
     elements: int = 0
     begun: bool = False
     kernel: Kernel | None = None
@@ -60,17 +63,19 @@ class Library:
             params = pickle.dumps(call.params)
         except Exception:  # a plug-in's option may be of any type
             return None
+        if (state := state_of(call.loss)) is None:
+            return None
         key = (call.loss, params, call.grad, call.row_totals, call.dtype, *arrays)
-        if (entry := self._entries.get(key)) and entry.kernel:
+        if (entry := self._entries.get(key)) and entry.kernel and entry.state == state:
             return entry.kernel
         long = call.kernel_cost is not None
         with self._lock:
-            entry = self._entries.get(key) or self._add(key)
+            entry = self._entry(key, state)
             entry.elements += call.layout.elements + _ELEMENTS_PER_CALL
             if not long and (entry.begun or entry.elements < LARGE or self._waiting >= _MOST_WAITING):
                 return entry.kernel
             entry.begun = True
-        make, large = partial(self._trace, _signature(call, arrays)), call.layout.elements >= LARGE
+        make, large = partial(self._trace, _signature(call, arrays), state), call.layout.elements >= LARGE
         if long or (large and self.waits):
             return _load(entry, make)
         # A large call takes less time to trace than to run on autograd, and its code may be loaded already.
@@ -92,14 +97,18 @@ class Library:
         self._lock, self._waiting = threading.Lock(), 0
         self._thread = cache(lambda: ThreadPoolExecutor(1, "lossd-compiler"))
 
-    def _add(self, key: Hashable) -> _Entry:
-        if len(self._entries) >= _MOST_SIGNATURES:
+    def _entry(self, key: Hashable, state: bytes) -> _Entry:
+        if key not in self._entries and len(self._entries) >= _MOST_SIGNATURES:
             del self._entries[next(iter(self._entries))]
-        return self._entries.setdefault(key, _Entry())
+        if key not in self._entries or self._entries[key].state != state:
+            self._entries[key] = _Entry(state)
+        return self._entries[key]
 
-    def _trace(self, signature: Signature) -> Kernel | None:
+    def _trace(self, signature: Signature, state: bytes) -> Kernel | None:
         try:
-            kernel = derive(signature, machine.host())
+            kernel = state_of(signature.loss) == state and derive(signature, machine.host())
+            if not kernel or state_of(signature.loss) != state:
+                raise UnsupportedError("a formula whose globals or closures changed while it was traced")
         except Exception as error:  # if it is the loss's own error, autograd will raise it too
             _log.debug("%s runs on autograd: %r", signature.loss.name, error)
             return None

@@ -120,4 +120,5 @@ def _largest(kind: str, value: Scalar, places: Index) -> Scalar:
 
 
 def _negated(x: Formula) -> Formula:
-    return x.derive(x.shape, lambda index: -x.at(index))
+    """Or, of truth values, inverted: either way their order is reversed."""
+    return x.derive(x.shape, lambda index: ~x.at(index) if x.dtype is torch.bool else -x.at(index))
