@@ -206,3 +206,25 @@ def test_a_bad_command_is_refused_and_leaves_the_files_alone(cli, files, argumen
     ran = cli(*arguments)
     assert ran.status == 2 and message in ran.err
     assert before == {path: path.read_bytes() for path in files.glob("*.*")}
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x, y: ((x - y).square() * (y != -100)).mean(),
+        lambda x, y: torch.where(y < 1, y * x.exp(), (x - 9).square()).mean(),
+        lambda x, y: functional.cross_entropy(x, y[:, 0].long()) + (x - y)[:, 1].abs().mean(),
+    ],
+    ids=["a mark for ignoring", "a heatmap's peaks", "ids beside real targets"],
+)
+@pytest.mark.parametrize("section", ["outputs", "grads"])
+def test_codes_among_real_numbers_do_not_widen_the_tolerance(reference, section, no_search):
+    x, y = LOGITS.clone().requires_grad_(), LOGITS.flip(0).sigmoid()
+    y[:, 0], y[::2, 3], y[1::2, 4] = torch.arange(1, 7), 1, -100
+    value = reference(x, y)
+    name, right = {"outputs": ("loss", value.detach()), "grads": ("x", *torch.autograd.grad(value, x))}[section]
+    right_one, wrong_one = (
+        verify(reference, {"x": LOGITS, "y": y}, candidate={section: {name: right * factor}}) for factor in (1, 1.001)
+    )
+    assert (right_one.verdict, wrong_one.verdict) == ("pass", "fail")
+    assert wrong_one.checks[f"{section}.{name}"]["wrong"] >= 0.8 * right.count_nonzero()

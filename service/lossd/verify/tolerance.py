@@ -15,6 +15,7 @@ from lossd.engine.evaluation import evaluate
 from lossd.spec import Content, Kind
 from lossd.verify.reference import RIGHT, Numbers, Precisions, Reference, Tensors, Variant
 from lossd.verify.rounding import RandomRounding, format_of, sound_forms
+from lossd.verify.user_function import FunctionLoss
 from lossd_client.wire.dtypes import DTYPES
 
 __all__ = ["PASSES", "ROUNDINGS", "Expected", "SumBound", "allowances", "errors", "expected", "format_of"]
@@ -28,6 +29,7 @@ PASSES = 4 * (_RUNS + 1)  # forward and backward, at twice the usual price, for 
 _LENGTH_GUARD = 2e-13  # everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length
 _FEW_PRINTED, _PRINT_RUNS = 48, 24
 _LONG = 1 << 14
+_NUDGE = 2.0**-50
 PRINT_PASSES = 2 * _FEW_PRINTED + 1
 
 
@@ -145,10 +147,13 @@ def _rounding_errors(reference: Reference, variant: Variant, want: Numbers, dtyp
     runs = (
         _RUNS // 2 if sum(map(Tensor.numel, want.values())) == 1 and reference.call.layout.elements > _LONG else _RUNS
     )
+    exact = _exact_elements(reference)
     for forms, unrounded in [(sound_forms, sound)] + [(nullcontext, want)] * (not intact):
         for seed in range(runs):
             rounding = RandomRounding(dtype, roundoff, roundings, seed)
-            inputs = _moved(reference, _rounded_inputs(reference, rounding))
+            given = reference.inputs
+            rounded = {name: given[name].where(marks, rounding.perturbed(given[name])) for name, marks in exact.items()}
+            inputs = _moved(reference, rounded)
             # A formula may refuse a number that rounding has pushed out of its range.
             with suppress(RuntimeError, AssertionError):
                 with forms(), rounding:
@@ -162,17 +167,41 @@ def _is_near(one: Tensor, other: Tensor) -> bool:
     return bool((((one - other).abs() <= 1e-6 * scale + 1e-12) | ~other.isfinite()).all())
 
 
-def _rounded_inputs(reference: Reference, rounding: RandomRounding) -> Tensors:
-    rounded = {}
+def _exact_elements(reference: Reference) -> Tensors:
+    """For each input that may have been rounded, the elements that were not."""
+    exact = {}
     for name, role in reference.call.roles.items():
-        if role.differentiable:
-            values = reference.inputs[name]
-            rounded[name] = rounding.perturbed(values)
-            if role.kind is Kind.TARGET:  # a label was never rounded
-                rounded[name] = values.where(values.frac() == 0, rounded[name])
-            elif role.domain:  # nor was a probability of 1
-                rounded[name] = values.where(values.abs() == 1, rounded[name])
-    return rounded
+        values = reference.inputs[name]
+        if not role.differentiable:
+            continue
+        if role.kind is Kind.TARGET:  # a label was never rounded
+            exact[name] = values.frac() == 0
+        elif role.domain:  # nor was a probability of 1
+            exact[name] = values.abs() == 1
+        elif isinstance(reference.loss, FunctionLoss):
+            exact[name] = _codes(reference, name)
+        else:
+            exact[name] = values.new_zeros((), dtype=torch.bool)
+    return exact
+
+
+@torch.no_grad()
+def _codes(reference: Reference, name: str) -> Tensor:
+    """The input's round numbers, if the loss jumps at them: they are then ids or marks, such as -100 for "ignore".
+
+    Rounding those would allow the whole jump, and any answer would pass. At a kink only the gradient jumps.
+    """
+    values = reference.inputs[name]
+    marks = ((2 * values).frac() == 0) & (values != 0)
+    if not marks.any():
+        return marks
+
+    def loss_at(factor: float) -> Tensor:
+        inputs = reference.inputs | {name: values.where(~marks, values * factor)}
+        return reference.loss.terms(inputs, reference.params).values
+
+    want, nudged = loss_at(1), (reference.attempt(loss_at, 1 + step) for step in (-_NUDGE, _NUDGE))
+    return marks & any(each is None or each.shape != want.shape or not _is_near(each, want) for each in nudged)
 
 
 def _moved(reference: Reference, moved: Tensors) -> Tensors:
