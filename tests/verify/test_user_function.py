@@ -214,13 +214,15 @@ def test_a_bad_command_is_refused_and_leaves_the_files_alone(cli, files, argumen
         lambda x, y: ((x - y).square() * (y != -100)).mean(),
         lambda x, y: torch.where(y < 1, y * x.exp(), (x - 9).square()).mean(),
         lambda x, y: functional.cross_entropy(x, y[:, 0].long()) + (x - y)[:, 1].abs().mean(),
+        lambda x, y: ((x - y).square() * (y != 0.9)).mean(),
+        lambda x, y: ((x - y).square() * (y >= 0.9)).mean(),
     ],
-    ids=["a mark for ignoring", "a heatmap's peaks", "ids beside real targets"],
+    ids=["a mark for ignoring", "a heatmap's peaks", "ids beside real targets", "an inexact mark", "a threshold"],
 )
 @pytest.mark.parametrize("section", ["outputs", "grads"])
 def test_codes_among_real_numbers_do_not_widen_the_tolerance(reference, section, no_search):
     x, y = LOGITS.clone().requires_grad_(), LOGITS.flip(0).sigmoid()
-    y[:, 0], y[::2, 3], y[1::2, 4] = torch.arange(1, 7), 1, -100
+    y[:, 0], y[::2, 3], y[1::2, 4], y[:, 5] = torch.arange(1, 7), 1, -100, 0.9
     value = reference(x, y)
     name, right = {"outputs": ("loss", value.detach()), "grads": ("x", *torch.autograd.grad(value, x))}[section]
     right_one, wrong_one = (

@@ -29,7 +29,7 @@ PASSES = 4 * (_RUNS + 1)  # forward and backward, at twice the usual price, for 
 _LENGTH_GUARD = 2e-13  # everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length
 _FEW_PRINTED, _PRINT_RUNS = 48, 24
 _LONG = 1 << 14
-_NUDGE = 2.0**-50
+_NUDGE, _MOST_CODES = 2.0**-50, 8
 PRINT_PASSES = 2 * _FEW_PRINTED + 1
 
 
@@ -187,12 +187,14 @@ def _exact_elements(reference: Reference) -> Tensors:
 
 @torch.no_grad()
 def _codes(reference: Reference, name: str) -> Tensor:
-    """The input's round numbers, if the loss jumps at them: they are then ids or marks, such as -100 for "ignore".
+    """The input's round and commonest numbers, if the loss jumps at them, as it does at ids or at -100 for "ignore".
 
     Rounding those would allow the whole jump, and any answer would pass. At a kink only the gradient jumps.
     """
     values = reference.inputs[name]
-    marks = ((2 * values).frac() == 0) & (values != 0)
+    numbers, counts = values.flatten()[:: values.numel() // _LONG | 1].unique(return_counts=True)
+    commonest = numbers[counts > 1][counts[counts > 1].argsort(descending=True)[:_MOST_CODES]]
+    marks = (((2 * values).frac() == 0) | torch.isin(values, commonest)) & (values != 0)
     if not marks.any():
         return marks
 

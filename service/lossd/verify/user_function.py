@@ -23,6 +23,7 @@ from lossd_client.wire.dtypes import FLOATS, Array
 from lossd_client.wire.tensors import UntypedTensor, read_tensor
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_COMPARISONS = {getattr(torch.ops.aten, name).Scalar for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 @dataclass(eq=False)
@@ -55,10 +56,11 @@ def as_loss(function: Callable[..., Any], inputs: Mapping[str, Any], params: Par
     }
     wide = copy.deepcopy(function).to("cpu", torch.float64) if isinstance(function, torch.nn.Module) else function
     wide_constants = {key: _widened(value) for key, value in constants.items()}
+    types = {np.dtype(np.float32)} | {array.dtype for array in arrays.values() if array.dtype in FLOATS}
 
     def run(**arguments: Any) -> list[Tensor]:
         tensors = [_widened(arguments.pop(key)).clone() for key in arrays]
-        with _InFloat64(), saved_tensors_hooks(_saved, _saved):  # type: ignore[no-untyped-call]
+        with _InFloat64(types), saved_tensors_hooks(_saved, _saved):
             return _outputs(wide(*tensors, **wide_constants, **arguments))
 
     count = _count_outputs(name, run, arrays, options)
@@ -195,6 +197,10 @@ def _outputs(result: Any) -> list[Tensor]:
 class _InFloat64(TorchDispatchMode):
     """References hold float32 weights, and say `logits.float()`, which is meant to add digits and would drop them."""
 
+    def __init__(self, types: set[np.dtype[Any]]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._types = types  # in which the inputs come
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, which takes seconds
@@ -203,5 +209,13 @@ class _InFloat64(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
+        if func in _COMPARISONS and args[0].is_floating_point() and isinstance(args[1], float):
+            # In its own type, the nearest number to 0.9 equals 0.9.
+            values, number = _widened(args[0]), args[1]
+            with np.errstate(all="ignore"):
+                rounded = {float(dtype.type(number)) for dtype in self._types}
+            for nearest in filter(math.isfinite, rounded - {0, number}):
+                values = values.masked_fill(values == nearest, number)
+            return func(values, number)
         wider = {"dtype": torch.float64} if kwargs.get("dtype") in _NARROW else {}
         return _widened(func(*map(_widened, args), **kwargs | wider))
