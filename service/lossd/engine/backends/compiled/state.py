@@ -14,7 +14,7 @@ from torch import Tensor
 from lossd.spec.declaration import Loss
 
 # Their code reads no setting of a plug-in's.
-_LIBRARIES = sys.stdlib_module_names | {"lossd", "lossd_client", "numpy", "torch"}
+_LIBRARIES = sys.stdlib_module_names | {"lossd", "lossd_client", "numpy", "pydantic", "torch"}
 _MOST_BYTES = 1 << 22  # more would take longer to read than a kernel saves
 
 
