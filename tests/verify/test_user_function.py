@@ -230,3 +230,12 @@ def test_codes_among_real_numbers_do_not_widen_the_tolerance(reference, section,
     )
     assert (right_one.verdict, wrong_one.verdict) == ("pass", "fail")
     assert wrong_one.checks[f"{section}.{name}"]["wrong"] >= 0.8 * right.count_nonzero()
+
+
+def test_a_reference_that_jumps_does_not_pass_every_number():
+    def at_the_peak(x):
+        return (x * (x.exp() / x.exp().max() == 1)).sum()
+
+    inputs = {"x": torch.tensor([0.31, 1.72, -0.43])}
+    right, wrong = (verify(at_the_peak, inputs, candidate={"outputs": {"loss": torch.tensor(x)}}) for x in (1.72, 1.1))
+    assert right and not wrong

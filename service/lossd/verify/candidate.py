@@ -18,6 +18,7 @@ from lossd.verify.checks import check
 from lossd.verify.printing import Printing
 from lossd.verify.reference import RIGHT, Numbers, Precisions, Reference
 from lossd.verify.tolerance import Expected
+from lossd.verify.user_function import FunctionLoss
 from lossd_client.errors import DTypeError, InvalidError, clip, suggest
 from lossd_client.wire.dtypes import DTYPES, FLOATS, NAMES, Array
 from lossd_client.wire.json_form import Document
@@ -28,6 +29,7 @@ Decimals: TypeAlias = Annotated[int, Field(ge=0, le=300)]
 # The request's field that asks for each section of derivatives, and what messages call one.
 _DERIVATIVES = {"grads": ("grad", "gradient"), "hessians": ("hessian", "hessian")}
 _MOST_EXCUSED = 0.01  # of the result, by a guess that the numbers were printed
+_MOST_EXCUSED_IN_16_BITS, _USUAL_LOSS = 0.25, 0.1
 _FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
 
 
@@ -64,7 +66,7 @@ class Assessment(NamedTuple):
     expected: Expected
     got: Numbers
     warnings: tuple[InputWarning, ...] = ()
-    doubtful: bool = False  # within tolerance, but only by a guess that excuses too much
+    doubtful: bool = False  # within tolerance, but only by an allowance that excuses too much
 
     def wrong(self) -> list[str]:
         precisions = self.reference.precisions
@@ -139,7 +141,7 @@ def assess(candidate: Candidate, limits: Limits) -> Assessment:
         message = "no dtype is declared and the candidate's numbers are all float32 values, so it is held to float32"
         stated = stated._replace(warnings=(InputWarning("assumed-float32", message),))
     if not (needed := stated.wrong()):
-        return stated
+        return stated if own or inputs else _doubted_if_far_off(stated)
 
     guessed_own, guessed_inputs = _guessed_rounding(candidate)
     short = candidate.untyped and bool(own or guessed_own) and printing.may_be_printed_float32(candidate.bare)
@@ -157,6 +159,21 @@ def assess(candidate: Candidate, limits: Limits) -> Assessment:
         else "the numbers look like a rounded print, so they are checked only to the digits shown"
     )
     return guessed._replace(warnings=(*stated.warnings, InputWarning("printed-digits", message)), doubtful=doubtful)
+
+
+def _doubted_if_far_off(passed: Assessment) -> Assessment:
+    """Where a user's function jumps, as at `x == x.max()`, one rounding can move it so far that anything would pass."""
+    path = f"outputs.{passed.reference.loss.outputs[0]}"
+    if not isinstance(passed.reference.loss, FunctionLoss) or path not in passed.got:
+        return passed
+    want = passed.expected.want[path].nan_to_num(0, 0, 0)
+    error = (passed.got[path].nan_to_num(0, 0, 0) - want).abs()
+    most = _MOST_EXCUSED if passed.reference.precisions[path].itemsize > 2 else _MOST_EXCUSED_IN_16_BITS
+    # Near 0 a right loss is all rounding error, so its size counts as at least a usual one's.
+    if not error.numel() or error.max() <= most * want.abs().max().clamp(min=_USUAL_LOSS):
+        return passed
+    message = f"the loss is over {most:.0%} off, but on this input one rounding can move the reference as far"
+    return passed._replace(warnings=(*passed.warnings, InputWarning("ill-conditioned", message)), doubtful=True)
 
 
 def print_errors(candidate: Candidate, limits: Limits) -> Mapping[str, Tensor | float]:

@@ -54,7 +54,9 @@ def constant_factor(reference: Reference) -> Iterator[Variant]:
         *(_Constant(math.sqrt(value), f"the square root of {name}", True) for value, name, _ in (*options, *sizes)),
     ]
     if (divisor := float(reference.right.divisor())) > 1:
-        constants += [_Constant(size / divisor, f"{name}, over the mean's own divisor") for size, name, _ in sizes]
+        constants += [
+            _Constant(size / divisor, f"the ratio of {name} to what the mean divides by") for size, name, _ in sizes
+        ]
     yield Variant("-1", factor=-1, explanation="This is the right result with the wrong sign.")
     for value, name, rare in constants:
         if value > 0 and value != 1:
