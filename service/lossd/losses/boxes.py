@@ -87,7 +87,7 @@ def complete_box_iou_loss(
     `eps` stands in every denominator, where torchvision passes it to alpha alone.
     """
     overlap_loss = iou_loss(boxes1, boxes2, eps)
-    aspect = (2 / math.pi * aspect_angle(boxes1, boxes2)).square()
+    aspect = 4 / math.pi**2 * aspect_angle(boxes1, boxes2).square()
     alpha = fraction(aspect, (overlap_loss + eps).masked_fill(aspect == 0, 1))
     penalty = (alpha.detach() if constant_alpha else alpha) * aspect
     return Terms(overlap_loss + _separation(boxes1, boxes2, eps) + penalty, reduction)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lossd.numerics.primitives import primitive
+
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector laid along one axis, to broadcast over the others."""
@@ -14,6 +16,7 @@ def pick(scores: Tensor, ids: Tensor, axis: int = -1) -> Tensor:
     return scores.gather(axis, ids.unsqueeze(axis)).squeeze(axis) if scores.shape[axis] else scores.sum(axis)
 
 
+@primitive
 def is_class(ids: Tensor, classes: int, axis: int) -> Tensor:
     """One-hot booleans, from ids that have a class axis of size 1."""
     return ids == along(torch.arange(classes, device=ids.device), axis, ids.ndim)

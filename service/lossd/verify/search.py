@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from lossd.verify import tolerance
 from lossd.verify.budget import Budget
+from lossd.verify.composing import shortlists
 from lossd.verify.evidence import SUSPICIOUS_FROM, Evidence, Match
 from lossd.verify.faults import FAULTS, Fault, Scope
 from lossd.verify.hypotheses import Group, Hypothesis, combined, pairings
@@ -21,7 +22,7 @@ Searched = TypeVar("Searched", bound=Searchable)
 # come as near. By rarity; the last is for two causes at once.
 _MOST_LUCK = (0.04, 0.004, 0.003, 0.001, 0.001)
 _MOST_LUCK_OF_SUSPICION = 0.1  # of a common mistake, where the difference is no more than a few roundings anyway
-_MOST_LUCK_OF_A_HINT = 0.1
+_MOST_LUCK_OF_A_HINT, _MOST_LUCK_OF_A_PREDICTION = 0.1, 0.003
 _MOST_LUCK_IF_INEXACT, _MOST_MISFIT_IF_INEXACT = 2e-4, 0.003
 _USUAL_EXCESS = 0.25  # of the allowed error; few honest results are further off
 _DECISIVE = 1e-5
@@ -89,6 +90,7 @@ class Search(Generic[Searched]):
         found = self._singles(failed)
         if not any(fit.match.whole for fit in found):
             found = self._pairs(failed, only_whole=bool(found)) or found or self._ranked(self._inexact)
+            found = found or self._predicted_pairs(failed)
         elif all(fit.scope is Scope.GENERAL and fit.variant.rare for fit in found):
             # Two common mistakes are likelier than one far-fetched change that comes to the same.
             found = [fit for fit in self._pairs(failed, only_whole=True) if fit.scope < Scope.GENERAL] or found
@@ -177,9 +179,24 @@ class Search(Generic[Searched]):
         with self._budget.aside(self._work_of_pairs):
             fits = self._fits(pairings((*self._hypotheses(False), *self._hypotheses(True))), paths, [])
             credible = [fit for fit in fits if fit.odds < _MOST_LUCK[-1] and (fit.match.whole or not only_whole)]
-            credible.sort(key=lambda fit: sum(each.rarity + each.fault.scope for each in fit.hypotheses))
-            best = [fit for fit in credible if not _is_beaten(fit, credible)][:_CONFIRMATIONS]
-            return next(filter(None, (self._confirmed([fit]) for fit in best)), [])
+            return self._simplest(credible)
+
+    def _predicted_pairs(self, paths: list[str]) -> list[Fit]:
+        path = paths[0]
+        singles = (each for each in (*self._hypotheses(False), *self._hypotheses(True)) if each.is_reproducible)
+        tried = (each for each in singles if _to_run((each,), path) in self._samples)
+        samples = {each: sample for each in tried if (sample := self._sample((each,), path))}
+        with self._budget.aside(self._work_of_pairs / 4):
+            for pairs, rivals in shortlists(samples, self.evidence.witnesses(path)):
+                fits = [fit for fit in self._fits(pairs, paths, [], rivals) if fit.match.whole]
+                if found := self._simplest([fit for fit in fits if fit.odds < _MOST_LUCK_OF_A_PREDICTION]):
+                    return found
+        return []
+
+    def _simplest(self, pairs: list[Fit]) -> list[Fit]:
+        pairs = sorted(pairs, key=lambda fit: sum(each.rarity + each.fault.scope for each in fit.hypotheses))
+        best = [fit for fit in pairs if not _is_beaten(fit, pairs)][:_CONFIRMATIONS]
+        return next(filter(None, (self._confirmed([fit]) for fit in best)), [])
 
     def _fits(self, groups: Iterable[Group], paths: list[str], tried: list[Group], near: int = 0) -> list[Fit]:
         """Adds the groups that it could afford to `tried`, all of which count in the odds."""

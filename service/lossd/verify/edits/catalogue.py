@@ -37,7 +37,9 @@ def slips(trace: Trace[Any], *, gradients: bool) -> Iterator[Slip]:
     kinds: list[tuple[Kind, list[Steps], list[Steps]]] = [
         (partial(insertions.detached, trace), places * gradients, (singles + alike) * gradients),
         (insertions.backward_only, places * gradients, singles * gradients),
+        (replacements.bounds_left_out, places, singles + alike),
         (replacements.left_out, places, singles + alike),
+        (partial(replacements.two_left_out, trace), places, singles + alike),
         (replacements.siblings, places, singles + alike),
         (replacements.swapped, places, singles + alike),
         (partial(replacements.other_operands, trace, True), places, singles),

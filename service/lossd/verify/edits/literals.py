@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lossd.verify.edits.names import ALONG_AN_AXIS, TAKE_NUMBERS
-from lossd.verify.edits.steps import Edit, Key, Slip, Step, Value, axis_operand, on_operand
+import torch
+
+from lossd.verify.edits.names import ALONG_AN_AXIS, SUMS, TAKE_NUMBERS
+from lossd.verify.edits.steps import Edit, Key, Operation, Slip, Step, Value, axis_operand, on_operand
 from lossd.verify.edits.transforms import COMPLEMENT, INVERTED, NEGATED, OF_NUMBERS, ROOTED, transformed
 
 _USUAL_OF_NUMBERS = (NEGATED, COMPLEMENT, INVERTED)
@@ -31,7 +33,16 @@ def other_axes(steps: tuple[Step, ...]) -> Iterator[Slip]:
     for axes in dict.fromkeys(tuple(sorted(each)) for each in choices if each and each != own):
         value = axes[0] if len(axes) == 1 else axes
         words = f"`{step.name}` runs along {'axis' if len(axes) == 1 else 'axes'} {value}"
-        yield Slip(_set_to(steps, key, value, words))
+        edit = _set_to(steps, key, value, words)
+        yield Slip(edit)
+        if step.name in SUMS and own and own < set(axes):
+            yield Slip(replace(edit, change=partial(_pooled, key, axes), words=f"{words}, pooling what they hold"))
+
+
+def _pooled(key: Key, axes: tuple[int, ...], operation: Operation) -> Any:
+    """The wider sum in the shape of the narrower one, since later steps may count on that shape."""
+    spread = operation.run({key: axes, "keepdim": True}).expand_as(operation.operands[0])
+    return Operation(torch.amax, operation.operands).run({0: spread})
 
 
 def other_numbers(steps: tuple[Step, ...]) -> Iterator[Slip]:
@@ -51,6 +62,7 @@ def other_numbers(steps: tuple[Step, ...]) -> Iterator[Slip]:
         if value.origin is None:  # it is written out, so another number reads better than arithmetic on it
             usual += [each.function(number) for each in derived if each in _USUAL_OF_NUMBERS]
             literals += [each.function(number) for each in derived if number > 0 or each is not ROOTED]
+            literals += [number * math.pi, number / math.pi] if derived and round(number, 6) != number else []
         for literal in dict.fromkeys(each for each in literals if each != number):
             edit = _set_to(steps, key, literal, words, f"{literal:.6g}".replace("inf", "math.inf"))
             yield Slip(edit, rare=literal not in usual, degenerate=literal == 0 and value.is_epsilon)

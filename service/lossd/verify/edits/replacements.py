@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from lossd.verify.edits.interception import OPERATORS
 from lossd.verify.edits.names import ALONG_AN_AXIS, COMPARISONS, GUARDS, REARRANGING, SUMS, SYMBOLS
-from lossd.verify.edits.steps import Edit, Key, Origin, PendingStep, Slip, Step, Value, on_result
+from lossd.verify.edits.steps import Edit, Key, Origin, PendingStep, Slip, Step, Value, on_operand, on_result
 from lossd.verify.edits.tracing import Trace
 
 _SIBLINGS = (
@@ -41,7 +42,7 @@ _SIBLINGS = (
 )
 _SAME_AS = {"absolute": "abs", "hinge": "relu", "clip": "clamp"}
 _COMMUTING = ("add", "mul", "maximum", "minimum", "eq", "ne", "weigh", "matmul", "mm", "bmm", "linear")
-_MOST_UNNAMED_VALUES = 6
+_MOST_LIKELY_VARIABLES, _MOST_UNNAMED_VALUES = 4, 6
 _KL_DIVERGENCES = ("kl_div", "relative_entropy")  # both take logarithms, a target, and whether that is logarithms
 _IN_PLACE_OF = "`{new}` is computed in place of `{old}`"
 
@@ -73,6 +74,35 @@ def _operand(key: Key, operation: PendingStep) -> Any:
 
 def _without_minuend(operation: PendingStep) -> Any:
     return -operation.operands[1]
+
+
+def bounds_left_out(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    step = steps[0]
+    bounds = [key for key in (1, "min", 2, "max") if step.operands.get(key, Value()).is_number]
+    if _SAME_AS.get(step.name, step.name) == "clamp" and len(bounds) == 2:
+        for key, side in zip(bounds, ("lower", "upper"), strict=True):
+            words = f"the {side} bound `{{old}}` is left out"
+            yield Slip(Edit(steps, on_operand(key, lambda _: None), words, "None", key))
+
+
+def two_left_out(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """Of two steps in a row only one operand is left, as `-b` of `a - b + c`."""
+    step = steps[0]
+    if step.name in REARRANGING or not step.result.floating or len(step.results) != 1:
+        return
+    for key, operand in step.operands.items():
+        inner = trace.source_of(operand)
+        for inner_key, value in inner.operands.items() if inner and inner.name not in REARRANGING else ():
+            if inner and value.origin and value[1:4] == step.result[1:4]:
+                of_terms = {step.name, inner.name} <= {"add", "sub"}
+                negated = of_terms and ((step.name, key) == ("sub", 1)) != ((inner.name, inner_key) == ("sub", 1))
+                change, template = partial(_borrowed_times, -1 if negated else 1), "-" * negated + "_borrowed"
+                edit = Edit(steps, change, _IN_PLACE_OF, template, borrows=_borrows(steps, value.origin))
+                yield Slip(edit, rare=not of_terms)
+
+
+def _borrowed_times(sign: int, operation: Operation) -> Any:
+    return sign * operation.borrowed
 
 
 def siblings(steps: tuple[Step, ...]) -> Iterator[Slip]:
@@ -137,30 +167,35 @@ def _swapping(one: Key, other: Key, operation: PendingStep) -> Any:
     return operation.run({one: operation.operands[other], other: operation.operands[one]})
 
 
-def other_operands(trace: Trace[Any], named: bool, steps: tuple[Step, ...]) -> Iterator[Slip]:
-    """Another variable in scope or, less often, another value that was worked out before."""
+def other_operands(trace: Trace[Any], likely: bool, steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """A variable of a similar name or, less likely, any other value that was worked out before."""
     step = steps[0]
     if step.name in REARRANGING:
         return
-    in_scope = {value.origin: value for value in step.variables.values()}
-    unnamed = [] if named else [value for value in _earlier(trace, step) if value.origin not in in_scope]
+    names = {value.origin: name for name, value in reversed(step.variables.items())}
+    in_scope = [step.variables[name] for name in names.values()]
+    unnamed = [] if likely else [value for value in _earlier(trace, step) if value.origin not in names]
     for key, operand in step.operands.items():
         if not operand.floating and not operand.boolean:
             continue
-        others = [
-            value.origin
-            for value in (in_scope.values() if named else unnamed)
-            if value.origin and value.origin != operand.origin and value[1:4] == operand[1:4]
-        ]
+        others, name = _fitting(in_scope, operand), names.get(operand.origin, "")
+        if len(others) > _MOST_LIKELY_VARIABLES:
+            likeness = {origin: SequenceMatcher(None, name, names[origin]).quick_ratio() for origin in others}
+            others.sort(key=likeness.__getitem__, reverse=True)
+        unlikely = others[_MOST_LIKELY_VARIABLES:] + _fitting(unnamed, operand)[:_MOST_UNNAMED_VALUES]
         signed = trace.source_of(operand)
-        if not named and signed and signed.name in ("abs", "absolute") and (origin := signed.operands[0].origin):
+        if not likely and signed and signed.name in ("abs", "absolute") and (origin := signed.operands[0].origin):
             edit = Edit(
                 steps, partial(_borrowing_negated, key), "`{new}` is used in place of `{old}`", "-_borrowed", key
             )
             yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=True)
-        for origin in others if named else others[:_MOST_UNNAMED_VALUES]:
+        for origin in others[:_MOST_LIKELY_VARIABLES] if likely else unlikely:
             edit = Edit(steps, partial(_borrowing, key), "`{new}` is used in place of `{old}`", "_borrowed", key)
-            yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=not named)
+            yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=not likely)
+
+
+def _fitting(values: list[Value], operand: Value) -> list[Origin]:
+    return [each.origin for each in values if each.origin and each != operand and each[1:4] == operand[1:4]]
 
 
 def _borrows(steps: tuple[Step, ...], origin: Origin) -> dict[int, Origin]:
