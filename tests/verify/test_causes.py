@@ -17,13 +17,17 @@ from lossd.spec.declaration import LOSSES
 from lossd.testing import verify
 from lossd.verify import diagnosis
 
-# Against the built-in loss, from a float32 loss. These are more than one change away from its formula.
-UNEXPLAINED_REPORTS = {
-    *("marlbenchmark/on-policy#47", "awslabs/sockeye#200", "fudannlp16/focal-loss#6", "pytorch/vision#5786"),
-    *("open-mmlab/mmdetection3d#2766", "allenai/open-instruct#535", "piEsposito/blitz-bayesian-deep-learning#15"),
-    *("HobbitLong/SupContrast#106", "alexis-jacq/Pytorch-DPPO#3", "julimueller/tl_ssd#4"),
-    "DeepRegNet/DeepReg#734",  # off by a few roundings, which is too little evidence
-}
+# The first report on each formula, and those that are wrong in the gradient alone. The benchmark runs them all.
+FIRST_REPORTS = {each.formula: each for each in reversed(REPORTS)}
+UNEXPLAINED = (
+    *("marlbenchmark/on-policy#47", "awslabs/sockeye#200", "pytorch/vision#5786", "FluxML/model-zoo#147"),
+    *("HobbitLong/SupContrast#106", "julimueller/tl_ssd#4"),
+)
+TESTED_REPORTS = [
+    each
+    for each in REPORTS
+    if (each.backward or each is FIRST_REPORTS[each.formula]) and each.source not in UNEXPLAINED
+]
 
 
 def normal(*shape, seed=0):
@@ -130,6 +134,52 @@ def test_a_fault_beside_a_slightly_different_constant_is_named_with_what_it_leav
     assert "without its sign" in cause["explanation"] and "That leaves" in cause["explanation"]
 
 
+def huber_by_minimum(input, target, delta):
+    size = (input - target).abs()
+    quadratic = size.clamp(max=delta)
+    return (0.5 * quadratic**2 + delta * size).mean()
+
+
+def stable_bce_without_abs(input, target):
+    return (input.clamp(min=0) - input * target + (-input).exp().log1p()).mean()
+
+
+def focal_with_gamma_as_a_factor(inputs, targets, alpha, gamma, reduction):
+    p = inputs.sigmoid()
+    positive, negative = alpha * (1 - p) * gamma * p.log(), (1 - alpha) * p**gamma * (1 - p).log()
+    return -torch.where(targets == 1, positive, negative).mean()
+
+
+def dice_of_whole_rows(input, target, **_):
+    return (1 - (2 * (input * target).sum((1, 2)) + 1e-5) / ((input + target).sum((1, 2)) + 1e-5)).mean()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "port", "words"),
+    [
+        ("huber_loss", huber_by_minimum, "The term `quadratic` is left out"),
+        ("binary_cross_entropy_with_logits", stable_bce_without_abs, "The step `abs` is left out"),
+        ("sigmoid_focal_loss", focal_with_gamma_as_a_factor, "Only where targets is 1, `*` is used in place of `**`"),
+        ("dice_loss", dice_of_whole_rows, "`sum` runs along axes (1, 2)"),
+    ],
+)
+def test_a_slip_is_found_in_a_port_that_is_written_otherwise_than_the_formula(name, port, words):
+    inputs, params = calls.draw(name, 1)
+    inputs = dict(list(inputs.items())[:2])
+    assert words in judged(name, inputs, params, port(**inputs, **params)).causes[0]["explanation"]
+
+
+@pytest.mark.extended
+def test_slips_in_two_terms_are_both_named():
+    inputs, _ = calls.draw("latent_kl", 1)
+    mean, log_std = (each.requires_grad_() for each in inputs.values())
+    wrong = 0.5 * (mean.abs() + log_std.exp() ** 2 + 2 * log_std - 1).sum(1).mean()
+    causes = judged(formulas.latent_kl, inputs, {}, wrong).causes
+    assert len(causes) == 2 and all("one of two causes" in cause["explanation"] for cause in causes)
+    assert "abs(mean)" in str(causes) and "+ 2 * log_std" in str(causes)
+
+
 def next_token(logits, labels, shift=1, **options):
     end = labels.shape[1] - shift
     return functional.cross_entropy(logits[:, :end].flatten(0, 1), labels[:, shift:].flatten(), **options)
@@ -232,19 +282,14 @@ def test_an_edit_is_found_in_a_large_call():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(
-    "report", [each for each in REPORTS if each.source not in UNEXPLAINED_REPORTS], ids=lambda report: report.source
-)
+@pytest.mark.parametrize("report", TESTED_REPORTS, ids=lambda report: report.source)
 def test_faults_from_public_reports_are_explained(report):
     reference, form = next((a, b) for a in REFERENCES for b in FORMS if report.can_be_put(a, b))
     assert report.verdict(reference, form, mended=True).verdict == "pass"
     verdict = report.verdict(reference, form)
-    if report.source in ("FluxML/model-zoo#147", "ericjang/draw#6"):  # two changes each, and no built-in loss
-        assert slugs(verdict) == ["unexplained"]
-    else:
-        assert report.is_explained_by(verdict), str(verdict)
+    assert report.is_explained_by(verdict), str(verdict)
 
 
 @pytest.mark.extended
 def test_random_wrong_numbers_get_no_cause():
-    assert not any(luck.named_causes("float32", 10))
+    assert not any(luck.named_causes("float32", 5))

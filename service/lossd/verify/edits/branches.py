@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lossd.verify.edits.steps import Change, Operation, Shape, Slip
+from lossd.verify.edits.steps import Change, PendingStep, Shape, Slip
 
 
 def on_one_branch(slips: Iterable[Slip], inputs: Mapping[str, Tensor]) -> Iterator[Slip]:
@@ -34,5 +34,5 @@ def _branches(shape: Shape, labels: Mapping[str, Tensor]) -> Iterator[tuple[str,
             yield f"for the {word} of the two columns", torch.arange(2) == position
 
 
-def _only(mask: Tensor, change: Change, operation: Operation) -> Any:
+def _only(mask: Tensor, change: Change, operation: PendingStep) -> Any:
     return torch.where(mask, change(operation), operation.run())

@@ -18,8 +18,8 @@ _MOST_REPEATS_EDITED_SINGLY, _MOST_PLACES_EDITED_ALIKE = 4, 4
 
 def slips(trace: Trace[Any], *, gradients: bool) -> Iterator[Slip]:
     """The likelier kinds first, and outer lines before inner ones, since they say more."""
-    steps = [step for step in trace.steps if step.operands and step.name not in COPYING]
-    steps.sort(key=lambda step: len(list(step.ancestors())))
+    steps = [step for step in trace.recorded if step.operands and step.name not in COPYING]
+    steps.sort(key=lambda step: (step.in_other_form, len(list(step.ancestors()))))
     real = list(filter(_is_real, steps))
     # A slip in the source acts each time its line runs.
     places = _grouped(real, _place)
@@ -41,22 +41,23 @@ def slips(trace: Trace[Any], *, gradients: bool) -> Iterator[Slip]:
         (replacements.left_out, places, singles + alike),
         (partial(replacements.two_left_out, trace), places, singles + alike),
         (replacements.siblings, places, singles + alike),
+        (literals.other_numbers, places, singles + alike),
+        (insertions.rescaled, places, singles + alike),
         (replacements.swapped, places, singles + alike),
         (partial(replacements.other_operands, trace, True), places, singles),
         (literals.other_axes, places, singles + alike),
-        (literals.other_numbers, places, singles + alike),
         (literals.other_switches, places, singles + alike),
         (literals.other_indices, places + whole, singles),
         (insertions.other_sums, places + whole, singles),
         (partial(brackets.misplaced, trace), places, singles),
+        (partial(insertions.inserted_for_one_use, trace), places, []),
         (insertions.inserted, places, singles + alike),
         (partial(insertions.options_applied, trace), places, singles),
         (insertions.epsilons, places, alike),
-        (partial(insertions.inserted_for_one_use, trace), places, []),
         (partial(replacements.other_operands, trace, False), places, []),
     ]
     for kind, usual, rare in kinds:
-        yield from (slip for group in usual for slip in kind(group))
+        yield from (slip._replace(rare=slip.rare or group[0].in_other_form) for group in usual for slip in kind(group))
         yield from (slip._replace(rare=True) for group in rare for slip in kind(group))
 
 
@@ -67,7 +68,7 @@ def _is_real(step: Step) -> bool:
 def _grouped(steps: Iterable[Step], key: Callable[[Step], Hashable]) -> list[Steps]:
     groups: dict[Hashable, list[Step]] = defaultdict(list)
     for step in steps:
-        groups[key(step)].append(step)
+        groups[key(step), step.in_other_form].append(step)
     return [tuple(group) for group in groups.values()]
 
 

@@ -1,5 +1,6 @@
 """Edits that add something to a step: a function of its value, an option, an epsilon, or a wrong gradient."""
 
+import math
 import operator
 from collections.abc import Iterator
 from functools import partial
@@ -19,10 +20,13 @@ from lossd.verify.edits.transforms import (
     AVERAGED,
     COMPLEMENT,
     DETACHED,
+    DOUBLED,
+    HALVED,
     NEGATED,
     OF_MATRICES,
     OF_NUMBERS,
     OF_TENSORS,
+    ROOTED,
     SQUARED,
     TRANSPOSED,
     Transform,
@@ -32,6 +36,7 @@ from lossd.verify.edits.transforms import (
 _APPLIED = {"mul": "multiplied by", "div": "divided by", "add": "raised by", "pow": "raised to the power"}
 _GUARDED_OPERANDS = {"log": 0, "sqrt": 0, "rsqrt": 0, "div": 1}
 _MOST_OPTIONS = 4
+_RESCALINGS = (SQUARED, ROOTED, DOUBLED, HALVED)
 
 
 def _float_tensors(step: Step) -> dict[Key, Value]:
@@ -40,8 +45,11 @@ def _float_tensors(step: Step) -> dict[Key, Value]:
 
 def _has_own_result(step: Step) -> bool:
     """The last step of a textbook form has the result of the step that it is the form of."""
-    closes_form = step.parent is not None and step.index + step.inner == step.parent.index + step.parent.inner
-    return len(step.results) == 1 and not closes_form and step.name not in REARRANGING
+    outer, following = step.parent, step.index + step.inner + 1
+    closes_form = outer is not None and following in (outer.other_form.start, outer.index + outer.inner + 1)
+    sizes = {math.prod(value.shape or ()) for value in (step.operands.get(0, Value()), step.result)}
+    rearranges = step.name in REARRANGING or (step.name == "getitem" and len(sizes) == 1)
+    return len(step.results) == 1 and not closes_form and not rearranges
 
 
 def detached(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:
@@ -90,6 +98,9 @@ def other_sums(steps: tuple[Step, ...]) -> Iterator[Slip]:
         yield Slip(transformed(steps, counted, 0))
     if step.name not in SUMS or not shape or not step.result.floating:
         return
+    if step.name == "mean" and not step.result.shape:
+        words = "the mean is over only those elements of `{_0}` that are not 0"
+        yield Slip(Edit(steps, _mean_of_nonzero, words, "_0.sum() / _0.count_nonzero()"))
     if len(shape) == 2 and shape[0] == shape[1]:
         diagonal = Transform("summed without its diagonal", "_ * (1 - eye(len(_)))", _without_diagonal)
         yield Slip(transformed(steps, diagonal, 0))
@@ -98,6 +109,10 @@ def other_sums(steps: tuple[Step, ...]) -> Iterator[Slip]:
             template = f"_.index_fill({axis}, tensor({position}), 0)"
             without = Transform(f"summed without its {word} element", template, partial(_without, axis, position))
             yield Slip(transformed(steps, without, 0))
+
+
+def _mean_of_nonzero(operation: PendingStep) -> Any:
+    return operation.operands[0].sum() / operation.operands[0].count_nonzero()
 
 
 def _ratio_of_sums(operation: PendingStep) -> Any:
@@ -113,6 +128,12 @@ def _without(axis: int, position: int, x: Tensor) -> Tensor:
     return x.index_fill(axis, torch.tensor(position), 0)
 
 
+def rescaled(steps: tuple[Step, ...]) -> Iterator[Slip]:
+    """Of the functions that can come between two steps, a power or a factor of 2 is the likeliest."""
+    if _has_own_result(steps[0]) and not steps[0].result.boolean:
+        yield from (Slip(transformed(steps, transform), rare=True) for transform in _RESCALINGS)
+
+
 def inserted(steps: tuple[Step, ...]) -> Iterator[Slip]:
     result = steps[0].result
     if not _has_own_result(steps[0]):
@@ -120,7 +141,7 @@ def inserted(steps: tuple[Step, ...]) -> Iterator[Slip]:
     if result.boolean:
         yield Slip(transformed(steps, Transform("the other way round", "~_", operator.invert)))
         return
-    transforms, shape = list(OF_NUMBERS), result.shape
+    transforms, shape = [each for each in OF_NUMBERS if each not in _RESCALINGS], result.shape
     if shape is not None:
         transforms += [*OF_TENSORS, *(OF_MATRICES if len(shape) > 1 else [AS_COLUMN] if shape else [])]
         transforms += [TRANSPOSED] if len(shape) > 1 and shape[-1] == shape[-2] else []

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lossd.verify.edits.names import ALONG_AN_AXIS, SUMS, TAKE_NUMBERS
-from lossd.verify.edits.steps import Edit, Key, Operation, Slip, Step, Value, axis_operand, on_operand
+from lossd.verify.edits.steps import Edit, Key, PendingStep, Slip, Step, Value, axis_operand, on_operand
 from lossd.verify.edits.transforms import COMPLEMENT, INVERTED, NEGATED, OF_NUMBERS, ROOTED, transformed
 
 _USUAL_OF_NUMBERS = (NEGATED, COMPLEMENT, INVERTED)
@@ -39,10 +39,10 @@ def other_axes(steps: tuple[Step, ...]) -> Iterator[Slip]:
             yield Slip(replace(edit, change=partial(_pooled, key, axes), words=f"{words}, pooling what they hold"))
 
 
-def _pooled(key: Key, axes: tuple[int, ...], operation: Operation) -> Any:
+def _pooled(key: Key, axes: tuple[int, ...], operation: PendingStep) -> Any:
     """The wider sum in the shape of the narrower one, since later steps may count on that shape."""
     spread = operation.run({key: axes, "keepdim": True}).expand_as(operation.operands[0])
-    return Operation(torch.amax, operation.operands).run({0: spread})
+    return PendingStep(torch.amax, operation.operands).run({0: spread})
 
 
 def other_numbers(steps: tuple[Step, ...]) -> Iterator[Slip]:

@@ -101,7 +101,7 @@ def two_left_out(trace: Trace[Any], steps: tuple[Step, ...]) -> Iterator[Slip]:
                 yield Slip(edit, rare=not of_terms)
 
 
-def _borrowed_times(sign: int, operation: Operation) -> Any:
+def _borrowed_times(sign: int, operation: PendingStep) -> Any:
     return sign * operation.borrowed
 
 
@@ -179,17 +179,18 @@ def other_operands(trace: Trace[Any], likely: bool, steps: tuple[Step, ...]) -> 
         if not operand.floating and not operand.boolean:
             continue
         others, name = _fitting(in_scope, operand), names.get(operand.origin, "")
-        if len(others) > _MOST_LIKELY_VARIABLES:
+        count = _MOST_LIKELY_VARIABLES if name or len(others) <= _MOST_LIKELY_VARIABLES else 0
+        if count and len(others) > count:
             likeness = {origin: SequenceMatcher(None, name, names[origin]).quick_ratio() for origin in others}
             others.sort(key=likeness.__getitem__, reverse=True)
-        unlikely = others[_MOST_LIKELY_VARIABLES:] + _fitting(unnamed, operand)[:_MOST_UNNAMED_VALUES]
+        unlikely = others[count:] + _fitting(unnamed, operand)[:_MOST_UNNAMED_VALUES]
         signed = trace.source_of(operand)
         if not likely and signed and signed.name in ("abs", "absolute") and (origin := signed.operands[0].origin):
             edit = Edit(
                 steps, partial(_borrowing_negated, key), "`{new}` is used in place of `{old}`", "-_borrowed", key
             )
             yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=True)
-        for origin in others[:_MOST_LIKELY_VARIABLES] if likely else unlikely:
+        for origin in others[:count] if likely else unlikely:
             edit = Edit(steps, partial(_borrowing, key), "`{new}` is used in place of `{old}`", "_borrowed", key)
             yield Slip(replace(edit, borrows=_borrows(steps, origin)), rare=not likely)
 
@@ -209,8 +210,9 @@ def _borrows(steps: tuple[Step, ...], origin: Origin) -> dict[int, Origin]:
 def _earlier(trace: Trace[Any], step: Step) -> Iterator[Value]:
     """The latest first. A step inside another has a value only while that one is open."""
     open_steps = {None, *step.ancestors()}
-    for other in reversed(trace.steps[max(step.index - 200, 0) : step.index]):
-        if other.parent in open_steps and other not in open_steps and other.name not in REARRANGING:
+    for other in reversed(trace.recorded[max(step.index - 200, 0) : step.index]):
+        apart = other.parent is not None and other.in_other_form != step.in_other_form
+        if other.parent in open_steps and other not in open_steps and other.name not in REARRANGING and not apart:
             yield from other.results
     yield from trace.arguments.values()
 

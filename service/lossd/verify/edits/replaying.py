@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from lossd.verify.edits.interception import MOST_STEPS, Callee, Tracer, keyed, parts_of
+from lossd.verify.edits.other_forms import OTHER_FORMS
 from lossd.verify.edits.steps import OPERATION, Edit, Key, Origin, PendingStep, Step, Value
 
 _STEP_WORK = 2.5e5  # of catching a step, whether or not it then runs
+_BY_VALUE = (int, float, str, slice)
 
 
 class _Remembered(NamedTuple):
     operands: tuple[Any, ...]
     result: Any
-    versions: list[int]  # of the tensors among both, which show a change in place
+    versions: list[tuple[Tensor, int]]  # of the tensors among both, which show a change in place
 
 
 class Memo:
@@ -29,7 +31,7 @@ class Memo:
     def run(self, step: Step, function: Callee, args: Any, kwargs: dict[str, Any]) -> Any:
         key, operands = (step.index, torch.is_grad_enabled()), (*args, *kwargs.values())
         known = self._latest.get(key)
-        if known and _are_same(known.operands, operands) and known.versions == [*_versions((operands, known.result))]:
+        if known and _are_same(known.operands, operands) and all(x._version == at for x, at in known.versions):
             return known.result
         self.work += step.work
         before = [*_versions(operands)]
@@ -40,17 +42,19 @@ class Memo:
 
 
 def _are_same(one: Any, other: Any) -> bool:
+    if one is other and type(one) is Tensor:
+        return True
     if type(one) is not type(other):
         return False
     if isinstance(one, tuple):
         return len(one) == len(other) and all(map(_are_same, one, other))
-    return one == other if isinstance(one, int | float | str | slice) else one is other and not isinstance(one, list)
+    return one == other if isinstance(one, _BY_VALUE) else one is other and not isinstance(one, list)
 
 
-def _versions(values: tuple[Any, ...]) -> Iterator[int]:
+def _versions(values: tuple[Any, ...]) -> Iterator[tuple[Tensor, int]]:
     for value in values:
         if isinstance(value, Tensor):
-            yield value._version
+            yield value, value._version
         elif isinstance(value, tuple):
             yield from _versions(value)
 
@@ -85,6 +89,8 @@ class Replayer(Tracer):
             return function(*args, **kwargs)
         opens = form is not None and index in self.to_open
         if form and opens:
+            if any(edited in step.other_form for edited in self.pending):
+                form, self.index = OTHER_FORMS[form], step.other_form.start
             function = partial(self._opened_form, form)
         if edit := self.pending.pop(index, None):
             self.memo.work += step.work

@@ -75,8 +75,10 @@ def first_use(trace: Trace[Any], argument: str) -> tuple[str, str] | None:
 
 
 def _speaks_for_itself(step: Step, outer: Step) -> bool:
-    """A line inside a torch function or a primitive means little to the author of the code that calls it."""
-    return outer.place.code.co_filename.startswith(_PACKAGE) and step.parent is outer
+    """A line inside a torch function, or one whose arguments are mere letters, means little without its call."""
+    code = step.place.code
+    has_names = any(len(name) > 1 for name in code.co_varnames[: code.co_argcount])
+    return outer.place.code.co_filename.startswith(_PACKAGE) and step.parent is outer and has_names
 
 
 def _location(step: Step) -> str:
@@ -134,7 +136,7 @@ def _expression(trace: Trace[Any], step: Step, value: Value) -> ast.expr:
     for name, known in (*step.variables.items(), *trace.arguments.items()):
         if known.origin == value.origin:
             return ast.Name(name)
-    source = trace.steps[value.origin.step]
+    source = trace.recorded[value.origin.step]
     line = _source_line(source, {})
     return line.step if line else ast.Call(ast.Name(source.name), [ast.Constant(...)], [])
 

@@ -55,7 +55,9 @@ class Step:
     variables: dict[str, Value]  # those in scope that hold an argument or the result of a step
     parent: "Step | None"  # the fused operation or primitive whose textbook form this step belongs to
     results: list[Value] = field(default_factory=list)
-    inner: int = 0  # how many of the following steps make up its own textbook form
+    inner: int = 0  # how many of the following steps make up its own textbook form, and then its other form
+    other_form: range = range(0)  # the indices of the latter
+    in_other_form: bool = False
     work: float = 0
     is_remembered: bool = False  # a replay may keep its result for the next, since the results so far are small
 

@@ -23,6 +23,7 @@ from lossd.numerics import primitives
 from lossd.verify.edits import interception
 from lossd.verify.edits.interception import MOST_STEPS, Callee, TracedOption, Tracer, keyed, parts_of
 from lossd.verify.edits.names import COPYING
+from lossd.verify.edits.other_forms import OTHER_FORMS
 from lossd.verify.edits.replaying import Memo, Replayer
 from lossd.verify.edits.steps import Edit, Origin, Place, Step, Value
 from lossd_client.errors import LimitError, UnavailableError
@@ -43,9 +44,13 @@ class Trace(Generic[Result]):
     """The steps of `function(inputs, options)`."""
 
     function: Callable[[dict[str, Tensor], dict[str, Any]], Result]
-    steps: list[Step]
+    recorded: list[Step]  # by index, with those of other forms
     arguments: dict[str, Value]
     work: float  # of one run, with no step opened
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [step for step in self.recorded if not step.in_other_form]
 
     def named(self, *names: str) -> tuple[Step, ...]:
         """The steps of these names, without those that are part of another such step."""
@@ -53,7 +58,7 @@ class Trace(Generic[Result]):
         return tuple(step for step in found if not any(outer.name in names for outer in step.ancestors()))
 
     def source_of(self, value: Value) -> Step | None:
-        return self.steps[value.origin.step] if value.origin and value.origin.step >= 0 else None
+        return self.recorded[value.origin.step] if value.origin and value.origin.step >= 0 else None
 
     def is_used(self, value: Value) -> bool:
         return self._uses[value.origin] > 0
@@ -65,12 +70,12 @@ class Trace(Generic[Result]):
 
     @cached_property
     def _uses(self) -> Counter[Origin | None]:
-        return Counter(value.origin for step in self.steps if step.results for value in step.operands.values())
+        return Counter(value.origin for step in self.recorded if step.results for value in step.operands.values())
 
     def replay(
         self, edits: Iterable[Edit], inputs: Mapping[str, Tensor], options: Mapping[str, Any], memo: Memo | None = None
     ) -> Result:
-        replayer = Replayer(self.steps, edits, memo or Memo(), small=self._is_small)
+        replayer = Replayer(self.recorded, edits, memo or Memo(), small=self._is_small)
         result: Result = replayer.run(self.function, inputs, options)
         return result
 
@@ -128,6 +133,10 @@ class _Recorder(Tracer):
         self.steps.append(step)
         if form:
             self._record_inside(step, form, args, kwargs)
+        if form in OTHER_FORMS:
+            step.other_form = self._record_inside(step, OTHER_FORMS[form], args, kwargs)
+            for inner in self.steps[step.other_form.start :]:
+                inner.in_other_form = True
         self.work = 0  # neither the textbook form nor a look at the operands is part of a run
         result = self.traced(self.untraced(function, args, kwargs))
         step.work, self._elements = self.work, self._elements + _elements(result)
@@ -137,13 +146,14 @@ class _Recorder(Tracer):
         self.work = work + step.work
         return result
 
-    def _record_inside(self, step: Step, form: Callee, args: Any, kwargs: dict[str, Any]) -> None:
-        self._parent = step
+    def _record_inside(self, step: Step, form: Callee, args: Any, kwargs: dict[str, Any]) -> range:
+        self._parent, start = step, len(self.steps)
         try:
             self.opened(form, args, kwargs)
         except (TypeError, ValueError, RuntimeError, IndexError):  # the form does not take these arguments
-            del self.steps[step.index + 1 :]
+            del self.steps[start:]
         self._parent, step.inner = step.parent, len(self.steps) - step.index - 1
+        return range(start, len(self.steps))
 
     def _noted(self, value: Any, origin: Origin) -> Value:
         if isinstance(value, Tensor):

@@ -15,6 +15,12 @@ class _Constant(NamedTuple):
     value: float
     name: str
     rare: bool = False
+    also: str = ""  # its other meanings on this input
+
+    @property
+    def shown(self) -> str:
+        also = f", which here is also {self.also}" if self.also else ""
+        return self.name if self.name == f"{self.value:g}" else f"{self.name} ({self.value:.6g}{also})"
 
 
 _FACTORS = (
@@ -46,23 +52,22 @@ def constant_factor(reference: Reference) -> Iterator[Variant]:
     options, sizes = list(_options(reference)), list(_sizes(reference))
     constants = [
         *options,
-        *(_Constant(value**2, f"{name} squared") for value, name, _ in options),
+        *(_Constant(value**2, f"{name} squared") for value, name, *_ in options),
         *sizes,
         *_FACTORS,
-        *(_Constant(1 - value, f"1 - {name}", True) for value, name, _ in options),
-        *(_Constant(value / (value - 1), f"n / (n - 1), where n is {name}", True) for value, name, _ in sizes),
-        *(_Constant(math.sqrt(value), f"the square root of {name}", True) for value, name, _ in (*options, *sizes)),
+        *(_Constant(1 - value, f"1 - {name}", True) for value, name, *_ in options),
+        *(_Constant(value / (value - 1), f"n / (n - 1), where n is {name}", True) for value, name, *_ in sizes),
+        *(_Constant(math.sqrt(value), f"the square root of {name}", True) for value, name, *_ in (*options, *sizes)),
     ]
     if (divisor := float(reference.right.divisor())) > 1:
-        constants += [
-            _Constant(size / divisor, f"the ratio of {name} to what the mean divides by") for size, name, _ in sizes
-        ]
+        ratio = "the ratio of {} to what the mean divides by".format
+        constants += [_Constant(n / divisor, ratio(name), also=also and ratio(also)) for n, name, _, also in sizes]
     yield Variant("-1", factor=-1, explanation="This is the right result with the wrong sign.")
-    for value, name, rare in constants:
+    for constant in constants:
+        value, name, rare, _ = constant
         if value > 0 and value != 1:
-            shown = name if name == f"{value:g}" else f"{name} ({value:.6g})"
             for factor, verb in ((value, "times"), (1 / value, "divided by")):
-                explanation = f"This is the right result {verb} {shown}."
+                explanation = f"This is the right result {verb} {constant.shown}."
                 yield Variant(f"{verb} {name}", factor=factor, explanation=explanation, rare=rare)
 
 
@@ -75,7 +80,7 @@ def constant_factor(reference: Reference) -> Iterator[Variant]:
 def constant_offset(reference: Reference) -> Iterator[Variant]:
     """The result is the right one plus a plain constant."""
     right, sizes = reference.right, list(_sizes(reference))
-    constants = [*_OFFSETS, *_options(reference), *(_Constant(math.log(n), f"ln of {name}") for n, name, _ in sizes)]
+    constants = [*_OFFSETS, *_options(reference), *(_Constant(math.log(n), f"ln of {name}") for n, name, *_ in sizes)]
     # A constant in each term adds up under a sum, and one in each element under any reduction.
     repeats = {1.0: ""}
     if right.reduction == "sum":
@@ -83,10 +88,10 @@ def constant_offset(reference: Reference) -> Iterator[Variant]:
     elements = reference.inputs[reference.prediction].numel()
     repeats.setdefault(elements / (1 if right.reduction == "sum" else right.values.numel()), ", for each element")
     for position, (times, where) in enumerate(repeats.items()):
-        for value, name, rare in constants:
-            shown = name if name == f"{value:g}" else f"{name} ({value:.6g})"
+        for constant in constants:
+            value, name, rare, _ = constant
             for sign, verb in ((1, "plus"), (-1, "minus")):
-                explanation = f"This is the right result {verb} {shown}{where}."
+                explanation = f"This is the right result {verb} {constant.shown}{where}."
                 offset, is_rare = sign * value * times, rare or position > 0
                 yield Variant(f"{verb} {name}{where}", offset=offset, explanation=explanation, rare=is_rare)
 
@@ -109,9 +114,12 @@ def _sizes(reference: Reference) -> Iterator[_Constant]:
         sizes += [(size, f"the size of axis {axis} of {name}") for axis, size in enumerate(tensor.shape)]
         sizes += [(tensor.numel(), f"the number of elements in {name}")]
         sizes += [(tensor.shape[start:].numel(), f"the size of {name} from axis {start} on") for start in (1, 2)]
-    sizes.append((int((right.values != 0).sum()), "the number of terms that are not 0"))
+    counts: list[tuple[float, str]] = [(int((right.values != 0).sum()), "the number of terms that are not 0")]
     summed = reference.holding(Content.MASK, Content.WEIGHTS, Content.INPUT_LENGTHS, Content.TARGET_LENGTHS)
     summed += [name for name in reference.holding(Content.PROBABILITIES) if name in reference.named(Kind.TARGET)]
-    sizes += [(float(inputs[name].sum()), f"the sum of {name}") for name in summed]
-    first_names = dict(reversed(sizes))
-    yield from (_Constant(size, name) for size, name in sizes if 1 < size < math.inf and first_names[size] == name)
+    counts += [(float(inputs[name].sum()), f"the sum of {name}") for name in summed]
+    first_names = dict(reversed(sizes + counts))
+    for size, name in sizes + counts:
+        if 1 < size < math.inf and first_names[size] == name:
+            # A count that happens to equal a size may well be the one that was meant.
+            yield _Constant(size, name, also=" and ".join(it for count, it in counts if count == size and it != name))
