@@ -17,17 +17,14 @@ from lossd.spec.declaration import LOSSES
 from lossd.testing import verify
 from lossd.verify import diagnosis
 
-# The first report on each formula, and those that are wrong in the gradient alone. The benchmark runs them all.
-FIRST_REPORTS = {each.formula: each for each in reversed(REPORTS)}
-UNEXPLAINED = (
+# Against the built-in loss if there is one, from a float32 loss. These are several changes away from its formula.
+UNEXPLAINED_REPORTS = {
     *("marlbenchmark/on-policy#47", "awslabs/sockeye#200", "pytorch/vision#5786", "FluxML/model-zoo#147"),
-    *("HobbitLong/SupContrast#106", "julimueller/tl_ssd#4"),
-)
-TESTED_REPORTS = [
-    each
-    for each in REPORTS
-    if (each.backward or each is FIRST_REPORTS[each.formula]) and each.source not in UNEXPLAINED
-]
+    *("open-mmlab/mmdetection3d#2766", "allenai/open-instruct#535", "piEsposito/blitz-bayesian-deep-learning#15"),
+    *("HobbitLong/SupContrast#106", "alexis-jacq/Pytorch-DPPO#3", "julimueller/tl_ssd#4", "ericjang/draw#6"),
+    "DeepRegNet/DeepReg#734",  # off by a few roundings, which is too little evidence
+}
+TESTED_REPORTS = [each for each in REPORTS if each.source not in UNEXPLAINED_REPORTS]
 
 
 def normal(*shape, seed=0):

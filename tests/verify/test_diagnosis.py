@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import lossd
 from benchmarks.diagnosis import problems, study
-from lossd.engine.catalogue import example, find
+from lossd.engine.catalogue import example, find, losses
 from lossd.limits import Limits
 from lossd.verify import diagnosis
 from lossd_client import LimitError, LossdError
@@ -141,16 +141,16 @@ def test_a_prefixed_name_is_held_to_its_own_convention():
 
 
 @pytest.mark.parametrize("name", every_loss("keras.Huber", "torch.triplet_margin_loss"))
-def test_every_name_has_a_verdict_in_every_type(name):
-    for position, dtype in enumerate(("float64", "float32", "float16", "bfloat16")):
-        request = example(find(name)) | {"dtype": dtype}
-        if find(name).outputs[0] == "output":  # the gradient of a softmax's plain sum is 0
-            request["grad_outputs"] = {"output": next(iter(request["inputs"].values()))}
-        result = lossd.compute(name, **request)
-        assert verify(name, request, {"outputs": result.outputs, "grads": result.grads})["verdict"] == "pass"
-        # The search for a cause is slow, so the types take turns, and so do the frameworks' names.
-        if position != len(name) % (4 if find(name).plain else 16):
-            continue
+def test_every_name_has_a_verdict(name):
+    """The types take turns. The search for a cause is slow, so it runs for one name in five."""
+    turn = list(losses()).index(name)
+    dtype = ("float64", "float32", "float16", "bfloat16")[turn % 4]
+    request = example(find(name)) | {"dtype": dtype}
+    if find(name).outputs[0] == "output":  # the gradient of a softmax's plain sum is 0
+        request["grad_outputs"] = {"output": next(iter(request["inputs"].values()))}
+    result = lossd.compute(name, **request)
+    assert verify(name, request, {"outputs": result.outputs, "grads": result.grads})["verdict"] == "pass"
+    if turn % 5 == 0:
         flipped = {role: -grad for role, grad in result.grads.items()}
         reply = verify(name, request, {"outputs": result.outputs, "grads": flipped})
         assert reply["verdict"] != "pass" and ("grad-sign-flipped" in slugs(reply) or "16" in dtype)

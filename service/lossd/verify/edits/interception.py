@@ -91,7 +91,7 @@ class Tracer(TorchFunctionMode):
         return function(*numbers) if self.in_step else self._dispatch(name, function, None, numbers, {})
 
     def __torch_function__(self, func: Callee, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.in_step:
+        if self.in_step or func is Tensor.__float__:  # which must give a plain float
             return self.untraced(func, args, kwargs or {})
         name = _name_of(func)
         if name in _REFLECTED:
