@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # One worker a core, with one thread each. A file's tests stay together, so that its servers start only once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: run test test-all lint bench install-checks
+.PHONY: run test test-all lint bench install-checks install-clients
 .PRECIOUS: .venv/.has-%
 
 run: .venv/.has-project
@@ -31,6 +31,8 @@ bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 install-checks: .venv/.has-lint .venv/.has-test .venv/.has-test-all
+
+install-clients: .venv/.has-clients
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lossd needs Python 3.11 or later: set PYTHON")'

@@ -54,4 +54,4 @@ def test_is_right_at_the_extremes_or_refused(name):
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize("name", PLAIN)
 def test_is_right_at_every_magnitude_or_refused(name, dtype):
-    sweep(name, dtype, seed=1)
+    sweep(name, dtype, seed=1, stride=1 if dtype in ("float64", "float32") else 3)

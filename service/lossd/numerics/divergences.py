@@ -145,7 +145,7 @@ def _(log_q: Tensor, log_p: Tensor, log_q_over_p: Tensor, beta: float) -> Tensor
 @closed_form
 def _mixture_terms(log_q: Tensor, log_p: Tensor, gap: Tensor, beta: float) -> ClosedForm:
     q, p = (1 - beta) * log_q.exp(), beta * log_p.exp()
-    over_q, over_p = _log_mixture(-gap, beta), _log_mixture(gap, 1 - beta)  # log(mixture / each)
+    over_q, over_p = _log_mixture(-gap, beta, 1 - beta), _log_mixture(gap, 1 - beta, beta)  # log(mixture / each)
     by_q, by_p = 0 - times(q, over_q.masked_fill(q == 0, 0)), 0 - times(p, over_p.masked_fill(p == 0, 0))
     # Adding the mixture less its two parts, which is 0, leaves no term negative.
     near = q * exp_excess(over_q) + p * exp_excess(over_p)
@@ -153,12 +153,12 @@ def _mixture_terms(log_q: Tensor, log_p: Tensor, gap: Tensor, beta: float) -> Cl
 
 
 @closed_form
-def _log_mixture(x: Tensor, share: float) -> ClosedForm:
-    """`log(1 - share + share * exp(x))`."""
-    far = torch.logaddexp(x + math.log(share), x.new_tensor(math.log1p(-share)))
+def _log_mixture(x: Tensor, share: float, rest: float) -> ClosedForm:
+    """`log(rest + share * exp(x))`. The two add up to 1, but either may be too small to be had from the other."""
+    far = torch.logaddexp(x + math.log(share), x.new_tensor(math.log(rest)))
     rise = share * x.expm1()
     value = torch.where((x < 700) & (rise > -0.9), rise.log1p(), far)
-    return value, lambda: sigmoid(x + math.log(share / (1 - share)))
+    return value, lambda: sigmoid(x + (math.log(share) - math.log(rest)))
 
 
 @primitive

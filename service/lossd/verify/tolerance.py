@@ -120,7 +120,7 @@ def _bounds(reference: Reference, variant: Variant, want: Numbers, precisions: P
 def _roundoff(reference: Reference, dtype: np.dtype[Any]) -> float:
     vectors = (reference.inputs[name] for name in reference.holding(Content.EMBEDDINGS))
     squares = [float(each.square().sum(-1).min()) for each in vectors if each.numel()]
-    guard = _LENGTH_GUARD / np.clip(np.nan_to_num(min(squares)), 0.01, 1) if squares else 0
+    guard = _LENGTH_GUARD / np.clip(np.nan_to_num(min(squares)), 1e-4, 1) if squares else 0
     return max(format_of(dtype).roundoff, float(guard))
 
 

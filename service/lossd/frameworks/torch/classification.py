@@ -173,6 +173,7 @@ def multi_margin_loss(
     reduction: Reduction = "mean",
 ) -> Terms:
     """Multiclass hinge loss: the true class should lead every other by the margin."""
+    weight = None if weight is None else weight.reshape(-1)
     return Terms(
         in_float32_or_wider(functional.multi_margin_loss, input, target, p, margin, weight, reduction="none"), reduction
     )
