@@ -41,7 +41,8 @@ class Target:
         folder = ROOT / ".peers" / self.kind
         if not (folder / "installed").exists():
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-            for wanted in (["torch==2.13.0"], ["numpy", "packaging", "safetensors", *self.requirements.split()]):
+            packages = ["numpy", "packaging", "safetensors", *self.requirements.split()]
+            for wanted in (["pip>=25.1"], ["torch==2.13.0"], packages):  # an older pip cannot resolve MLServer
                 subprocess.run([folder / "bin/pip", "install", "-q", *wanted], check=True)
             (folder / "installed").touch()
         return str(folder / "bin/python")

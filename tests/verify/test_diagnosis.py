@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional
 
 import lossd
-from benchmarks.diagnosis import problems, study
 from lossd.engine.catalogue import example, find, losses
 from lossd.limits import Limits
 from lossd.verify import diagnosis
 from lossd_client import LimitError, LossdError
 from tests.verify.helpers import every_loss, slugs, verify
+from tests.verify.named_faults import problems, trials
 
 FILES = [Path(__file__).parent / name for name in ("diagnose.jsonl", "reports.jsonl")]
 RECORDED = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
@@ -49,13 +49,13 @@ def test_one_number_computed_in_bfloat16_is_not_blamed_on_a_lucky_pair(seed):
 @pytest.mark.extended
 @pytest.mark.parametrize("seed", range(len(problems.FAULTS)), ids=list(problems.FAULTS))
 def test_each_fault_is_named_in_a_kernel_written_apart(seed):
-    trial = study.trial(seed, torch.float32, 1)
+    trial = trials.trial(seed, torch.float32)
     assert trial.verdict == "fail" and trial.explained
 
 
-@pytest.mark.parametrize("seed", [200045, 200113])
+@pytest.mark.parametrize("seed", [23, 363])
 def test_an_overflow_is_named_though_an_underflow_would_spoil_more(seed):
-    trial = study.trial(seed, torch.float64, 1)
+    trial = trials.trial(seed, torch.float64)
     assert (trial.loss, trial.faults, trial.explained) == ("npair_loss", ("exp-overflow",), True)
 
 

@@ -15,7 +15,7 @@ from lossd_client.wire.tensors import UntypedTensor, WireTensor
 ArrowArray: TypeAlias = Any  # pyarrow has no type annotations
 Item = TypeVar("Item")
 
-_BLOCK_ROWS = 1 << 16
+_BLOCK_ROWS = 1 << 17
 _BLOCK_ELEMENTS = 1 << 19
 
 

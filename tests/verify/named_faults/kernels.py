@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.diagnosis import problems as p
-from benchmarks.diagnosis.problems import Dice, Problem
+from tests.verify.named_faults import problems as p
+from tests.verify.named_faults.problems import Dice, Problem
 
 
 @dataclass
@@ -36,28 +36,6 @@ def run(problem: Problem, faults: Collection[str], seed: int) -> Answer:
     answer = kernel.finish(*kernel.terms(), leaves)
     grads = {name: grad.to(problem.dtype) for name, grad in answer.grads.items()}
     return Answer(answer.loss.to(problem.dtype), grads, answer.upstream)
-
-
-def run_torch(problem: Problem, seed: int, dtype: torch.dtype | None = None) -> Answer:
-    """torch's own function where it has one, in the problem's type unless another is given."""
-    inputs = {
-        name: each.to(dtype or each.dtype, copy=True) if each.is_floating_point() else each
-        for name, each in problem.inputs.items()
-    }
-    if problem.loss == p.NPAIR:
-        return _rerun(problem, inputs, seed)
-    leaves = [inputs[name].requires_grad_() for name in problem.grad]
-    loss = getattr(functional, problem.loss)(**inputs, **problem.params)
-    upstream = _upstream(problem, loss.shape, seed)
-    seeds = torch.ones_like(loss) if upstream is None else upstream.to(loss.dtype)
-    grads = torch.autograd.grad(loss, leaves, seeds) if leaves else ()
-    return Answer(loss.detach(), dict(zip(problem.grad, grads, strict=True)), upstream)
-
-
-def _rerun(problem: Problem, inputs: dict[str, Tensor], seed: int) -> Answer:
-    leaves = [inputs[name].requires_grad_() for name in problem.grad]
-    kernel = _Kernel(replace(problem, inputs=inputs), (), seed)
-    return kernel.finish(*kernel.terms(), leaves)
 
 
 def _upstream(problem: Problem, shape: tuple[int, ...], seed: int) -> Tensor | None:
