@@ -67,6 +67,7 @@ def test_each_listed_fault_of_torchs_is_real(name, dtype):
         ("torch", "gaussian_nll_loss", "float32"),
         ("torch", "kl_div", "float16"),
         ("torch", "log_softmax", "float32"),
+        ("torch", "multilabel_margin_loss", "float64"),
         ("keras", "keras.KLDivergence", "float32"),
         ("optax", "optax.l2_loss", "float64"),
     ],

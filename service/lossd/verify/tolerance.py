@@ -27,6 +27,7 @@ _RUNS, _RUN_ROUNDINGS, _RUN_ROUNDINGS_IN_16_BITS = 16, 7, 3.5
 PASSES = 4 * (_RUNS + 1)  # forward and backward, at twice the usual price, for each type claimed
 
 _LENGTH_GUARD = 2e-13  # everybody keeps a zero vector from dividing by 0, torch by adding 1e-12 to its squared length
+_LEAST_IN_A_DERIVATIVE = 2.0**-46  # kernels build one by many small additions, and our own is only float64 too
 _FEW_PRINTED, _PRINT_RUNS = 48, 24
 _LONG = 1 << 14
 _NUDGE, _MOST_CODES = 2.0**-50, 8
@@ -109,7 +110,8 @@ def _bounds(reference: Reference, variant: Variant, want: Numbers, precisions: P
             for path, axis in axes.items():
                 most_in_sums[path] = most_in_sums[path].maximum(moves[path].sum(axis, keepdim=True).abs())
         for path in paths:
-            least = own * _finite(want[path]).abs() + printed[path] + format_of(precisions[path]).negligible
+            share = own if path.startswith("outputs.") else max(own, _LEAST_IN_A_DERIVATIVE)
+            least = share * _finite(want[path]).abs() + printed[path] + format_of(precisions[path]).negligible
             # A little over, so that the whole jump at a kink is within it.
             allowed[path] = least + 1.02 * most[path]
             if path in axes:
