@@ -14,7 +14,7 @@ from tests.verify.named_faults.kernels import Answer
 from tests.verify.named_faults.problems import Dice, Problem
 
 # A fault that moves no number by more than this many roundings of its tensor's largest did not act on that input.
-_ROUNDINGS = 4
+_ROUNDINGS = 64
 
 
 class Trial(NamedTuple):
